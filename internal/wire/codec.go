@@ -1,0 +1,124 @@
+// Package wire holds the control messages that trainers and daemons exchange, and their encoding.
+package wire
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+
+	"github.com/vmihailenco/msgpack/v5"
+	"github.com/vmihailenco/msgpack/v5/msgpcode"
+)
+
+const (
+	// Version changes whenever a message, a frame or the shared-memory layout does.
+	Version = 1
+	// MaxMessage bounds one encoded control message.
+	MaxMessage = 4 << 20
+
+	maxDepth = 16
+	// maxValues bounds what a message can make the decoder allocate: a one-byte value may become a struct.
+	maxValues = 1 << 20
+)
+
+// Marshal encodes a control message.
+func Marshal(message any) ([]byte, error) {
+	var encoded bytes.Buffer
+	encoder := msgpack.NewEncoder(&encoded)
+	encoder.UseCompactInts(true)
+	encoder.SetOmitEmpty(true)
+	if err := encoder.Encode(message); err != nil {
+		return nil, err
+	}
+	if encoded.Len() > MaxMessage {
+		return nil, fmt.Errorf("a control message of %d bytes exceeds the limit of %d", encoded.Len(), MaxMessage)
+	}
+	return encoded.Bytes(), nil
+}
+
+// Unmarshal decodes untrusted bytes. The decoder believes declared lengths and recurses without
+// limit, so the shape is checked first.
+func Unmarshal(encoded []byte, message any) error {
+	reader := bytes.NewReader(encoded)
+	budget := maxValues
+	err := checkShape(msgpack.NewDecoder(reader), reader, maxDepth, &budget)
+	if err == nil {
+		err = msgpack.Unmarshal(encoded, message)
+	}
+	if err != nil {
+		return fmt.Errorf("malformed control message: %w", err)
+	}
+	return nil
+}
+
+func checkShape(decoder *msgpack.Decoder, rest *bytes.Reader, depth int, budget *int) error {
+	if *budget--; depth == 0 || *budget < 0 {
+		return errors.New("too deep or too many values")
+	}
+	code, err := decoder.PeekCode()
+	if err != nil {
+		return err
+	}
+	var children int
+	switch {
+	case msgpcode.IsFixedArray(code), code == msgpcode.Array16, code == msgpcode.Array32:
+		children, err = decoder.DecodeArrayLen()
+	case msgpcode.IsFixedMap(code), code == msgpcode.Map16, code == msgpcode.Map32:
+		children, err = decoder.DecodeMapLen()
+		children *= 2
+	case msgpcode.IsString(code), msgpcode.IsBin(code):
+		return skipBytes(decoder, rest)
+	case msgpcode.IsExt(code):
+		return errors.New("unexpected extension type")
+	default:
+		return decoder.Skip()
+	}
+	for ; err == nil && children > 0; children-- {
+		err = checkShape(decoder, rest, depth-1, budget)
+	}
+	return err
+}
+
+func skipBytes(decoder *msgpack.Decoder, rest *bytes.Reader) error {
+	length, err := decoder.DecodeBytesLen()
+	if err != nil {
+		return err
+	}
+	if length > rest.Len() {
+		return io.ErrUnexpectedEOF
+	}
+	_, err = rest.Seek(int64(length), io.SeekCurrent)
+	return err
+}
+
+// Frame encodes a message behind its length, ready for one write to a stream.
+func Frame(message any) ([]byte, error) {
+	encoded, err := Marshal(message)
+	if err != nil {
+		return nil, err
+	}
+	return append(binary.LittleEndian.AppendUint32(nil, uint32(len(encoded))), encoded...), nil
+}
+
+// ReadFrame reads one message that Frame encoded, and not a byte more.
+func ReadFrame(stream io.Reader, message any) error {
+	var prefix [4]byte
+	if _, err := io.ReadFull(stream, prefix[:]); err != nil {
+		return err
+	}
+	length := binary.LittleEndian.Uint32(prefix[:])
+	if length > MaxMessage {
+		return fmt.Errorf("a control message of %d bytes exceeds the limit of %d", length, MaxMessage)
+	}
+	// The buffer grows with what arrives, so a length alone costs nothing.
+	encoded, err := io.ReadAll(io.LimitReader(stream, int64(length)))
+	if err != nil {
+		return err
+	}
+	if len(encoded) < int(length) {
+		return io.ErrUnexpectedEOF
+	}
+	return Unmarshal(encoded, message)
+}

@@ -1,0 +1,10 @@
+package wire
+
+// Node says which daemon is meant and where it listens.
+type Node struct {
+	// Boot is random for each daemon process and never zero, so a restarted daemon is another node.
+	Boot uint64 `msgpack:"boot"`
+	Host string `msgpack:"host"`
+	// Addrs holds literal "ip:port" pairs, best first. It is empty for a job on one node.
+	Addrs []string `msgpack:"addrs"`
+}
