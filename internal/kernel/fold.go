@@ -1,0 +1,36 @@
+// Package kernel combines buffers element by element: the arithmetic of a reduction.
+//
+// The assembly kernels and their portable twin give the same bits for every input, so
+// ranks on different processors agree.
+package kernel
+
+// Fold describes one reduction. In and Op must pass Check. Out equals In, except that a
+// half type may be widened to Float32 and Float32 may be rounded to a half type.
+//
+// Half types are accumulated in float32 and rounded once, to nearest even. Integers wrap.
+// Min and Max propagate NaN and put -0 below +0. A NaN result is always the positive quiet
+// NaN with no payload, even from a single source.
+type Fold struct {
+	In, Out DType
+	Op      Op
+	// Divisor divides the sum of an Avg when it is above 1, before any rounding to a half
+	// type. Integers truncate toward zero. Other operations ignore it.
+	Divisor int
+}
+
+// Run sets dst[i] = (srcs[0][i] op srcs[1][i]) op ..., strictly in that order, for each of
+// the len(dst)/Out.Size() elements. Unless dst2 is nil, it gets the same bytes.
+//
+// Every slice must hold that many elements, at any alignment. dst and dst2 may start where
+// a source starts, but must not overlap one in any other way. Run does not allocate.
+func (f Fold) Run(dst, dst2 []byte, srcs [][]byte) {
+	f.runPortable(dst, dst2, srcs)
+}
+
+func (f Fold) divides() bool { return f.Op == Avg && f.Divisor > 1 }
+
+// Implementation names the kernels that Run uses.
+func Implementation() string { return "portable" }
+
+// CopyStreaming copies like the built-in copy.
+func CopyStreaming(dst, src []byte) { copy(dst, src) }
