@@ -1,0 +1,65 @@
+package settings
+
+import "time"
+
+const (
+	// MaxStreams bounds the sockets of one ring link.
+	MaxStreams = 8
+	// MaxRanks bounds the size of a job.
+	MaxRanks = 1 << 20
+)
+
+type row struct {
+	name  string
+	value value
+	usage string
+	// secret keeps a setting off command lines, which other users can read, and out of messages.
+	secret bool
+}
+
+// table ties each setting to its field in s. A back-quoted word in a usage names the flag's argument.
+func (s *Settings) table() []row {
+	return []row{
+		{name: "dead-after", value: duration(&s.DeadAfter, 10*time.Second),
+			usage: "how long a stopped process or a silent node is given before it counts as dead"},
+		{name: "timeout", value: duration(&s.Timeout, 30*time.Minute),
+			usage: "how long a call waits for a live rank that is late"},
+		{name: "start-timeout", value: duration(&s.StartTimeout, time.Minute),
+			usage: "how long start-up waits for the launcher and for every rank"},
+		{name: "interface", value: text(&s.Interface, nil),
+			usage: "`list` of the interfaces or CIDRs to use; ^ excludes"},
+		{name: "port-range", value: portRange(&s.PortRange),
+			usage: "listen only on ports `LOW-HIGH`"},
+		{name: "secret", value: text(&s.Secret, nil), secret: true},
+		{name: "secret-file", value: text(&s.SecretFile, nil),
+			usage: "`file` that holds the secret which the job's nodes share"},
+		{name: "join", value: text(&s.Join, checkJoin),
+			usage: "`HOST:PORT` of the first node, where the launcher names none"},
+		{name: "job", value: text(&s.Job, nil),
+			usage: "`name` of the job, in place of the launcher's"},
+		{name: "node-name", value: text(&s.NodeName, checkNodeName),
+			usage: "`name` of this node, in place of the host name; each name gets its own daemon"},
+		{name: "encrypt", value: boolean(&s.Encrypt),
+			usage: "put the ring on TLS 1.3"},
+		{name: "round-once", value: boolean(&s.RoundOnce),
+			usage: "round float16 and bfloat16 sums only once, also across nodes"},
+		{name: "min-ranks", value: count(&s.MinRanks, MaxRanks),
+			usage: "go on after a loss while this many ranks are left (0: a loss is an error)"},
+		{name: "streams", value: count(&s.Streams, MaxStreams),
+			usage: "sockets and threads per ring link, at most 8 (0: by the daemon's cores)"},
+		{name: "log-level", value: choice(&s.LogLevel, "warn", "debug", "info", "error"),
+			usage: "`level`: debug, info, warn or error"},
+		{name: "log-format", value: choice(&s.LogFormat, "text", "json"),
+			usage: "`format`: text or json"},
+		{name: "trace", value: text(&s.Trace, nil),
+			usage: "write a timeline for Perfetto to this `file`"},
+		{name: "metrics", value: text(&s.Metrics, checkListenAddress),
+			usage: "serve Prometheus metrics on `[HOST]:PORT`"},
+		{name: "binary", value: text(&s.Binary, nil),
+			usage: "`file` of the ringd program that is started as the daemon"},
+		{name: "gpu-path", value: choice(&s.GPUPath, "staged", "peer"),
+			usage: "`path` between a node's GPUs: staged or peer"},
+		{name: "devices", value: text(&s.Devices, nil),
+			usage: "`list` of the GPUs that a node's ranks take in turn, such as 1,3"},
+	}
+}
