@@ -1,0 +1,178 @@
+package agree
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"math"
+	"slices"
+
+	"github.com/ringd/ringd/internal/wire"
+)
+
+// Together these limits keep the largest decision within one control message.
+const (
+	// MaxNodes bounds the member list of an epoch.
+	MaxNodes = 1024
+	// maxRanks is shared out evenly among the nodes, so that any set of reports can be merged.
+	maxRanks = 1 << 18
+	// maxApplicants bounds the newcomers of one decision. The rest wait for the next.
+	maxApplicants = 1024
+	maxHostBytes  = 255
+	maxAddrs      = 32
+	maxAddrBytes  = 64
+)
+
+// Report is what one node brings to the agreement.
+type Report struct {
+	// Ranks holds the original ids of the node's ranks that go on. It may be empty.
+	Ranks []int `msgpack:"ranks"`
+	// Held counts the epoch's elastic calls whose whole result the node holds or has held.
+	Held uint64 `msgpack:"held"`
+	// Applicants is set only at a step boundary.
+	Applicants []Applicant `msgpack:"applicants"`
+}
+
+// Applicant is a newcomer that asks to be admitted.
+type Applicant struct {
+	Rank    int       `msgpack:"rank"`
+	Node    wire.Node `msgpack:"node"`
+	Ticket  uint64    `msgpack:"ticket"`
+	Streams int       `msgpack:"streams"`
+}
+
+// Survivor is a node of the old list, with its ranks that go on.
+type Survivor struct {
+	Node  int   `msgpack:"node"`
+	Ranks []int `msgpack:"ranks"`
+}
+
+// Decision is the next member list and the fate of the call in flight.
+type Decision struct {
+	// Survivors ascends by node, and holds only nodes with ranks.
+	Survivors []Survivor `msgpack:"survivors"`
+	// Committed is the least Held of the survivors, or 0 if there are none.
+	Committed uint64 `msgpack:"committed"`
+	// Admitted ascends by rank, and holds no rank that survives.
+	Admitted []Applicant `msgpack:"admitted"`
+}
+
+// Finishes says whether a surviving rank that is still in the given elastic call (counted from 0)
+// returns the result that its node holds. If not, it repeats the call in the next epoch.
+//
+// A call returns only after a barrier that every node entered with the result in hand. So if anyone
+// has returned from it, every report counts it, and it is never repeated. This rests on one promise
+// from the daemon: a node enters no barrier of the epoch once it has called Ready.
+func (d Decision) Finishes(call uint64) bool {
+	return d.Committed > call
+}
+
+// merge makes a decision of the given nodes' reports. Where two name one rank, the lower node wins.
+func merge(nodes []int, reports map[int]versionedReport) Decision {
+	var decision Decision
+	taken := map[int]bool{}
+	for _, node := range nodes {
+		report := reports[node]
+		survivor := Survivor{Node: node}
+		for _, rank := range report.Ranks {
+			if !taken[rank] {
+				taken[rank] = true
+				survivor.Ranks = append(survivor.Ranks, rank)
+			}
+		}
+		if len(survivor.Ranks) == 0 {
+			continue
+		}
+		if len(decision.Survivors) == 0 || report.Held < decision.Committed {
+			decision.Committed = report.Held
+		}
+		decision.Survivors = append(decision.Survivors, survivor)
+	}
+	admitted := map[int]Applicant{}
+	for _, node := range nodes {
+		for _, applicant := range reports[node].Applicants {
+			if !taken[applicant.Rank] && len(admitted) < maxApplicants {
+				taken[applicant.Rank] = true
+				admitted[applicant.Rank] = applicant
+			}
+		}
+	}
+	decision.Admitted = slices.SortedFunc(maps.Values(admitted), func(a, b Applicant) int {
+		return cmp.Compare(a.Rank, b.Rank)
+	})
+	return decision
+}
+
+// Validate says why a report could not carry the applicant, so that it can be refused when it applies.
+func (a Applicant) Validate() error {
+	switch {
+	case !isRank(a.Rank):
+		return fmt.Errorf("an applicant has the impossible rank %d", a.Rank)
+	case a.Streams < 0:
+		return fmt.Errorf("applicant rank %d asks for %d streams", a.Rank, a.Streams)
+	case len(a.Node.Host) > maxHostBytes:
+		return fmt.Errorf("applicant rank %d has a host name of more than %d bytes", a.Rank, maxHostBytes)
+	case len(a.Node.Addrs) > maxAddrs:
+		return fmt.Errorf("applicant rank %d has more than %d addresses; set --interface", a.Rank, maxAddrs)
+	case slices.ContainsFunc(a.Node.Addrs, func(addr string) bool { return len(addr) > maxAddrBytes }):
+		return fmt.Errorf("applicant rank %d has an address of more than %d bytes", a.Rank, maxAddrBytes)
+	}
+	return nil
+}
+
+func (r Report) validate(nodes int) error {
+	if limit := maxRanks / nodes; len(r.Ranks) > limit {
+		return fmt.Errorf("%d ranks on one of %d nodes exceed the limit of %d", len(r.Ranks), nodes, limit)
+	}
+	for _, rank := range r.Ranks {
+		if !isRank(rank) {
+			return fmt.Errorf("rank %d is impossible", rank)
+		}
+	}
+	if len(r.Applicants) > maxApplicants {
+		return fmt.Errorf("%d applicants exceed the limit of %d", len(r.Applicants), maxApplicants)
+	}
+	for _, applicant := range r.Applicants {
+		if err := applicant.Validate(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (d Decision) validate(nodes int) error {
+	var ranks []int
+	previous := -1
+	for _, survivor := range d.Survivors {
+		if survivor.Node <= previous || survivor.Node >= nodes || len(survivor.Ranks) == 0 {
+			return fmt.Errorf("survivor %d is out of order, not among the %d nodes, or without ranks", survivor.Node, nodes)
+		}
+		if err := (Report{Ranks: survivor.Ranks}).validate(nodes); err != nil {
+			return err
+		}
+		previous = survivor.Node
+		ranks = append(ranks, survivor.Ranks...)
+	}
+	if err := (Report{Applicants: d.Admitted}).validate(nodes); err != nil {
+		return err
+	}
+	previous = -1
+	for _, applicant := range d.Admitted {
+		if applicant.Rank <= previous {
+			return fmt.Errorf("admitted rank %d is out of order", applicant.Rank)
+		}
+		previous = applicant.Rank
+		ranks = append(ranks, applicant.Rank)
+	}
+	slices.Sort(ranks)
+	for i := 1; i < len(ranks); i++ {
+		if ranks[i] == ranks[i-1] {
+			return fmt.Errorf("rank %d is listed twice", ranks[i])
+		}
+	}
+	return nil
+}
+
+func isRank(rank int) bool {
+	return rank >= 0 && rank <= math.MaxInt32
+}
