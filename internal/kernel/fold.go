@@ -4,6 +4,9 @@
 // ranks on different processors agree.
 package kernel
 
+//go:generate go run -C gen ./amd64 -out ../fold_amd64.s
+//go:generate go run -C gen ./arm64 -out ../fold_arm64.s
+
 // Fold describes one reduction. In and Op must pass Check. Out equals In, except that a
 // half type may be widened to Float32 and Float32 may be rounded to a half type.
 //
@@ -23,14 +26,25 @@ type Fold struct {
 //
 // Every slice must hold that many elements, at any alignment. dst and dst2 may start where
 // a source starts, but must not overlap one in any other way. Run does not allocate.
-func (f Fold) Run(dst, dst2 []byte, srcs [][]byte) {
-	f.runPortable(dst, dst2, srcs)
-}
+func (f Fold) Run(dst, dst2 []byte, srcs [][]byte) { f.runWith(bestSet, dst, dst2, srcs) }
 
 func (f Fold) divides() bool { return f.Op == Avg && f.Divisor > 1 }
 
-// Implementation names the kernels that Run uses.
-func Implementation() string { return "portable" }
+// instructionSet picks an implementation. The generators in gen/ rely on these values.
+type instructionSet uint8
 
-// CopyStreaming copies like the built-in copy.
-func CopyStreaming(dst, src []byte) { copy(dst, src) }
+const (
+	portable instructionSet = iota
+	neon
+	avx2
+	avx512 // avx2, with wider loops for sums of half types
+)
+
+var bestSet = detectSet()
+
+func (set instructionSet) String() string {
+	return [...]string{"portable", "neon", "avx2", "avx512"}[set]
+}
+
+// Implementation names the kernels that Run uses: "avx512", "avx2", "neon" or "portable".
+func Implementation() string { return bestSet.String() }

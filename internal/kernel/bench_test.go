@@ -1,0 +1,58 @@
+package kernel
+
+import (
+	"bytes"
+	"fmt"
+	"testing"
+)
+
+// benchmarkFold counts the bytes of one source.
+func benchmarkFold(b *testing.B, set instructionSet, f Fold, sources, size int) {
+	srcs := make([][]byte, sources)
+	for i := range srcs {
+		srcs[i] = bytes.Repeat([]byte{0x3C}, size) // a normal number in every float type
+	}
+	dst := bytes.Repeat([]byte{1}, size/f.In.Size()*f.Out.Size())
+	b.SetBytes(int64(size))
+	for b.Loop() {
+		f.runWith(set, dst, nil, srcs)
+	}
+}
+
+func BenchmarkSum(b *testing.B) {
+	for _, size := range []int{8, 4 << 10, 128 << 10, 256 << 10, 32 << 20} {
+		for _, sources := range []int{2, 4, 8} {
+			for _, set := range availableSets() {
+				for _, t := range []DType{Float32, BFloat16, Float16} {
+					b.Run(fmt.Sprintf("bytes=%d/sources=%d/%s/%s", size, sources, set, t), func(b *testing.B) {
+						benchmarkFold(b, set, Fold{In: t, Out: t, Op: Sum}, sources, size)
+					})
+				}
+			}
+		}
+	}
+}
+
+func BenchmarkEveryFold(b *testing.B) {
+	for _, f := range allFolds() {
+		f.Divisor = 2
+		b.Run(fmt.Sprintf("%s/%s/%s", f.In, f.Out, f.Op), func(b *testing.B) { benchmarkFold(b, bestSet, f, 2, 128<<10) })
+	}
+}
+
+func BenchmarkCopy(b *testing.B) {
+	dst, src := bytes.Repeat([]byte{1}, 256<<20), bytes.Repeat([]byte{2}, 256<<10)
+	for name, copyChunk := range map[string]func(dst, src []byte){
+		"streaming": CopyStreaming,
+		"plain":     func(dst, src []byte) { copy(dst, src) },
+	} {
+		b.Run(name, func(b *testing.B) {
+			b.SetBytes(int64(len(dst)))
+			for b.Loop() {
+				for offset := 0; offset < len(dst); offset += len(src) {
+					copyChunk(dst[offset:], src)
+				}
+			}
+		})
+	}
+}
