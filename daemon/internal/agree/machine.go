@@ -100,7 +100,7 @@ func (m *Machine) Trust(node int) {
 }
 
 // Resigned says that Resign returned true on that node, in this epoch. Unlike a suspicion it must be
-// true: safety depends on it.
+// true: safety depends on it. The node is watched no more, so the daemon must end the epoch now.
 func (m *Machine) Resigned(node int) {
 	if m.isPeer(node) {
 		m.resigned = m.resigned.with(node)
