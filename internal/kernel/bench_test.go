@@ -20,7 +20,7 @@ func benchmarkFold(b *testing.B, set instructionSet, f Fold, sources, size int) 
 }
 
 func BenchmarkSum(b *testing.B) {
-	for _, size := range []int{8, 4 << 10, 128 << 10, 256 << 10, 32 << 20} {
+	for _, size := range []int{4 << 10, 128 << 10, 256 << 10, 32 << 20} {
 		for _, sources := range []int{2, 4, 8} {
 			for _, set := range availableSets() {
 				for _, t := range []DType{Float32, BFloat16, Float16} {
@@ -29,6 +29,19 @@ func BenchmarkSum(b *testing.B) {
 					})
 				}
 			}
+		}
+	}
+}
+
+func BenchmarkLatency(b *testing.B) {
+	for _, t := range []DType{Float32, Float64, BFloat16, Int64} {
+		for _, size := range []int{8, 16, 24, 64} {
+			b.Run(fmt.Sprintf("%s/bytes=%d", t, size), func(b *testing.B) {
+				f, dst, srcs := Fold{In: t, Out: t, Op: Sum}, make([]byte, size), [][]byte{make([]byte, size), make([]byte, size)}
+				for range b.N {
+					f.Run(dst, nil, srcs)
+				}
+			})
 		}
 	}
 }

@@ -3,12 +3,38 @@
 package kernel
 
 import (
+	"encoding/binary"
+	"math"
 	"math/bits"
 	"unsafe"
 )
 
-// runWith calls each kernel by name: a call through a table would move srcs to the heap.
+// tinySum is the size in bytes up to which a float32 sum is over before a kernel has started.
+const tinySum = 16
+
 func (f Fold) runWith(set instructionSet, dst, dst2 []byte, srcs [][]byte) {
+	if len(dst) > tinySum || f.In != Float32 || f.Out != Float32 || f.Op != Sum || len(srcs) == 0 || set == portable {
+		f.runKernel(set, dst, dst2, srcs)
+		return
+	}
+	for at := 0; at+4 <= len(dst); at += 4 {
+		sum := math.Float32frombits(binary.NativeEndian.Uint32(srcs[0][at : at+4]))
+		for _, src := range srcs[1:] {
+			sum += math.Float32frombits(binary.NativeEndian.Uint32(src[at : at+4]))
+		}
+		result := math.Float32bits(sum)
+		if sum != sum {
+			result = nanFloat32
+		}
+		binary.NativeEndian.PutUint32(dst[at:at+4], result)
+		if dst2 != nil {
+			binary.NativeEndian.PutUint32(dst2[at:at+4], result)
+		}
+	}
+}
+
+// runKernel calls each kernel by name: a call through a table would move srcs to the heap.
+func (f Fold) runKernel(set instructionSet, dst, dst2 []byte, srcs [][]byte) {
 	count := len(dst) >> (bits.TrailingZeros(uint(f.Out.Size())) & 63)
 	if count == 0 || len(srcs) == 0 {
 		return

@@ -9,8 +9,8 @@ import (
 )
 
 const (
-	setAVX512        = 3   // instructionSet in package kernel
-	prefetchDistance = 512 // bytes ahead in each source
+	setAVX512        = 3    // instructionSet in package kernel
+	prefetchDistance = 1024 // bytes ahead in each source
 )
 
 // Registers are assigned by hand, as avo's allocator may pick vectors that AVX2 lacks.

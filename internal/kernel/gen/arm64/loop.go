@@ -16,7 +16,7 @@ const (
 const (
 	vectorSize       = 16
 	cacheLine        = 64
-	prefetchDistance = 512 // bytes ahead in each source
+	prefetchDistance = 1024 // bytes ahead in each source
 )
 
 // A loop folds one block of elements per turn: it reads the block from every source into
