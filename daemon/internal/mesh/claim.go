@@ -1,0 +1,57 @@
+package mesh
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/ringd/ringd/internal/wire"
+)
+
+// Claim tells the job that this daemon leads key, which is still forming or already running. If the
+// claims outgrow gossip's limit, peers see the newest. It never blocks.
+func (m *Mesh) Claim(key uint64, running bool) {
+	if m.directory.setClaim(key, &claim{Key: key, Running: running}) {
+		signal(m.gossip.changed)
+		if !running {
+			signal(m.seeker.wake)
+		}
+	}
+}
+
+// Unclaim withdraws a claim. It never blocks.
+func (m *Mesh) Unclaim(key uint64) {
+	if m.directory.setClaim(key, nil) {
+		signal(m.gossip.changed)
+	}
+}
+
+// Claimed returns the live member that claims key, which may be this daemon. A running claim beats a
+// forming one, and the lowest boot id breaks a tie.
+func (m *Mesh) Claimed(key uint64) (node wire.Node, running, ok bool) {
+	claimant, running, ok := m.directory.claimant(key)
+	return claimant.Node, running, ok
+}
+
+// Find waits until Claimed has an answer.
+func (m *Mesh) Find(ctx context.Context, key uint64) (wire.Node, error) {
+	if node, _, ok := m.Claimed(key); ok {
+		return node, nil
+	}
+	defer m.seeker.open(key)()
+	for {
+		changed := m.directory.nextChange()
+		if node, _, ok := m.Claimed(key); ok {
+			return node, nil
+		}
+		select {
+		case <-changed:
+		case <-m.ctx.Done():
+			return wire.Node{}, ErrClosed
+		case <-ctx.Done():
+			return wire.Node{}, fmt.Errorf("found no daemon that leads the job (%w): %s", ctx.Err(), m.seeker.report())
+		}
+	}
+}
+
+// Members returns the daemons that gossip believes alive, this one included, by host and boot id.
+func (m *Mesh) Members() []wire.Node { return m.directory.members() }

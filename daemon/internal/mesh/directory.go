@@ -1,0 +1,195 @@
+package mesh
+
+import (
+	"cmp"
+	"maps"
+	"math/rand/v2"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/ringd/ringd/internal/wire"
+)
+
+const (
+	// rumourLife is how long a daemon that memberlist does not vouch for counts as alive.
+	rumourLife = 10 * time.Second
+	// tombstoneLife is how long a dead daemon is remembered, so that old rumours cannot revive it.
+	tombstoneLife = 10 * time.Minute
+)
+
+// source says how a card arrived.
+type source int
+
+const (
+	fromMemberlist source = iota
+	fromOwner
+	fromRumour
+)
+
+// directory holds the newest card of every known daemon. It calls nothing while locked, so
+// memberlist's callbacks may use it.
+type directory struct {
+	mu      sync.Mutex
+	own     *entry
+	entries map[uint64]*entry // by boot id, own included
+	changed chan struct{}     // closed and replaced when a claim may have appeared
+}
+
+type entry struct {
+	card
+	member bool      // memberlist believes it alive
+	gone   bool      // a dial has shown otherwise
+	expiry time.Time // until when it lives without being a member
+}
+
+func (e *entry) live() bool {
+	return !e.Left && !e.gone && (e.member || time.Now().Before(e.expiry))
+}
+
+func newDirectory(self wire.Node) *directory {
+	own := &entry{card: card{Node: self, Version: 1}, member: true}
+	return &directory{own: own, entries: map[uint64]*entry{self.Boot: own}, changed: make(chan struct{})}
+}
+
+func (d *directory) nextChange() <-chan struct{} {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.changed
+}
+
+func (d *directory) wakeFinders(e *entry) {
+	if len(e.Claims) > 0 {
+		close(d.changed)
+		d.changed = make(chan struct{})
+	}
+}
+
+func (d *directory) learn(c card, from source) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	e := d.entries[c.Node.Boot]
+	if e == d.own {
+		return
+	}
+	if e == nil {
+		e = &entry{}
+		d.entries[c.Node.Boot] = e
+	}
+	news := e.Node.Boot == 0 || c.Version > e.Version
+	if news {
+		e.card = c
+	}
+	if news || from == fromOwner {
+		e.expiry = time.Now().Add(rumourLife)
+	}
+	e.member = e.member || from == fromMemberlist
+	d.wakeFinders(e)
+}
+
+func (d *directory) noteDeath(boot uint64) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	now := time.Now()
+	if e := d.entries[boot]; e != nil && e != d.own {
+		e.member, e.expiry = false, now
+	}
+	maps.DeleteFunc(d.entries, func(_ uint64, e *entry) bool { return !e.member && now.Sub(e.expiry) > tombstoneLife })
+}
+
+func (d *directory) setGone(boot uint64, gone bool) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if e := d.entries[boot]; e != nil && e != d.own && e.gone != gone {
+		e.gone = gone
+		d.wakeFinders(e)
+	}
+}
+
+// setClaim replaces or, given nil, removes this daemon's claim to key, and reports whether that is a change.
+func (d *directory) setClaim(key uint64, c *claim) bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	claims := slices.DeleteFunc(slices.Clone(d.own.Claims), func(old claim) bool { return old.Key == key })
+	if c != nil {
+		claims = append(claims, *c)
+	}
+	if slices.Equal(claims, d.own.Claims) {
+		return false
+	}
+	d.own.Claims = claims
+	d.own.Version++
+	d.wakeFinders(d.own)
+	return true
+}
+
+func (d *directory) ownCard() card {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.own.card
+}
+
+func (d *directory) forming() []uint64 {
+	var keys []uint64
+	for _, c := range d.ownCard().Claims {
+		if !c.Running {
+			keys = append(keys, c.Key)
+		}
+	}
+	return keys
+}
+
+func (d *directory) claimant(key uint64) (best card, running, ok bool) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for _, e := range d.entries {
+		for _, c := range e.Claims {
+			better := !ok || c.Running && !running || c.Running == running && e.Node.Boot < best.Node.Boot
+			if c.Key == key && better && e.live() {
+				best, running, ok = e.card, c.Running, true
+			}
+		}
+	}
+	return best, running, ok
+}
+
+func (d *directory) node(boot uint64) (wire.Node, bool) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if e := d.entries[boot]; e != nil {
+		return e.Node, true
+	}
+	return wire.Node{}, false
+}
+
+func (d *directory) isMember(boot uint64) bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	e := d.entries[boot]
+	return e != nil && e.member
+}
+
+func (d *directory) others() []wire.Node {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	nodes := make([]wire.Node, 0, len(d.entries))
+	for _, e := range d.entries {
+		if e != d.own && e.live() {
+			nodes = append(nodes, e.Node)
+		}
+	}
+	return nodes
+}
+
+// sample returns up to count other live daemons, chosen at random.
+func (d *directory) sample(count int) []wire.Node {
+	nodes := d.others()
+	rand.Shuffle(len(nodes), func(i, j int) { nodes[i], nodes[j] = nodes[j], nodes[i] })
+	return nodes[:min(count, len(nodes))]
+}
+
+func (d *directory) members() []wire.Node {
+	nodes := append(d.others(), d.ownCard().Node)
+	slices.SortFunc(nodes, func(a, b wire.Node) int { return cmp.Or(cmp.Compare(a.Host, b.Host), cmp.Compare(a.Boot, b.Boot)) })
+	return nodes
+}

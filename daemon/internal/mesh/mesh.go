@@ -1,0 +1,273 @@
+// Package mesh is how the daemons of a job find, reach and watch each other.
+//
+// Gossip (gossip.go, seek.go, directory.go) says who is where and who leads what. Messages, calls
+// and heartbeats travel on control links: each daemon dials its own link to a peer (link.go) and
+// serves the links that peers dialled (inbound.go), so two daemons never compete for a connection.
+package mesh
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"net"
+	"os"
+	"sync"
+	"time"
+
+	"github.com/ringd/ringd/internal/wire"
+	"github.com/ringd/ringd/transport"
+)
+
+const (
+	defaultDeadAfter = 10 * time.Second
+	// closeGrace is how long Close waits for what only a peer or a handler can finish.
+	closeGrace = 250 * time.Millisecond
+	pollPeriod = 2 * time.Millisecond
+)
+
+// The first byte of a connection's greeting says what it is for.
+const (
+	purposeControl byte = iota + 1
+	purposeGossip
+	purposeStream // the label follows
+	purposeProbe
+)
+
+// ErrClosed is returned by whatever Close interrupts or precedes.
+var ErrClosed = errors.New("the daemon is shutting down")
+
+// Config describes a daemon's place in its job. The handlers may run before Open returns.
+type Config struct {
+	JobID  string
+	Secret []byte
+	// Seeds are "host", which means the job's derived ports, or "host:port".
+	Seeds             []string
+	Host, Interface   string
+	PortLow, PortHigh int
+	Encrypt           bool
+	DeadAfter         time.Duration
+	// Nodes scales the gossip timers; 0 if unknown.
+	Nodes int
+	Log   *slog.Logger
+
+	// OnMessage runs for one message at a time per sender, in the order sent.
+	OnMessage func(from wire.Node, payload []byte)
+	// OnCall has a goroutine of its own. ctx ends when the caller gives up or its link closes.
+	OnCall func(ctx context.Context, from wire.Node, payload []byte) []byte
+	// OnStream has a goroutine of its own, and owns conn.
+	OnStream func(from wire.Node, label []byte, conn net.Conn)
+}
+
+// Mesh is one daemon's view of the others. It is safe for concurrent use.
+type Mesh struct {
+	config    Config
+	self      wire.Node
+	sockets   *sockets
+	endpoint  *transport.Endpoint
+	directory *directory
+	gossip    *gossip
+	seeker    *seeker
+	troubles  troubles
+
+	ctx       context.Context // ends in Close
+	cancel    context.CancelFunc
+	closeOnce sync.Once
+
+	mu       sync.Mutex // also guards the shared fields of every link and inbox
+	links    map[uint64]*link
+	inboxes  map[uint64]*inbox
+	lastID   uint64 // numbers messages and calls, across all links and their lifetimes
+	handling int    // calls from peers that are not answered yet
+}
+
+// Open starts listening and looking for the seeds, and returns without waiting for any peer.
+func Open(config Config) (*Mesh, error) {
+	config, err := withDefaults(config)
+	if err != nil {
+		return nil, err
+	}
+	seeds, err := parseSeeds(config.Seeds)
+	if err != nil {
+		return nil, err
+	}
+	sockets, err := listen(config, seeds)
+	if err != nil {
+		return nil, err
+	}
+	m := &Mesh{config: config, sockets: sockets, links: map[uint64]*link{}, inboxes: map[uint64]*inbox{}}
+	m.ctx, m.cancel = context.WithCancel(context.Background())
+	if err := m.start(seeds); err != nil {
+		m.cancel()
+		sockets.close()
+		return nil, err
+	}
+	return m, nil
+}
+
+func withDefaults(config Config) (Config, error) {
+	if config.DeadAfter < 0 {
+		return config, fmt.Errorf("--dead-after %v is negative", config.DeadAfter)
+	}
+	config.DeadAfter = cmp.Or(config.DeadAfter, defaultDeadAfter)
+	config.Log = cmp.Or(config.Log, slog.New(slog.DiscardHandler))
+	if config.Host != "" {
+		return config, nil
+	}
+	var err error
+	config.Host, err = os.Hostname()
+	return config, err
+}
+
+func (m *Mesh) start(seeds []seed) (err error) {
+	var random [8]byte
+	rand.Read(random[:])
+	m.self, err = fitNode(wire.Node{Boot: max(binary.LittleEndian.Uint64(random[:]), 1), Host: m.config.Host, Addrs: m.sockets.offered()})
+	if err != nil {
+		return err
+	}
+	m.endpoint, err = transport.NewEndpoint(transport.Config{
+		JobID: m.config.JobID, Secret: m.config.Secret, Encrypt: m.config.Encrypt, Self: m.self, Rejected: m.troubles.noteRejection,
+	})
+	if err != nil {
+		return err
+	}
+	m.directory = newDirectory(m.self)
+	if m.gossip, err = startGossip(m); err != nil {
+		return fmt.Errorf("cannot start gossip: %w", err)
+	}
+	m.seeker = newSeeker(m, seeds)
+	go m.endpoint.Serve(m.sockets.tcp, m.accept)
+	go m.seeker.run()
+	return nil
+}
+
+// Self returns this daemon.
+func (m *Mesh) Self() wire.Node { return m.self }
+
+func (m *Mesh) accept(conn *transport.Conn) {
+	m.directory.setGone(conn.Peer.Boot, false)
+	if len(conn.Greeting) == 0 || m.ctx.Err() != nil {
+		discard(conn)
+		return
+	}
+	switch purpose := conn.Greeting[0]; {
+	case purpose == purposeControl:
+		m.serveLink(conn)
+	case purpose == purposeGossip:
+		m.gossip.carrier.accept(conn)
+	case purpose == purposeStream && m.config.OnStream != nil:
+		m.config.OnStream(conn.Peer, conn.Greeting[1:], conn)
+	default:
+		discard(conn)
+	}
+}
+
+// dial keeps trying until ctx ends or the node is gone, and tells the directory what it learnt.
+func (m *Mesh) dial(ctx context.Context, to wire.Node, greeting ...byte) (*transport.Conn, error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(m.ctx, cancel)()
+	conn, err := m.endpoint.Dial(ctx, to, greeting)
+	switch {
+	case err == nil:
+		m.directory.setGone(conn.Peer.Boot, false)
+	case m.ctx.Err() != nil:
+		return nil, ErrClosed
+	case isGone(err):
+		m.directory.setGone(to.Boot, true)
+	}
+	return conn, err
+}
+
+// reach is dial for the daemon's own traffic, whose failures are worth showing to the user.
+func (m *Mesh) reach(ctx context.Context, to wire.Node, greeting ...byte) (*transport.Conn, error) {
+	if to.Boot == 0 {
+		return nil, fmt.Errorf("cannot reach %s: its boot id is unknown", hostOf(to))
+	}
+	conn, err := m.dial(ctx, to, greeting...)
+	if err != nil {
+		m.troubles.note(hostOf(to), err)
+		return nil, fmt.Errorf("cannot reach %s: %w", hostOf(to), err)
+	}
+	m.troubles.forget(hostOf(to))
+	return conn, nil
+}
+
+func isGone(err error) bool {
+	failure, ok := errors.AsType[*transport.DialError](err)
+	return ok && failure.Gone
+}
+
+// Stream returns a fresh connection, whose other end goes to the node's OnStream. It rides out
+// outages until ctx ends, and fails at once if the node is gone.
+func (m *Mesh) Stream(ctx context.Context, to wire.Node, label []byte) (net.Conn, error) {
+	conn, err := m.reach(ctx, to, append([]byte{purposeStream}, label...)...)
+	if err == nil {
+		return conn, nil
+	}
+	if ctx.Err() != nil {
+		err = fmt.Errorf("%w: %w", err, ctx.Err())
+	}
+	return nil, err
+}
+
+// Close delivers queued messages, says goodbye and stops listening, all within linger. A peer that
+// has been written to but is frozen delays it by closeGrace at most. Streams stay open.
+func (m *Mesh) Close(linger time.Duration) {
+	m.closeOnce.Do(func() {
+		deadline := time.Now().Add(linger)
+		m.await(linger, func() bool { return !m.owes((*link).unwritten) })
+		m.await(min(time.Until(deadline), closeGrace), func() bool { return !m.owes((*link).unacknowledged) && m.handling == 0 })
+		m.gossip.sayGoodbye()
+		// The listener goes first, so that a peer whose link breaks finds its redial refused.
+		m.sockets.close()
+		m.cancel()
+		m.gossip.stop()
+	})
+}
+
+func (m *Mesh) owes(debt func(*link) bool) bool {
+	for _, l := range m.links {
+		if l.verdict == Alive && debt(l) {
+			return true
+		}
+	}
+	return false
+}
+
+// await polls a condition under the lock. It serves only short waits at the end of a daemon's life.
+func (m *Mesh) await(limit time.Duration, done func() bool) {
+	for deadline := time.Now().Add(limit); time.Now().Before(deadline); time.Sleep(pollPeriod) {
+		m.mu.Lock()
+		finished := done()
+		m.mu.Unlock()
+		if finished {
+			return
+		}
+	}
+}
+
+// discard closes a socket that owes nobody anything, so that a failure to close has no consequence.
+func discard(socket io.Closer) { _ = socket.Close() }
+
+// hangUp is discard without TLS's closing alert, which can block on a frozen peer.
+func hangUp(conn *transport.Conn) {
+	if secure, ok := conn.Conn.(interface{ NetConn() net.Conn }); ok {
+		discard(secure.NetConn())
+		return
+	}
+	discard(conn)
+}
+
+// signal wakes the reader of a channel with room for one.
+func signal(wake chan<- struct{}) {
+	select {
+	case wake <- struct{}{}:
+	default:
+	}
+}
