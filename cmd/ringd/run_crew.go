@@ -1,0 +1,166 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"os/signal"
+	"runtime"
+	"slices"
+	"sync"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ringd/ringd/internal/job"
+	"github.com/ringd/ringd/internal/settings"
+)
+
+// restartPause keeps a broken trainer from spinning, and lets a signal to the whole job arrive first.
+const restartPause = 200 * time.Millisecond
+
+var (
+	endingSignals = []os.Signal{syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP, syscall.SIGQUIT}
+	otherSignals  = []os.Signal{syscall.SIGUSR1, syscall.SIGUSR2, syscall.SIGALRM, syscall.SIGXCPU, syscall.SIGCONT}
+)
+
+// A task is one rank, through all its restarts.
+type task struct {
+	job      job.Job
+	settings settings.Settings
+	environ  []string
+	stdin    io.Reader
+}
+
+// A crew is the children of one ringd run. They stay in its process group, where the terminal and the
+// launcher expect them.
+type crew struct {
+	argv        []string
+	maxRestarts int
+	// starting ends, with an exitCode as its cause, once a signal has asked the job to end.
+	starting context.Context
+
+	mutex    sync.Mutex
+	running  map[*task]*os.Process
+	failures []exitCode
+}
+
+// newCrew passes signals on from now until the process exits.
+func newCrew(argv []string, maxRestarts int) *crew {
+	starting, stop := context.WithCancelCause(context.Background())
+	c := &crew{argv: argv, maxRestarts: maxRestarts, starting: starting, running: make(map[*task]*os.Process)}
+	signals := make(chan os.Signal, 16)
+	for _, s := range slices.Concat(endingSignals, otherSignals) {
+		// What nohup ignores must stay ignored in the children.
+		if !signal.Ignored(s) {
+			signal.Notify(signals, s)
+		}
+	}
+	// A closed standard error must not kill the wrapper, and with it the children.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
+	go c.forward(signals, stop)
+	return c
+}
+
+func (c *crew) forward(signals <-chan os.Signal, stop context.CancelCauseFunc) {
+	for s := range signals {
+		c.mutex.Lock()
+		if slices.Contains(endingSignals, s) {
+			stop(exitCode(128 + s.(syscall.Signal)))
+		}
+		for t, child := range c.running {
+			if err := child.Signal(s); err != nil && !errors.Is(err, os.ErrProcessDone) {
+				report("ringd run: cannot signal rank %d: %v", t.job.Rank, err)
+			}
+		}
+		c.mutex.Unlock()
+	}
+}
+
+// run waits for all tasks, and returns the exit codes of those that failed, earliest first. One failure
+// ends no other rank: each gets its own error from its next call, and may recover.
+func (c *crew) run(tasks []*task) ([]exitCode, error) {
+	var done sync.WaitGroup
+	for _, t := range tasks {
+		done.Go(func() { c.supervise(t) })
+	}
+	done.Wait()
+	return c.failures, nil
+}
+
+func (c *crew) supervise(t *task) {
+	// The kernel sends Pdeathsig when the thread that started the child ends.
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	for restarts := 0; ; restarts++ {
+		pid, status, err := c.runOnce(t, restarts)
+		if err != nil {
+			code := startFailure(err)
+			if !errors.As(err, &code) {
+				report("ringd run: rank %d: %v", t.job.Rank, err)
+			}
+			c.fail(code)
+			return
+		}
+		code, how := describeEnd(status)
+		again := code != 0 && restarts < c.maxRestarts && c.starting.Err() == nil
+		if code != 0 && !again {
+			c.fail(code)
+		}
+		_ = pid
+		if !again {
+			if code != 0 && c.starting.Err() == nil {
+				report("ringd run: rank %d %s", t.job.Rank, how)
+			}
+			return
+		}
+		report("ringd run: rank %d %s; restart %d of %d", t.job.Rank, how, restarts+1, c.maxRestarts)
+		time.Sleep(restartPause)
+	}
+}
+
+func (c *crew) runOnce(t *task, restarts int) (pid int, status syscall.WaitStatus, err error) {
+	child := exec.Command(c.argv[0], c.argv[1:]...)
+	child.Env = append(slices.Clone(t.environ), fmt.Sprint("RINGD_RESTART_COUNT=", restarts))
+	child.Stdin, child.Stdout, child.Stderr = t.stdin, os.Stdout, os.Stderr
+	child.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	if err := c.start(t, child); err != nil {
+		return 0, 0, err
+	}
+	if err := child.Wait(); child.ProcessState == nil {
+		return 0, 0, err
+	}
+	return child.Process.Pid, child.ProcessState.Sys().(syscall.WaitStatus), nil
+}
+
+// start holds the lock, so that a signal either prevents the child or reaches it.
+func (c *crew) start(t *task, child *exec.Cmd) error {
+	c.mutex.Lock()
+	defer c.mutex.Unlock()
+	if cause := context.Cause(c.starting); cause != nil {
+		return cause
+	}
+	if err := child.Start(); err != nil {
+		return err
+	}
+	c.running[t] = child.Process
+	return nil
+}
+
+func (c *crew) fail(code exitCode) {
+	c.mutex.Lock()
+	defer c.mutex.Unlock()
+	c.failures = append(c.failures, code)
+}
+
+// describeEnd returns the exit code that a shell would give, and the same in words.
+func describeEnd(status syscall.WaitStatus) (exitCode, string) {
+	if status.Signaled() {
+		return exitCode(128 + status.Signal()), fmt.Sprintf("was killed by signal %d %s", status.Signal(), unix.SignalName(status.Signal()))
+	}
+	return exitCode(status.ExitStatus()), fmt.Sprint("exited with code ", status.ExitStatus())
+}
