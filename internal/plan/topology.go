@@ -1,0 +1,87 @@
+package plan
+
+import "fmt"
+
+const (
+	// MaxRanks keeps a chunk large enough to hold a cache line for every rank.
+	MaxRanks = 32768
+	// MaxLocalRanks bounds a window, whose mailboxes grow with the square of it.
+	MaxLocalRanks = 1024
+	// MaxLanes bounds the sockets and threads that one group's ring is striped over.
+	MaxLanes = 8
+)
+
+// Topology says where a group's ranks are, as seen from one node.
+type Topology struct {
+	// Self is this node. Nodes stand in ring order, which is the order of their lowest ranks.
+	Self int
+	// Ranks lists each node's ranks, ascending.
+	Ranks [][]int
+	// NodeOf and LocalOf give each rank's node and its index there.
+	NodeOf, LocalOf []int
+	// First[n] counts the ranks on the nodes before n. It has one more entry than there are nodes.
+	First []int
+	// Busiest is the largest number of ranks on a node.
+	Busiest int
+	// ChunkBytes depends only on the placement, so that the order of summation does too.
+	ChunkBytes int
+	Lanes      int
+}
+
+// NewTopology takes each rank's node.
+func NewTopology(nodeOf []int, self, lanes int) (*Topology, error) {
+	if len(nodeOf) == 0 || len(nodeOf) > MaxRanks {
+		return nil, fmt.Errorf("a group has 1 to %d ranks, not %d", MaxRanks, len(nodeOf))
+	}
+	t := &Topology{Self: self, NodeOf: nodeOf, LocalOf: make([]int, len(nodeOf)), First: []int{0}, Lanes: lanes}
+	for rank, node := range nodeOf {
+		if node == len(t.Ranks) {
+			t.Ranks = append(t.Ranks, nil)
+		}
+		if node < 0 || node >= len(t.Ranks) {
+			return nil, fmt.Errorf("rank %d is on node %d, out of rank order", rank, node)
+		}
+		t.LocalOf[rank] = len(t.Ranks[node])
+		t.Ranks[node] = append(t.Ranks[node], rank)
+	}
+	for node, ranks := range t.Ranks {
+		t.First = append(t.First, t.First[node]+len(ranks))
+		t.Busiest = max(t.Busiest, len(ranks))
+	}
+	switch {
+	case t.Busiest > MaxLocalRanks:
+		return nil, fmt.Errorf("%d ranks on one node exceed the limit of %d", t.Busiest, MaxLocalRanks)
+	case self < 0 || self >= t.Nodes():
+		return nil, fmt.Errorf("node %d is not one of %d", self, t.Nodes())
+	case lanes < 1 || lanes > MaxLanes:
+		return nil, fmt.Errorf("a ring has 1 to %d streams, not %d", MaxLanes, lanes)
+	}
+	t.ChunkBytes = chunkBytes(t.Nodes(), t.Busiest)
+	return t, nil
+}
+
+// chunkBytes keeps a chunk in cache, but lets it grow until a slice is worth a flag and a segment a system call.
+func chunkBytes(nodes, busiest int) int {
+	const cached, slice, segment, largest = 256 << 10, 32 << 10, 256 << 10, 2 << 20
+	return min(max(cached, busiest*slice, nodes*segment), largest)
+}
+
+// Size counts the group's ranks.
+func (t *Topology) Size() int { return len(t.NodeOf) }
+
+// Nodes counts the group's nodes.
+func (t *Topology) Nodes() int { return len(t.Ranks) }
+
+// Locals counts this node's ranks.
+func (t *Topology) Locals() int { return len(t.Ranks[t.Self]) }
+
+// Seat is a rank's position when ranks are listed node by node, as pieces are in a chunk.
+func (t *Topology) Seat(rank int) int { return t.First[t.NodeOf[rank]] + t.LocalOf[rank] }
+
+// Lane says which stream carries a chunk.
+func (t *Topology) Lane(chunk int) int {
+	if t.Lanes == 1 {
+		return 0
+	}
+	return chunk % t.Lanes
+}

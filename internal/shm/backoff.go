@@ -1,0 +1,64 @@
+package shm
+
+import "time"
+
+const (
+	// spins is a few microseconds of polling: longer than a peer on another core needs to answer.
+	spins = 400
+	// yieldFor outlasts a chunk's work and a network round trip, so that only a late peer sends us to sleep.
+	yieldFor = 500 * time.Microsecond
+	// A yield that takes longer than hogged gave a whole time slice to a busy stranger. A sleeper is woken
+	// ahead of such a process and a yielder is not, so after hogStreak of those, waits sleep at once for shunFor.
+	hogged    = 2 * time.Millisecond
+	hogStreak = 3
+	shunFor   = 100 * time.Millisecond
+)
+
+var origin = time.Now()
+
+// Now is a cheap monotonic clock.
+func Now() time.Duration { return time.Since(origin) }
+
+// Backoff paces one waiter: spin if it has a core of its own, then yield, then sleep.
+type Backoff struct {
+	OwnCore bool
+
+	polls                  int
+	since, last, shunUntil time.Duration
+	hogs                   int
+}
+
+// Reset ends a wait, and returns how long it lasted beyond spinning.
+func (b *Backoff) Reset() time.Duration {
+	b.polls = 0
+	if b.since == 0 {
+		return 0
+	}
+	waited := Now() - b.since
+	b.since = 0
+	return waited
+}
+
+// Pause waits a moment. It returns false when the caller should sleep instead.
+func (b *Backoff) Pause() bool {
+	if b.polls++; b.OwnCore && b.polls < spins {
+		return true
+	}
+	if b.since == 0 {
+		b.since = Now()
+		b.last = b.since
+	}
+	if b.last-b.since > yieldFor || b.last < b.shunUntil {
+		b.last = b.since + yieldFor + 1
+		return false
+	}
+	yield()
+	now := Now()
+	if now-b.last < hogged {
+		b.hogs = max(b.hogs-1, 0)
+	} else if b.hogs += hogStreak; b.hogs > hogStreak*(hogStreak-1) {
+		b.shunUntil = now + shunFor
+	}
+	b.last = now
+	return true
+}

@@ -1,0 +1,193 @@
+package ring
+
+import (
+	"github.com/ringd/ringd/internal/plan"
+)
+
+// Link is a byte stream to one node. Both methods return 0 and no error when they would block.
+type Link interface {
+	Send(buffers [][]byte) (int, error)
+	Receive(buffers [][]byte) (int, error)
+}
+
+// Network gives a Pump its links.
+type Network interface {
+	// Link returns nil until the node is connected.
+	Link(node int) Link
+	// Broken reports, once per direction, why a call cannot go on over a link. Earlier calls still finish.
+	Broken(node int, seq uint64, err error)
+}
+
+// Step is one chunk of a call. Data holds this node's part on entry, and the result once the step has finished.
+type Step struct {
+	Number    uint64
+	Signature plan.Signature
+	Plan      plan.Plan
+	Chunk     int
+	Data      []byte
+}
+
+type running struct {
+	Step
+	program
+	// unfinished counts transfers.
+	unfinished int
+}
+
+// pending is a transfer in a link's queue.
+type pending struct {
+	step   *running
+	index  int
+	header header
+}
+
+func (p *pending) transfer() *transfer { return &p.step.transfers[p.index] }
+
+// allowed says how many of the transfer's bytes, the header included, its predecessor lets it move.
+func (p *pending) allowed() int {
+	t := p.transfer()
+	whole := headerBytes + t.end - t.start
+	if t.after == none {
+		return whole
+	}
+	before := &p.step.transfers[t.after]
+	switch {
+	case before.done == headerBytes+before.end-before.start:
+		return whole
+	case before.start == t.start && before.end == t.end && before.done > headerBytes:
+		return before.done
+	}
+	return 0
+}
+
+// queue is one direction of a link.
+type queue struct {
+	items  []pending
+	head   int
+	broken bool
+}
+
+func (q *queue) idle() bool { return q.head == len(q.items) || q.broken }
+
+func (q *queue) push(item pending) {
+	if q.head > len(q.items)/2 {
+		q.items, q.head = q.items[:copy(q.items, q.items[q.head:])], 0
+	}
+	q.items = append(q.items, item)
+}
+
+// advance credits moved bytes to the first transfer, and returns those that belong to later ones.
+func (q *queue) advance(bytes int) int {
+	item := &q.items[q.head]
+	t := item.transfer()
+	missing := headerBytes + t.end - t.start - t.done
+	if bytes < missing {
+		t.done += bytes
+		return 0
+	}
+	t.done += missing
+	item.step.unfinished--
+	q.head++
+	return bytes - missing
+}
+
+type peer struct {
+	node     int
+	link     Link
+	outgoing queue
+	incoming queue
+	// starved says that the link had nothing for the first incoming transfer; full, that it took no more.
+	starved, full bool
+	inbox
+}
+
+// Pump runs one stream's steps, in order and several at a time, from a single goroutine.
+type Pump struct {
+	topology *plan.Topology
+	epoch    uint64
+	network  Network
+
+	steps, spare []*running
+	peers        []*peer
+	byNode       map[int]*peer
+	vector       [maxVector][]byte
+}
+
+// NewPump returns a pump whose frames carry the given mark of their group and epoch.
+func NewPump(topology *plan.Topology, epoch uint64, network Network) *Pump {
+	return &Pump{topology: topology, epoch: epoch, network: network, byNode: map[int]*peer{}}
+}
+
+// Add starts a step. All nodes must add the same steps in the same order.
+func (p *Pump) Add(step *Step) {
+	var r *running
+	if last := len(p.spare) - 1; last >= 0 {
+		r, p.spare = p.spare[last], p.spare[:last]
+	} else {
+		r = new(running)
+	}
+	r.Step = *step
+	r.build(p.topology, &r.Step)
+	r.unfinished = len(r.transfers)
+	p.steps = append(p.steps, r)
+	for index, t := range r.transfers {
+		to := p.byNode[t.peer]
+		if to == nil {
+			to = &peer{node: t.peer}
+			p.byNode[t.peer], p.peers = to, append(p.peers, to)
+		}
+		item := pending{r, index, header{p.epoch, step.Signature, uint32(step.Chunk), uint32(t.end - t.start)}}
+		if t.action == send {
+			to.outgoing.push(item)
+		} else {
+			to.incoming.push(item)
+		}
+	}
+}
+
+// Running counts the steps that Finished has not returned yet.
+func (p *Pump) Running() int { return len(p.steps) }
+
+// Advance moves what can be moved without blocking, and reports whether anything did.
+func (p *Pump) Advance() bool {
+	moved := false
+	for _, peer := range p.peers {
+		if peer.outgoing.idle() && peer.incoming.idle() {
+			continue
+		}
+		if peer.link == nil {
+			if peer.link = p.network.Link(peer.node); peer.link == nil {
+				continue
+			}
+		}
+		moved = p.transmit(peer) || moved
+		moved = p.receive(peer) || moved
+	}
+	return moved
+}
+
+// Finished removes the oldest step, if it has sent and received everything, and returns its number.
+func (p *Pump) Finished() (uint64, bool) {
+	if len(p.steps) == 0 || p.steps[0].unfinished > 0 {
+		return 0, false
+	}
+	step := p.steps[0]
+	p.steps = p.steps[:copy(p.steps, p.steps[1:])]
+	p.spare = append(p.spare, step)
+	return step.Number, true
+}
+
+// Blocked names the links that an Advance which moved nothing is waiting for.
+func (p *Pump) Blocked(visit func(node int, sending, receiving bool)) {
+	for _, peer := range p.peers {
+		sending, receiving := peer.full && !peer.outgoing.idle(), peer.starved && !peer.incoming.idle()
+		if sending || receiving {
+			visit(peer.node, sending, receiving)
+		}
+	}
+}
+
+func (p *Pump) fail(peer *peer, q *queue, err error) {
+	q.broken = true
+	p.network.Broken(peer.node, q.items[q.head].header.signature.Seq, err)
+}

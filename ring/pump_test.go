@@ -1,0 +1,261 @@
+package ring
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"testing"
+
+	"github.com/ringd/ringd/internal/kernel"
+	"github.com/ringd/ringd/internal/plan"
+)
+
+// pipe is a socket buffer that moves a random number of bytes at a time.
+type pipe struct {
+	bytes.Buffer
+	carried int
+}
+
+type fakeLink struct {
+	in, out *pipe
+	random  *rand.Rand
+}
+
+const socketBytes = 32 << 10
+
+func (l fakeLink) budget() int { return l.random.IntN(1 << l.random.IntN(18)) }
+
+func (l fakeLink) Send(buffers [][]byte) (sent int, _ error) {
+	budget := min(l.budget(), socketBytes-l.out.Len())
+	for _, buffer := range buffers {
+		n, _ := l.out.Write(buffer[:min(len(buffer), budget-sent)])
+		sent += n
+	}
+	l.out.carried += sent
+	return sent, nil
+}
+
+func (l fakeLink) Receive(buffers [][]byte) (received int, _ error) {
+	budget := l.budget()
+	for _, buffer := range buffers {
+		received += copy(buffer, l.in.Next(min(len(buffer), budget-received)))
+	}
+	return received, nil
+}
+
+type cluster struct {
+	random *rand.Rand
+	pipes  map[[2]int]*pipe
+	pumps  []*Pump
+	errors []error
+}
+
+type fakeNetwork struct {
+	*cluster
+	self int
+}
+
+func (c *cluster) pipe(from, to int) *pipe {
+	key := [2]int{from, to}
+	if c.pipes[key] == nil {
+		c.pipes[key] = new(pipe)
+	}
+	return c.pipes[key]
+}
+
+func (n fakeNetwork) Link(node int) Link {
+	return fakeLink{n.pipe(node, n.self), n.pipe(n.self, node), n.random}
+}
+
+func (n fakeNetwork) Broken(_ int, _ uint64, err error) { n.errors = append(n.errors, err) }
+
+func newCluster(t testing.TB, random *rand.Rand, nodeOf []int, nodes int) *cluster {
+	c := &cluster{random: random, pipes: map[[2]int]*pipe{}}
+	for node := range nodes {
+		topology, err := plan.NewTopology(nodeOf, node, 1)
+		if err != nil {
+			t.Fatal(err)
+		}
+		c.pumps = append(c.pumps, NewPump(topology, 7, fakeNetwork{c, node}))
+	}
+	return c
+}
+
+func onePerNode(nodes int) (nodeOf []int) {
+	for node := range nodes {
+		nodeOf = append(nodeOf, node)
+	}
+	return nodeOf
+}
+
+// add starts the last step of a call on one node, with random data.
+func (c *cluster) add(node int, signature plan.Signature) []byte {
+	step := Step{Number: signature.Seq, Signature: signature}
+	step.Plan.Make(c.pumps[node].topology, &signature)
+	step.Chunk = step.Plan.Steps - 1
+	_, count := step.Plan.Span(step.Chunk)
+	for range count * step.Plan.Pieces {
+		step.Data = binary.LittleEndian.AppendUint32(step.Data, c.random.Uint32())
+	}
+	c.pumps[node].Add(&step)
+	return step.Data
+}
+
+// settle runs the nodes in random order until nothing moves, and counts the steps that finished.
+func (c *cluster) settle() (finished int) {
+	for idle := 0; idle < 100*len(c.pumps); idle++ {
+		pump := c.pumps[c.random.IntN(len(c.pumps))]
+		if pump.Advance() {
+			idle = 0
+		}
+		for _, ok := pump.Finished(); ok; _, ok = pump.Finished() {
+			finished++
+		}
+	}
+	return finished
+}
+
+func naiveSum(inputs [][]byte) []byte {
+	sum := make([]byte, len(inputs[0]))
+	for _, input := range inputs {
+		for i := 0; i < len(sum); i += 4 {
+			binary.LittleEndian.PutUint32(sum[i:], binary.LittleEndian.Uint32(sum[i:])+binary.LittleEndian.Uint32(input[i:]))
+		}
+	}
+	return sum
+}
+
+func naiveMatches(topology *plan.Topology, signature plan.Signature, inputs, outputs [][]byte) bool {
+	sum, root := naiveSum(inputs), topology.NodeOf[signature.Root]
+	piece := len(sum) / topology.Size()
+	seats := func(data []byte, node int) []byte {
+		return data[topology.First[node]*piece : topology.First[node+1]*piece]
+	}
+	for node, got := range outputs {
+		want := sum
+		switch signature.Kind {
+		case plan.Broadcast:
+			want = inputs[root]
+		case plan.Reduce:
+			got = outputs[root]
+		case plan.ReduceScatter:
+			got, want = seats(got, node), seats(sum, node)
+		case plan.AllGather:
+			want = nil
+			for from, input := range inputs {
+				want = append(want, seats(input, from)...)
+			}
+		}
+		if !bytes.Equal(got, want) {
+			return false
+		}
+	}
+	return true
+}
+
+func TestPipelinedStepsMatchANaiveTwin(t *testing.T) {
+	kinds := []plan.Kind{plan.AllReduce, plan.AllReduce, plan.Broadcast, plan.Reduce, plan.AllGather, plan.ReduceScatter}
+	for seed := range uint64(120) {
+		random := rand.New(rand.NewPCG(seed, 0))
+		nodes := 2 + random.IntN(10)
+		nodeOf := onePerNode(nodes)
+		for range random.IntN(5) {
+			nodeOf = append(nodeOf, random.IntN(nodes))
+		}
+		c := newCluster(t, random, nodeOf, nodes)
+		const calls = 4
+		var signatures [calls]plan.Signature
+		var inputs, outputs [calls][][]byte
+		for seq := range signatures {
+			signatures[seq] = plan.Signature{Seq: uint64(seq), Kind: kinds[random.IntN(len(kinds))], DType: kernel.Int32,
+				Op: kernel.Sum, Count: random.Uint64N(1 << random.IntN(19)), Root: random.Int32N(int32(len(nodeOf)))}
+			for node := range nodes {
+				data := c.add(node, signatures[seq])
+				inputs[seq], outputs[seq] = append(inputs[seq], bytes.Clone(data)), append(outputs[seq], data)
+			}
+		}
+		if finished := c.settle(); finished != calls*nodes || c.errors != nil {
+			t.Fatalf("seed %d: %d of %d steps finished: %v", seed, finished, calls*nodes, c.errors)
+		}
+		for seq, signature := range signatures {
+			if !naiveMatches(c.pumps[0].topology, signature, inputs[seq], outputs[seq]) {
+				t.Fatalf("seed %d: %v on %d nodes is wrong", seed, signature, nodes)
+			}
+		}
+	}
+}
+
+func TestNoNodeFinishesWhenOneDisagrees(t *testing.T) {
+	for _, kind := range []plan.Kind{plan.AllReduce, plan.AllGather, plan.ReduceScatter} {
+		for _, count := range []uint64{0, 3, 20000, 120000} {
+			for nodes := 2; nodes <= 7; nodes++ {
+				c := newCluster(t, rand.New(rand.NewPCG(count, 1)), onePerNode(nodes), nodes)
+				odd := c.random.IntN(nodes)
+				for node := range nodes {
+					signature := plan.Signature{Kind: kind, DType: kernel.Int32, Op: kernel.Sum, Count: count}
+					if node == odd {
+						signature.Op = kernel.Max
+					}
+					c.add(node, signature)
+				}
+				if finished := c.settle(); finished > 0 || !errors.Is(errors.Join(c.errors...), ErrUnexpectedFrame) {
+					t.Errorf("%v of %d on %d nodes: %d finished, errors %v", kind, count, nodes, finished, c.errors)
+				}
+			}
+		}
+	}
+}
+
+func TestEachCollectiveMovesOnlyWhatItNeeds(t *testing.T) {
+	const nodes, bytes = 5, 640 << 10
+	copies := map[plan.Kind]int{plan.AllReduce: 2, plan.Broadcast: 1, plan.Reduce: 1, plan.AllGather: 1, plan.ReduceScatter: 1}
+	for kind, copies := range copies {
+		c := newCluster(t, rand.New(rand.NewPCG(1, 2)), onePerNode(nodes), nodes)
+		signature := plan.Signature{Kind: kind, DType: kernel.Int32, Op: kernel.Sum, Count: bytes / 4}
+		if kind == plan.AllGather || kind == plan.ReduceScatter {
+			signature.Count /= nodes
+		}
+		for node := range nodes {
+			c.add(node, signature)
+		}
+		c.settle()
+		carried := 0
+		for _, pipe := range c.pipes {
+			carried += pipe.carried
+		}
+		if least := copies * (nodes - 1) * bytes; carried < least || carried > least+4096 {
+			t.Errorf("%v moved %d bytes, and needs %d", kind, carried, least)
+		}
+	}
+}
+
+func TestAllReduceNeedsLogarithmicLinks(t *testing.T) {
+	const nodes = 1000
+	c := newCluster(t, rand.New(rand.NewPCG(1, 3)), onePerNode(nodes), 3)
+	for node, pump := range c.pumps {
+		for count := uint64(1); count < 1<<20; count *= 2 {
+			c.add(node, plan.Signature{Kind: plan.AllReduce, DType: kernel.Int32, Op: kernel.Sum, Count: count})
+		}
+		if len(pump.peers) > 12 {
+			t.Errorf("node %d of %d has %d links", node, nodes, len(pump.peers))
+		}
+	}
+}
+
+func FuzzFrames(f *testing.F) {
+	signature := plan.Signature{Kind: plan.AllReduce, DType: kernel.Int32, Op: kernel.Sum, Count: 2}
+	valid := (&header{epoch: 7, signature: signature, length: 8}).bytes()
+	f.Add(fmt.Appendf(nil, "%s12345678", valid))
+	f.Add(bytes.Repeat([]byte{0xff}, 100))
+	f.Fuzz(func(t *testing.T, stream []byte) {
+		c := newCluster(t, rand.New(rand.NewPCG(1, 4)), onePerNode(2), 1)
+		c.pipe(1, 0).Write(stream)
+		c.add(0, signature)
+		wellFormed := bytes.HasPrefix(stream, valid) && len(stream) >= headerBytes+8
+		if finished := c.settle() == 1; finished != wellFormed {
+			t.Fatalf("finished: %v, well-formed: %v", finished, wellFormed)
+		}
+	})
+}
