@@ -1,0 +1,150 @@
+//go:build cuda
+
+package gpu
+
+import (
+	"context"
+	"errors"
+	"sync"
+
+	"gorgonia.org/cu"
+)
+
+var errClosed = errors.New("the device is closed")
+
+// The side streams.
+const (
+	loads = iota
+	stores
+	folds
+	streamCount
+)
+
+// Device is a set of side streams in one of the trainer's contexts, and what they work on. Any
+// goroutine may call its methods, which leave the thread's current context as they found it.
+type Device struct {
+	info   Info
+	place  Place
+	device cu.Device
+
+	mu           sync.Mutex
+	closed       bool
+	holdsPrimary bool
+	streams      [streamCount]cu.Stream
+	unmarked     [streamCount]bool // the stream has work that no ticket covers
+	marks        []mark            // not known to be reached, oldest first
+	issued       Ticket
+	events       []cu.Event // all that we made
+	spareEvents  []cu.Event
+	fences       map[Fence]cu.Event
+	lastFence    Fence
+	pins         []pin
+	buffers      map[Ptr]bool
+	imports      map[Ptr]int // how often each is open
+	launcher     launcher
+}
+
+// Open makes side streams in the context that holds the size bytes at tensor.
+func Open(tensor Ptr, size int) (*Device, error) {
+	place, err := Locate(tensor, size)
+	if err != nil {
+		return nil, err
+	}
+	d := &Device{place: place, fences: map[Fence]cu.Event{}, buffers: map[Ptr]bool{}, imports: map[Ptr]int{}}
+	all, err := visibleDevices()
+	if err != nil {
+		return nil, err
+	}
+	d.info = all[place.Ordinal]
+	if d.device, err = cu.GetDevice(place.Ordinal); err == nil {
+		err = d.holdContext()
+	}
+	if err != nil {
+		return nil, failure(d.info, "use the trainer's context", err)
+	}
+	if err := d.do("create streams", d.createStreams); err != nil {
+		return nil, errors.Join(err, d.destroy())
+	}
+	return d, nil
+}
+
+// Info describes the GPU.
+func (d *Device) Info() Info { return d.info }
+
+// Place is what Locate returns for the tensors that d can work on.
+func (d *Device) Place() Place { return d.place }
+
+func (d *Device) createStreams() error {
+	// Other ranks wait for our kernels, so they go ahead of the trainer's.
+	_, urgent, err := cu.StreamPriorityRange()
+	if err != nil {
+		return err
+	}
+	for i := range d.streams {
+		// Non-blocking, or they would wait for everything on the default stream, and it for them.
+		stream, err := cu.MakeStreamWithPriority(urgent, cu.NonBlocking)
+		if err != nil {
+			return err
+		}
+		d.streams[i] = stream
+	}
+	return nil
+}
+
+// Close drains d and releases all that it holds; closing again does nothing. If ctx ends while
+// work is still queued, d stays open and its pinned ranges must stay mapped.
+func (d *Device) Close(ctx context.Context) error {
+	err := d.Drain(ctx)
+	if errors.Is(err, errClosed) {
+		return nil
+	}
+	if ctx.Err() != nil && errors.Is(err, context.Cause(ctx)) {
+		return err
+	}
+	if destroyErr := d.destroy(); err == nil { // after a fault, each release only repeats it
+		err = destroyErr
+	}
+	return err
+}
+
+func (d *Device) destroy() error {
+	err := d.do("release its resources", func() error {
+		d.closed = true
+		var first error
+		keep := func(err error) {
+			if first == nil {
+				first = err
+			}
+		}
+		for p, opened := range d.imports {
+			for range opened {
+				keep(releaseImport(p))
+			}
+		}
+		for p := range d.buffers {
+			keep(cu.MemFree(cu.DevicePtr(p)))
+		}
+		for _, pin := range d.pins {
+			keep(pin.release())
+		}
+		keep(d.launcher.unload())
+		for i := range d.events {
+			keep(cu.DestroyEvent(&d.events[i]))
+		}
+		for i := range d.streams {
+			if d.streams[i] != (cu.Stream{}) {
+				keep(d.streams[i].Destroy())
+			}
+		}
+		return first
+	})
+
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.closed = true
+	if d.holdsPrimary {
+		d.holdsPrimary = false
+		err = errors.Join(err, failure(d.info, "release the trainer's context", d.device.ReleasePrimaryCtx()))
+	}
+	return err
+}

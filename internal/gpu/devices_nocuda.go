@@ -1,0 +1,10 @@
+//go:build !cuda
+
+package gpu
+
+import "fmt"
+
+// Devices lists the GPUs that this process can see, which in this build is none.
+func Devices() ([]Info, error) {
+	return nil, fmt.Errorf("%w: this program was built without GPU support. Build it with -tags cuda", ErrUnavailable)
+}

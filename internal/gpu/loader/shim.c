@@ -1,0 +1,68 @@
+//go:build cuda
+
+// Defines each driver function as a hidden jump through a slot. A jump leaves the arguments
+// alone, so it needs no signature; hidden, it cannot capture the calls of PyTorch or NCCL.
+
+#include <dlfcn.h>
+#include <stdio.h>
+
+#include "shim.h"
+
+#define QUOTE(name) #name
+
+#if defined(__x86_64__)
+#define JUMP(slot) "jmp *" slot "(%rip)\n"
+#elif defined(__aarch64__)
+#define JUMP(slot) "adrp x16, " slot "\nldr x16, [x16, #:lo12:" slot "]\nbr x16\n"
+#else
+#error "ringd's GPU support needs amd64 or arm64"
+#endif
+
+static CUresult not_loaded(void) { return CUDA_ERROR_NOT_INITIALIZED; }
+static CUresult not_in_driver(void) { return CUDA_ERROR_NOT_SUPPORTED; }
+
+#define DEFINE(symbol, slot)                             \
+	HIDDEN __attribute__((used)) void *slot = not_loaded; \
+	__asm__(".pushsection .text\n"                        \
+	        ".balign 16\n"                                \
+	        ".globl " symbol "\n"                         \
+	        ".hidden " symbol "\n"                        \
+	        ".type " symbol ", %function\n"               \
+	        symbol ":\n" JUMP(#slot)                      \
+	        ".size " symbol ", . - " symbol "\n"          \
+	        ".popsection\n");
+
+#define ENTRY(name) DEFINE(QUOTE(name), ringd_slot_##name)
+#include "entries.h"
+#undef ENTRY
+
+static const struct {
+	const char *symbol;
+	void **slot;
+} entries[] = {
+#define ENTRY(name) {QUOTE(name), &ringd_slot_##name},
+#include "entries.h"
+#undef ENTRY
+};
+
+// cu calls this from its init, and exits the process if it fails. The real one runs in ringd_load_driver.
+HIDDEN CUresult cuInit(unsigned int flags) {
+	(void)flags;
+	return CUDA_SUCCESS;
+}
+
+int ringd_load_driver(char *why, size_t why_size) {
+	// Never closed: the driver runs threads of its own.
+	void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+	CUresult (*init)(unsigned int) = driver ? dlsym(driver, "cuInit") : NULL;
+	if (!init) {
+		const char *text = dlerror();
+		snprintf(why, why_size, "%s", text ? text : "libcuda.so.1 has no cuInit");
+		return NO_DRIVER;
+	}
+	for (size_t i = 0; i < sizeof entries / sizeof entries[0]; i++) {
+		void *function = dlsym(driver, entries[i].symbol);
+		*entries[i].slot = function ? function : (void *)not_in_driver;
+	}
+	return init(0);
+}
