@@ -45,6 +45,17 @@ static const struct {
 #undef ENTRY
 };
 
+// cu's own C helpers. One hidden reference is enough to keep a symbol out of a shared library's exports.
+#define HIDE(name)                                \
+	HIDDEN __attribute__((weak)) void name(void); \
+	__attribute__((used)) static void *const hide_##name = name;
+HIDE(CallHostFunc)
+HIDE(cuAllocAndCopy)
+HIDE(cuDeviceGetAttributes)
+HIDE(cuLaunchAndSync)
+HIDE(process)
+HIDE(processFn)
+
 // cu calls this from its init, and exits the process if it fails. The real one runs in ringd_load_driver.
 HIDDEN CUresult cuInit(unsigned int flags) {
 	(void)flags;
