@@ -46,7 +46,7 @@ func (c *carrier) receive() {
 			time.Sleep(pollPeriod)
 			continue
 		}
-		if n == 0 {
+		if !wellSealed(buffer[:n]) {
 			continue
 		}
 		select {
@@ -55,6 +55,13 @@ func (c *carrier) receive() {
 			return
 		}
 	}
+}
+
+// wellSealed admits only the encryption format that ringd sends. memberlist does not authenticate the
+// byte that names the format, and may panic on a valid packet in which it names the older, padded one.
+func wellSealed(packet []byte) bool {
+	sealed, _, err := memberlist.RemoveLabelHeaderFromPacket(packet)
+	return err == nil && len(sealed) > 0 && sealed[0] == 1
 }
 
 func (c *carrier) accept(conn net.Conn) {

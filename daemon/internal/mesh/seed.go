@@ -38,7 +38,7 @@ func parseSeed(text string) (seed, bool) {
 		}
 		s.host, s.port = host, uint16(port)
 	}
-	if literal, err := netip.ParseAddr(s.host); err == nil {
+	if literal, err := netip.ParseAddr(s.host); err == nil && literal.Zone() == "" {
 		s.literal = literal.Unmap()
 		return s, true
 	}

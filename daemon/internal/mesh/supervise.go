@@ -110,6 +110,8 @@ func (s *supervisor) onDial(result dialResult) {
 		if isGone(result.err) {
 			s.setVerdict(Gone)
 			s.retire(result.err)
+		} else if s.stalled() && time.Since(s.lastDial) >= dialSpell {
+			s.startDial()
 		}
 		return
 	}
