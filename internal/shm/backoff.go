@@ -39,6 +39,9 @@ func (b *Backoff) Reset() time.Duration {
 	return waited
 }
 
+// Yielding reports whether the wait has outlasted spinning.
+func (b *Backoff) Yielding() bool { return b.since != 0 }
+
 // Pause waits a moment. It returns false when the caller should sleep instead.
 func (b *Backoff) Pause() bool {
 	if b.polls++; b.OwnCore && b.polls < spins {

@@ -63,6 +63,8 @@ type Rank struct {
 	Withdrawn Counter
 	Progress
 	Cells [Cells]Cell
+	// Scratch holds small results on their way to a device.
+	Scratch [Cells][plan.SmallBytes]byte
 }
 
 // Progress is how the daemon follows a rank.

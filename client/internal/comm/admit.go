@@ -1,0 +1,65 @@
+package comm
+
+import (
+	"context"
+
+	"github.com/ringd/ringd/client/internal/engine"
+	"github.com/ringd/ringd/internal/kernel"
+	"github.com/ringd/ringd/internal/plan"
+)
+
+// Admit lets in the ranks that are waiting to join an elastic group, and returns their ids. It is collective, and
+// must be a newcomer's first call. In an ordinary group it returns nothing at once.
+func (c *Comm) Admit(ctx context.Context) ([]int, error) {
+	e := c.elastic
+	if e == nil {
+		return nil, nil
+	}
+	e.takeTurn()
+	defer e.turn.Unlock()
+	if !e.newcomer {
+		if opened, err := e.openDoor(ctx); !opened || err != nil {
+			return nil, err
+		}
+	}
+	flags := make([]byte, c.Size())
+	if e.newcomer {
+		flags[c.Rank()] = 1
+	}
+	if _, err := e.run(ctx, anyOf(flags)); err != nil {
+		return nil, err
+	}
+	e.newcomer = false
+	var newcomers []int
+	for id, flag := range flags {
+		if flag != 0 {
+			newcomers = append(newcomers, id)
+		}
+	}
+	return newcomers, nil
+}
+
+// openDoor starts an epoch with the applicants, if any rank has heard of some.
+func (e *elastic) openDoor(ctx context.Context) (bool, error) {
+	waiting := []byte{0}
+	if e.comm.current.Load().engine.View().Applicants {
+		waiting[0] = 1
+	}
+	moved, err := e.run(ctx, anyOf(waiting))
+	if err != nil || waiting[0] == 0 {
+		return false, err
+	}
+	// A rank that finished the vote through a recovery has already met those that were asking for the next epoch.
+	if moved {
+		return true, nil
+	}
+	old := e.comm.current.Load()
+	if _, err := e.advance(ctx, old, true); err != nil {
+		return false, err
+	}
+	return true, old.close()
+}
+
+func anyOf(flags []byte) *engine.Spec {
+	return &engine.Spec{Kind: plan.AllReduce, DType: kernel.Uint8, Op: kernel.Max, In: flags, Out: flags}
+}

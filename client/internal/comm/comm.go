@@ -1,0 +1,173 @@
+// Package comm is the one implementation of the client. The Go, C, Python and CUDA APIs only add types to it.
+package comm
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/ringd/ringd/client/internal/engine"
+	"github.com/ringd/ringd/internal/plan"
+	"github.com/ringd/ringd/internal/wire"
+)
+
+// Comm is a rank's handle on a group. An ordinary one stays in one epoch; an elastic one moves on by itself.
+type Comm struct {
+	session *session
+	current atomic.Pointer[epoch]
+	// elastic is nil in an ordinary group.
+	elastic *elastic
+	// replaced is set once Recover has given the session to another Comm.
+	replaced atomic.Bool
+
+	mu sync.Mutex
+	// subgroups counts the subgroups made so far with each list of ranks.
+	subgroups map[string]int
+}
+
+func newComm(first *epoch) *Comm {
+	c := &Comm{session: first.session, subgroups: map[string]int{}}
+	c.current.Store(first)
+	if first.layout.MinRanks > 0 {
+		c.elastic = &elastic{comm: c, newcomer: first.layout.Epoch > 0}
+		c.elastic.contributors.Store(&first.ids)
+	}
+	return c
+}
+
+// Rank is dense in an ordinary group. In an elastic one it is the rank's id, and never changes.
+func (c *Comm) Rank() int {
+	current := c.current.Load()
+	if c.elastic != nil {
+		return current.ids[current.rank]
+	}
+	return current.rank
+}
+
+// Size bounds Rank. In an elastic group it is the size at launch, whoever is missing.
+func (c *Comm) Size() int {
+	current := c.current.Load()
+	if c.elastic != nil {
+		return current.layout.Size
+	}
+	return len(current.ids)
+}
+
+// Elastic reports whether the group outlives its ranks.
+func (c *Comm) Elastic() bool { return c.elastic != nil }
+
+// Members lists the ids of the present ranks, in rank order. The caller must not change it.
+func (c *Comm) Members() []int { return c.current.Load().ids }
+
+// Contributors lists the ids of the ranks that took part in the last collective that succeeded.
+func (c *Comm) Contributors() []int {
+	if c.elastic != nil {
+		return *c.elastic.contributors.Load()
+	}
+	return c.Members()
+}
+
+// Layout returns the present member list and this rank's index in it. The caller must not change it.
+func (c *Comm) Layout() (*wire.Layout, int) {
+	current := c.current.Load()
+	return current.layout, current.rank
+}
+
+// Request follows a submitted call. The zero Request has succeeded.
+type Request struct {
+	plain   engine.Request
+	elastic *elasticCall
+}
+
+// Failed returns a request that has already ended.
+func Failed(err error) Request { return Request{plain: engine.Failed(err)} }
+
+// Wait returns when the call has ended or the limit has passed, and reports which.
+func (r Request) Wait(limit time.Duration) (ended bool, err error) {
+	if r.elastic != nil {
+		return r.elastic.wait(limit)
+	}
+	return r.plain.Wait(limit)
+}
+
+// Contributors is known for an asynchronous collective of an elastic group that has succeeded, and nil otherwise.
+func (r Request) Contributors() []int {
+	if ended, err := r.Wait(0); r.elastic == nil || !ended || err != nil {
+		return nil
+	}
+	return r.elastic.contributors
+}
+
+// Submit starts a call, and works on it for as long as patience allows. The call's buffers are
+// not the caller's until the request has ended.
+func (c *Comm) Submit(ctx context.Context, spec *engine.Spec, patience time.Duration) Request {
+	if c.elastic != nil {
+		return c.elastic.submit(ctx, spec, patience)
+	}
+	return Request{plain: c.current.Load().engine.Submit(ctx, spec, patience)}
+}
+
+// Run makes a call and waits for it.
+func (c *Comm) Run(ctx context.Context, spec *engine.Spec) error {
+	_, err := c.Submit(ctx, spec, engine.Forever).Wait(engine.Forever)
+	return err
+}
+
+// Abort ends the epoch on all ranks.
+func (c *Comm) Abort(reason string) {
+	reason = wire.Printable(reason)
+	current := c.current.Load()
+	fault := current.layout.Blame(current.rank, wire.Aborted, "aborted: %s", reason)
+	fault.Reason = reason
+	_ = current.engine.Stop(fault) // later calls return it
+}
+
+// Recover returns the group's next epoch, once every rank that is left has asked for it.
+func (c *Comm) Recover(ctx context.Context) (*Comm, error) {
+	if c.replaced.Swap(true) {
+		return nil, engine.Invalid("recover", "this communicator has been recovered already; use the one that Recover returned")
+	}
+	var flags plan.Flags
+	if c.elastic != nil {
+		flags = plan.Restarted
+		c.elastic.retire()
+	}
+	old := c.current.Load()
+	next, err := c.session.recover(ctx, old, false, flags)
+	if err = errors.Join(err, old.close()); err != nil {
+		return nil, errors.Join(err, c.session.close())
+	}
+	recovered := newComm(next)
+	if c.elastic != nil {
+		recovered.elastic.newcomer = c.elastic.newcomer
+	}
+	return recovered, nil
+}
+
+// Alloc returns memory that the node's other ranks can read in place.
+func (c *Comm) Alloc(bytes int) ([]byte, error) { return c.session.heap.Alloc(bytes) }
+
+// Free releases what Alloc returned, on this Comm or on a related one. It works after Close too.
+func (c *Comm) Free(memory []byte) error { return c.session.heap.Free(memory) }
+
+// Close leaves the group and fails this rank's pending calls. After Recover it does nothing.
+func (c *Comm) Close() error {
+	if c.replaced.Load() && c.session.epoch() != c.current.Load() {
+		return nil
+	}
+	return errors.Join(c.session.close(), c.current.Load().close())
+}
+
+// index turns a rank as the caller names it into its place in an epoch.
+func (c *Comm) index(current *epoch, rank int) int {
+	if c.elastic != nil {
+		return slices.Index(current.ids, rank)
+	}
+	if rank < 0 || rank >= len(current.ids) {
+		return -1
+	}
+	return rank
+}

@@ -1,0 +1,148 @@
+package comm
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/ringd/ringd/client/internal/engine"
+	"github.com/ringd/ringd/internal/kernel"
+	"github.com/ringd/ringd/internal/plan"
+	"github.com/ringd/ringd/internal/wire"
+)
+
+// run makes a collective atomic. Its result is put by, then a barrier shows that every node has done so,
+// and only then is the caller's buffer written. So after a loss either all survivors hold the result,
+// or no input has been overwritten. run reports whether it finished the call in a later epoch than it made it in.
+func (e *elastic) run(ctx context.Context, spec *engine.Spec) (bool, error) {
+	for {
+		current := e.comm.current.Load()
+		err := e.attempt(ctx, current, spec)
+		if err == nil {
+			e.committed++
+			return false, e.conclude(current, spec)
+		}
+		if !e.survives(current, err) {
+			return false, err
+		}
+		call := e.committed
+		next, recoverErr := e.advance(ctx, current, false)
+		if recoverErr != nil {
+			return false, recoverErr
+		}
+		if next.layout.Committed > call {
+			return true, errors.Join(e.conclude(current, spec), current.close())
+		}
+		if closeErr := current.close(); closeErr != nil {
+			return false, closeErr
+		}
+		// Only these mean the same for fewer ranks.
+		if spec.Kind != plan.AllReduce && spec.Kind != plan.Barrier && spec.Kind != plan.Broadcast {
+			return false, err
+		}
+	}
+}
+
+// survives reports whether an error is a loss, rather than a mistake that the caller must hear of.
+func (e *elastic) survives(current *epoch, err error) bool {
+	fault, ok := errors.AsType[*wire.Fault](err)
+	if !ok || e.retired.Load() || current.engine.Err() == nil {
+		return false
+	}
+	return fault.Cause == wire.RankLost || fault.Cause == wire.NodeLost || fault.Cause == wire.LinkBroken || fault.Cause == wire.Regroup
+}
+
+// advance moves to the next epoch. The caller closes the old one.
+func (e *elastic) advance(ctx context.Context, old *epoch, admit bool) (*epoch, error) {
+	next, err := old.session.recover(ctx, old, admit, 0)
+	if err == nil {
+		e.comm.current.Store(next)
+		e.committed = 0
+	}
+	return next, err
+}
+
+func (e *elastic) attempt(ctx context.Context, current *epoch, spec *engine.Spec) error {
+	placed, err := e.place(current, spec)
+	if err != nil {
+		return err
+	}
+	if err := prepare(ctx, current, &placed); err != nil {
+		return err
+	}
+	if !current.engine.MarkHeld(e.committed + 1) {
+		fault := current.layout.Blame(current.rank, wire.Regroup, "saw another rank give up")
+		if known := current.engine.AwaitFault(); known != nil {
+			fault = *known
+		}
+		return current.engine.Stop(fault)
+	}
+	return runOn(ctx, current, &engine.Spec{Kind: plan.Barrier})
+}
+
+func prepare(ctx context.Context, current *epoch, spec *engine.Spec) (err error) {
+	if spec.Kind == plan.Barrier {
+		return nil
+	}
+	if spec.Kind == plan.AllReduce {
+		if _, err := spec.Check(current.rank, len(current.ids)); err != nil {
+			return err
+		}
+		current.holding.Lock()
+		defer current.holding.Unlock()
+		if spec.Out, err = current.held(len(spec.In)); err != nil {
+			return err
+		}
+		spec.Hold = true
+	}
+	return runOn(ctx, current, spec)
+}
+
+func runOn(ctx context.Context, current *epoch, spec *engine.Spec) error {
+	_, err := current.engine.Submit(ctx, spec, engine.Forever).Wait(engine.Forever)
+	return err
+}
+
+// conclude hands the caller the result of a call that was made in the given epoch.
+func (e *elastic) conclude(made *epoch, spec *engine.Spec) error {
+	e.contributors.Store(&made.ids)
+	if spec.Kind != plan.AllReduce || len(spec.Out) == 0 {
+		return nil
+	}
+	made.holding.Lock()
+	defer made.holding.Unlock()
+	result, err := made.held(len(spec.Out))
+	if err != nil {
+		return err
+	}
+	if spec.Device != nil {
+		return storeOnDevice(spec.Device, spec.Out, result)
+	}
+	copyOut(spec.Out, result)
+	return nil
+}
+
+// copyOut bypasses the cache for a tensor that would not stay in it.
+func copyOut(out, result []byte) {
+	const cacheBytes, stride = 8 << 20, 1 << 20
+	if len(out) <= cacheBytes {
+		copy(out, result)
+		return
+	}
+	for start := 0; start < len(out); start += stride {
+		end := min(start+stride, len(out))
+		kernel.CopyStreaming(out[start:end], result[start:end])
+	}
+}
+
+func storeOnDevice(device engine.Device, out, result []byte) error {
+	const poll, limit = 50 * time.Microsecond, time.Minute
+	device.Store(out, result)
+	ticket := device.Mark()
+	for start := time.Now(); time.Since(start) < limit; time.Sleep(poll) {
+		if done, err := device.Reached(ticket); done || err != nil {
+			return err
+		}
+	}
+	return &wire.Fault{Cause: wire.DeviceError, Message: "the result did not reach the GPU within " + limit.String()}
+}

@@ -1,0 +1,123 @@
+package comm
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/ringd/ringd/client/internal/engine"
+	"github.com/ringd/ringd/internal/plan"
+	"github.com/ringd/ringd/internal/wire"
+)
+
+// elastic runs a group's collectives one at a time, so that a node never holds more than one result.
+type elastic struct {
+	comm         *Comm
+	contributors atomic.Pointer[[]int]
+
+	// turn is held by whoever runs a call, and guards committed and newcomer.
+	turn sync.Mutex
+	// committed counts the calls that this rank has finished in the present epoch.
+	committed uint64
+	// newcomer is set until this rank's first Admit.
+	newcomer bool
+	retired  atomic.Bool
+
+	mu sync.Mutex
+	// last is the newest call that was left to a goroutine.
+	last *elasticCall
+}
+
+type elasticCall struct {
+	done         chan struct{}
+	err          error
+	contributors []int
+}
+
+func (c *elasticCall) wait(limit time.Duration) (bool, error) {
+	select {
+	case <-c.done:
+		return true, c.err
+	default:
+	}
+	var expired <-chan time.Time
+	if limit != engine.Forever {
+		expired = time.After(limit)
+	}
+	select {
+	case <-c.done:
+		return true, c.err
+	case <-expired:
+		return false, nil
+	}
+}
+
+func (e *elastic) submit(ctx context.Context, spec *engine.Spec, patience time.Duration) Request {
+	if spec.Kind >= plan.Send {
+		current := e.comm.current.Load()
+		placed, err := e.place(current, spec)
+		if err != nil {
+			return Failed(err)
+		}
+		return Request{plain: current.engine.Submit(ctx, &placed, patience)}
+	}
+	if patience == engine.Forever {
+		e.takeTurn()
+		defer e.turn.Unlock()
+		_, err := e.run(ctx, spec)
+		return Failed(err)
+	}
+	call, copied := &elasticCall{done: make(chan struct{})}, *spec
+	e.mu.Lock()
+	before := e.last
+	e.last = call
+	e.mu.Unlock()
+	go func() {
+		if before != nil {
+			<-before.done
+		}
+		e.turn.Lock()
+		defer e.turn.Unlock()
+		_, call.err = e.run(ctx, &copied)
+		call.contributors = *e.contributors.Load()
+		close(call.done)
+	}()
+	return Request{elastic: call}
+}
+
+// takeTurn waits for the calls that were submitted earlier, each of which has its own way out.
+func (e *elastic) takeTurn() {
+	e.mu.Lock()
+	last := e.last
+	e.mu.Unlock()
+	if last != nil {
+		<-last.done
+	}
+	e.turn.Lock()
+}
+
+// retire fails the pending calls, and keeps them from recovering by themselves.
+func (e *elastic) retire() {
+	e.retired.Store(true)
+	current := e.comm.current.Load()
+	_ = current.engine.Stop(current.layout.Blame(current.rank, wire.Regroup, "called Recover")) // the calls return it
+	e.takeTurn()
+	defer e.turn.Unlock()
+}
+
+// place turns a call's root or peer from an id into a rank of the epoch.
+func (e *elastic) place(current *epoch, spec *engine.Spec) (engine.Spec, error) {
+	placed := *spec
+	if (!spec.Kind.Rooted() && spec.Kind < plan.Send) || (spec.Kind == plan.Receive && spec.Root == engine.AnySource) {
+		return placed, nil
+	}
+	if spec.Root < 0 || spec.Root >= current.layout.Size {
+		return placed, engine.Invalid(spec.Kind, "there is no rank %d in a group of %d", spec.Root, current.layout.Size)
+	}
+	if placed.Root = e.comm.index(current, spec.Root); placed.Root < 0 {
+		return placed, &wire.Fault{Cause: wire.RankLost, Ranks: []int{spec.Root},
+			Message: spec.Kind.String() + " needs " + wire.RankList([]int{spec.Root}) + ", which has been lost"}
+	}
+	return placed, nil
+}

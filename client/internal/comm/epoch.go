@@ -1,0 +1,83 @@
+package comm
+
+import (
+	"errors"
+	"os"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ringd/ringd/client/internal/engine"
+	"github.com/ringd/ringd/internal/plan"
+	"github.com/ringd/ringd/internal/shm"
+	"github.com/ringd/ringd/internal/wire"
+)
+
+// epoch is a rank's place in one member list.
+type epoch struct {
+	session *session
+	layout  *wire.Layout
+	rank    int
+	ids     []int
+	engine  *engine.Engine
+
+	// holding guards what follows, and is held while a call uses the held result.
+	holding sync.Mutex
+	window  *os.File
+	hold    []byte
+}
+
+// newEpoch takes over the window's file. The caller holds the session's lock.
+func newEpoch(s *session, given *wire.Epoch, window *os.File) (*epoch, error) {
+	flags := s.nextFlags
+	if s.settings.RoundOnce {
+		flags |= plan.RoundOnce
+	}
+	running, err := engine.New(engine.Config{Epoch: given, Window: window, Heap: s.heap, Flags: flags, Timeout: s.settings.Timeout,
+		Raise: func(fault wire.Fault) { s.send(wire.Request{Epoch: given.Layout.Epoch, Raise: &fault}) }})
+	if err != nil {
+		return nil, errors.Join(err, window.Close())
+	}
+	return &epoch{session: s, layout: &given.Layout, rank: given.Rank, ids: given.Layout.IDs(), engine: running, window: window}, nil
+}
+
+// held returns room for the node's one copy of an elastic call's result. The caller holds e.holding.
+func (e *epoch) held(bytes int) ([]byte, error) {
+	if e.window == nil {
+		return nil, engine.ErrClosed
+	}
+	if bytes > len(e.hold) {
+		topology, err := e.layout.Topology(e.layout.Members[e.rank].Node)
+		if err != nil {
+			return nil, err
+		}
+		larger, err := shm.Map(e.window, shm.WindowBytes(topology), bytes, unix.PROT_READ|unix.PROT_WRITE)
+		if err != nil {
+			return nil, err
+		}
+		err = e.unmapHold()
+		if e.hold = larger; err != nil {
+			return nil, err
+		}
+	}
+	return e.hold[:bytes], nil
+}
+
+func (e *epoch) unmapHold() error {
+	hold := e.hold
+	if e.hold = nil; hold == nil {
+		return nil
+	}
+	return unix.Munmap(hold)
+}
+
+func (e *epoch) close() error {
+	err := e.engine.Close()
+	e.holding.Lock()
+	defer e.holding.Unlock()
+	if window := e.window; window != nil {
+		e.window = nil
+		err = errors.Join(err, e.unmapHold(), window.Close())
+	}
+	return err
+}

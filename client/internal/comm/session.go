@@ -1,0 +1,218 @@
+package comm
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/ringd/ringd/client/internal/engine"
+	"github.com/ringd/ringd/internal/attach"
+	"github.com/ringd/ringd/internal/plan"
+	"github.com/ringd/ringd/internal/process"
+	"github.com/ringd/ringd/internal/settings"
+	"github.com/ringd/ringd/internal/wire"
+)
+
+const watchEvery = 250 * time.Millisecond
+
+// session is one rank's connection to the daemon for one group, through all its epochs.
+type session struct {
+	conn     *wire.Conn
+	socket   string
+	settings settings.Settings
+	led      atomic.Bool
+	// placed gets each new epoch. ended closes when no more can come, and err then says why.
+	placed chan *epoch
+	ended  chan struct{}
+
+	mu        sync.Mutex
+	current   *epoch
+	heap      *engine.Heap
+	nextFlags plan.Flags
+	err       error
+	closed    bool
+}
+
+// newSession takes over a connection on which the daemon has accepted a Join. A subgroup brings its parent's heap.
+func newSession(conn *wire.Conn, socket string, s settings.Settings, heap *engine.Heap) *session {
+	session := &session{conn: conn, socket: socket, settings: s, heap: heap, placed: make(chan *epoch, 1), ended: make(chan struct{})}
+	go session.listen()
+	go session.watchDaemon()
+	return session
+}
+
+// await waits for the next epoch. A rank that gives up on it leaves the group.
+func (s *session) await(ctx context.Context) (*epoch, error) {
+	var err error
+	select {
+	case next := <-s.placed:
+		return next, nil
+	case <-s.ended:
+		err = s.err
+	case <-ctx.Done():
+		err = context.Cause(ctx)
+	}
+	return nil, errors.Join(err, s.close())
+}
+
+func (s *session) send(request wire.Request) {
+	// A write fails only if the daemon is gone or frozen, which listen and watchDaemon report.
+	_ = s.conn.Send(request, attach.SendWithin)
+}
+
+func (s *session) listen() {
+	for {
+		var reply wire.Reply
+		files, err := s.conn.Receive(&reply, 0)
+		switch {
+		case err != nil:
+			s.daemonLost("died")
+			return
+		case reply.Epoch != nil:
+			if err := s.enter(reply.Epoch, files); err != nil {
+				s.end(err)
+			}
+			continue
+		case reply.View != nil:
+			s.update(reply.View)
+		case reply.Excluded != nil:
+			s.end(reply.Excluded)
+		case reply.Refusal != "":
+			s.end(errors.New(wire.Printable(reply.Refusal)))
+		case reply.Led:
+			s.led.Store(true)
+		}
+		attach.PrintLog(&reply)
+		wire.CloseFiles(files)
+	}
+}
+
+func (s *session) enter(given *wire.Epoch, files []*os.File) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.err != nil || len(files) != 2 || len(s.placed) > 0 {
+		wire.CloseFiles(files)
+		return errors.New("the daemon's shared memory did not arrive; is this process out of descriptors?")
+	}
+	if s.heap == nil {
+		s.heap = engine.NewHeap(files[1], given.HeapRange)
+	} else {
+		wire.CloseFiles(files[1:])
+	}
+	next, err := newEpoch(s, given, files[0])
+	if err == nil {
+		s.current = next
+		s.placed <- next
+	}
+	return err
+}
+
+func (s *session) epoch() *epoch {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.current
+}
+
+func (s *session) update(view *wire.View) {
+	if current := s.epoch(); current != nil {
+		current.engine.Update(view)
+	}
+}
+
+// end records that there will be no further epoch. A fault also fails the calls of this one.
+func (s *session) end(err error) {
+	s.mu.Lock()
+	first := s.err == nil
+	if first {
+		s.err = err
+		close(s.ended)
+	}
+	current := s.current
+	s.mu.Unlock()
+	if fault, ok := errors.AsType[*wire.Fault](err); ok && first && current != nil {
+		view := *current.engine.View()
+		view.Faults = append(view.Faults[:len(view.Faults):len(view.Faults)], *fault)
+		current.engine.Update(&view)
+	}
+}
+
+func (s *session) daemonLost(how string) {
+	fault := &wire.Fault{Cause: wire.NodeLost, Host: s.settings.NodeName}
+	if current := s.epoch(); current != nil {
+		fault.Host = current.layout.Host(current.rank)
+		for rank, member := range current.layout.Members {
+			if current.layout.Members[current.rank].Node == member.Node {
+				fault.Ranks = append(fault.Ranks, current.ids[rank])
+			}
+		}
+	} else if fault.Host == "" {
+		fault.Host, _ = os.Hostname() // only for the message
+	}
+	fault.Message = fmt.Sprintf("the daemon on %s (pid %d) %s", fault.Host, s.conn.Pid, how)
+	s.end(fault)
+}
+
+// watchDaemon counts ticks, not time, so a spell in which this process was stopped too counts for one.
+func (s *session) watchDaemon() {
+	daemon := process.Watch(s.conn.Pid)
+	defer daemon.Close()
+	ticker := time.NewTicker(watchEvery)
+	defer ticker.Stop()
+	var stopped time.Duration
+	for {
+		select {
+		case <-s.ended:
+			return
+		case <-ticker.C:
+		}
+		if stopped += watchEvery; daemon.State() != process.Stopped {
+			stopped = 0
+		} else if stopped > s.settings.DeadAfter {
+			s.daemonLost(fmt.Sprintf("has been stopped for %v", s.settings.DeadAfter))
+		}
+		if current := s.epoch(); current != nil {
+			current.engine.TendMail()
+		}
+	}
+}
+
+// recover ends an epoch, if nothing else has, and waits for the next. The caller closes the old one.
+func (s *session) recover(ctx context.Context, old *epoch, admit bool, flags plan.Flags) (*epoch, error) {
+	if err := old.engine.Stop(old.layout.Blame(old.rank, wire.Regroup, "called Recover")); errors.Is(err, engine.ErrClosed) {
+		return nil, err
+	}
+	s.mu.Lock()
+	s.nextFlags = flags
+	s.mu.Unlock()
+	s.send(wire.Request{Epoch: old.layout.Epoch, Recover: &wire.Recover{Admit: admit}})
+	ctx, cancel := context.WithTimeoutCause(ctx, s.settings.Timeout, &wire.Fault{Cause: wire.Timeout, Local: context.DeadlineExceeded,
+		Message: fmt.Sprintf("not all ranks called Recover within %v; the daemons' warnings name them", s.settings.Timeout)})
+	defer cancel()
+	return s.await(ctx)
+}
+
+// close leaves the group without waiting for anyone.
+func (s *session) close() error {
+	s.end(engine.ErrClosed)
+	s.mu.Lock()
+	closed, current, heap := s.closed, s.current, s.heap
+	s.closed = true
+	s.mu.Unlock()
+	if closed {
+		return nil
+	}
+	var err error
+	if current != nil {
+		err = current.close()
+	}
+	s.send(wire.Request{Leave: true})
+	s.conn.Close()
+	if heap != nil {
+		heap.Release()
+	}
+	return err
+}

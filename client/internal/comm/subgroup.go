@@ -1,0 +1,79 @@
+package comm
+
+import (
+	"context"
+	"crypto/sha256"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/ringd/ringd/client/internal/engine"
+	"github.com/ringd/ringd/internal/attach"
+	"github.com/ringd/ringd/internal/wire"
+)
+
+// Subgroup makes a group of some ranks, numbered as they are listed. Only they call it, all with the same
+// list. The new group is never elastic, and has faults of its own.
+func (c *Comm) Subgroup(ctx context.Context, ranks []int) (*Comm, error) {
+	parent := c.current.Load()
+	places, seen := make([]int, len(ranks)), map[int]bool{}
+	for i, rank := range ranks {
+		if places[i] = c.index(parent, rank); places[i] < 0 || seen[rank] {
+			return nil, engine.Invalid("subgroup", "rank %d is listed twice, or is not in the group", rank)
+		}
+		seen[rank] = true
+	}
+	own := slices.Index(places, parent.rank)
+	if own < 0 {
+		return nil, engine.Invalid("subgroup", "this is rank %d, which is not in the list", c.Rank())
+	}
+	select {
+	case <-c.session.ended:
+		return nil, c.session.err
+	default:
+	}
+
+	layout, settings := parent.layout, c.session.settings
+	list := fmt.Sprintf("%x", sha256.Sum256(fmt.Append(nil, layout.Group, layout.Epoch, places)))[:16]
+	c.mu.Lock()
+	c.subgroups[list]++
+	name := fmt.Sprintf("%s.%d", list, c.subgroups[list])
+	c.mu.Unlock()
+
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	go watchMembers(ctx, parent, places, cancel)
+	request := wire.Join{Job: layout.Job, Rank: own, Size: len(ranks), Timeout: settings.Timeout,
+		Subgroup: &wire.Subgroup{Name: name, ID: parent.ids[parent.rank], Leader: layout.Nodes[layout.Members[places[0]].Node]}}
+	conn, _, err := attach.Ask(ctx, c.session.socket, wire.Request{Join: &request})
+	if err != nil {
+		return nil, err
+	}
+	first, err := newSession(conn, c.session.socket, settings, c.session.heap.Retain()).await(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return newComm(first), nil
+}
+
+// watchMembers gives up on a subgroup whose member has left the parent. It allows one period more,
+// since that member may have joined the subgroup first.
+func watchMembers(ctx context.Context, parent *epoch, places []int, giveUp context.CancelCauseFunc) {
+	const period = 300 * time.Millisecond
+	for pause(ctx, period) {
+		view := parent.engine.View()
+		for _, place := range places {
+			if !slices.Contains(view.Left, place) {
+				continue
+			}
+			fault := parent.layout.Blame(place, wire.RankLost, "left before it joined the subgroup")
+			if known := view.Faults.Blaming(parent.ids[place]); known != nil {
+				fault = *known
+			}
+			if pause(ctx, period) {
+				giveUp(&fault)
+			}
+			return
+		}
+	}
+}

@@ -1,0 +1,123 @@
+package engine
+
+import (
+	"context"
+	"time"
+	"unsafe"
+
+	"github.com/ringd/ringd/internal/kernel"
+	"github.com/ringd/ringd/internal/plan"
+	"github.com/ringd/ringd/internal/shm"
+)
+
+// AnySource is the Root of a receive that takes a message from whoever sends first.
+const AnySource = -1
+
+// Spec is a call as the caller states it.
+type Spec struct {
+	Kind  plan.Kind
+	DType kernel.DType
+	Op    kernel.Op
+	// Hold makes an all-reduce write only this rank's slices of Out: host memory that the node's ranks share.
+	Hold bool
+	// Root is also the peer of a send or receive.
+	Root int
+	Tag  int64
+	// In is what the call reads and Out what it writes; a broadcast sets both to its buffer. With a
+	// Device they span device memory, and are never dereferenced.
+	In, Out []byte
+	Device  Device
+	// InCounts and OutCounts give an uneven all-to-all's elements per rank. Nil means even.
+	InCounts, OutCounts []int
+	// Source, if set, receives the rank that a received message came from.
+	Source *int
+}
+
+// Device moves chunks between device memory and the window, without waiting for them.
+type Device interface {
+	Load(host, device []byte)
+	Store(device, host []byte)
+	// Mark returns a ticket, never zero, for the copies queued so far.
+	Mark() uint64
+	// Reached reports whether a ticket's copies are done, or the first error of any method.
+	Reached(ticket uint64) (bool, error)
+	// Settle is called when a call fails. It waits, for a bounded time, until no copy is in flight.
+	Settle()
+}
+
+type call struct {
+	Spec
+	ctx       context.Context
+	signature plan.Signature
+	plan      plan.Plan
+	// loan locates In if that is a shared buffer.
+	loan shm.Loan
+	// issued and released count steps.
+	issued, released int
+	waited           time.Duration
+	mail
+
+	// generation grows when the call succeeds and its memory is reused. A failed call is never reused.
+	generation uint64
+	err        error
+}
+
+// load copies input, from an element offset, into the window.
+func (c *call) load(window []byte, offset int) {
+	in := c.In[offset*c.plan.DType.Size():][:len(window)]
+	if c.Device != nil {
+		c.Device.Load(window, in)
+	} else {
+		copy(window, in)
+	}
+}
+
+// store copies from the window to the output, at an element offset.
+func (c *call) store(offset int, window []byte) {
+	out := c.output(offset, len(window))
+	if c.Device != nil && !c.Hold {
+		c.Device.Store(out, window)
+	} else {
+		copy(out, window)
+	}
+}
+
+func (c *call) output(offset, bytes int) []byte { return c.Out[offset*c.plan.DType.Size():][:bytes] }
+
+// conflicts reports whether running beside an earlier call would change either's result.
+func (c *call) conflicts(earlier *call) bool {
+	return overlap(c.In, earlier.Out) || overlap(c.Out, earlier.Out) || overlap(c.Out, earlier.In)
+}
+
+func address(buffer []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(buffer))) }
+
+func overlap(a, b []byte) bool {
+	return len(a) > 0 && len(b) > 0 && address(a) < address(b)+uintptr(len(b)) && address(b) < address(a)+uintptr(len(a))
+}
+
+// fifo is a queue that stops allocating once it has been as long as it gets.
+type fifo[T any] struct {
+	items []T
+	head  int
+}
+
+func (q *fifo[T]) all() []T { return q.items[q.head:] }
+
+func (q *fifo[T]) len() int { return len(q.items) - q.head }
+
+func (q *fifo[T]) push(item T) {
+	if q.head > 0 && len(q.items) == cap(q.items) && q.head >= len(q.items)/2 {
+		kept := copy(q.items, q.all())
+		clear(q.items[kept:])
+		q.items, q.head = q.items[:kept], 0
+	}
+	q.items = append(q.items, item)
+}
+
+func (q *fifo[T]) pop() {
+	var zero T
+	q.items[q.head] = zero
+	if q.head++; q.head == len(q.items) {
+		q.items, q.head = q.items[:0], 0
+	}
+}

@@ -1,0 +1,69 @@
+package engine
+
+import (
+	"sync"
+	"time"
+)
+
+// Request follows a submitted call. The zero Request has succeeded.
+type Request struct {
+	engine     *Engine
+	call       *call
+	generation uint64
+}
+
+// Failed returns a request that has already ended with an error, or with success if that is nil.
+func Failed(err error) Request {
+	if err == nil {
+		return Request{}
+	}
+	return Request{call: &call{err: err}}
+}
+
+// ended needs the engine's lock, or to be called by the driver.
+func (r *Request) ended() (bool, error) {
+	if r.call.generation != r.generation {
+		return true, nil
+	}
+	return r.call.err != nil, r.call.err
+}
+
+// Wait returns when the call has ended or the limit has passed, and reports which.
+func (r Request) Wait(limit time.Duration) (ended bool, err error) {
+	if r.call == nil {
+		return true, nil
+	}
+	if r.engine == nil {
+		return r.ended()
+	}
+	changed := &r.engine.changed
+	changed.L.Lock()
+	defer changed.L.Unlock()
+	if ended, err = r.ended(); ended || limit <= 0 {
+		return ended, err
+	}
+	if limit != Forever {
+		return r.waitAtMost(changed, limit)
+	}
+	for !ended {
+		changed.Wait()
+		ended, err = r.ended()
+	}
+	return ended, err
+}
+
+func (r Request) waitAtMost(changed *sync.Cond, limit time.Duration) (ended bool, err error) {
+	expired := false
+	timer := time.AfterFunc(limit, func() {
+		changed.L.Lock()
+		defer changed.L.Unlock()
+		expired = true
+		changed.Broadcast()
+	})
+	defer timer.Stop()
+	for !ended && !expired {
+		changed.Wait()
+		ended, err = r.ended()
+	}
+	return ended, err
+}

@@ -1,0 +1,65 @@
+package attach
+
+import (
+	"context"
+	"os"
+	"syscall"
+
+	"github.com/ringd/ringd/internal/job"
+	"github.com/ringd/ringd/internal/settings"
+	"github.com/ringd/ringd/internal/wire"
+)
+
+// Held is a wrapper's connection, which keeps the node's daemon running between trainers.
+type Held struct {
+	conn *wire.Conn
+	join wire.Join
+}
+
+// Hold finds the daemon that the job will probably use, or starts it while the trainer loads.
+func Hold(ctx context.Context, j job.Job, s settings.Settings) (*Held, error) {
+	held := &Held{join: JoinRequest(j, s)}
+	var err error
+	if standing := StandingSocket(j, s); standing != "" {
+		askCtx, cancel := context.WithTimeout(ctx, s.DeadAfter)
+		held.conn, _, err = Ask(askCtx, standing, wire.Request{Hold: true})
+		cancel()
+	}
+	if held.conn == nil {
+		held.conn, err = Own(ctx, j, s, wire.Request{Hold: true})
+	}
+	if err != nil {
+		return nil, err
+	}
+	go held.relayLog()
+	return held, nil
+}
+
+func (h *Held) relayLog() {
+	for {
+		var reply wire.Reply
+		files, err := h.conn.Receive(&reply, 0)
+		if err != nil {
+			return
+		}
+		wire.CloseFiles(files)
+		PrintLog(&reply)
+	}
+}
+
+// PrintLog writes a line of the daemon's log, if the reply holds one.
+func PrintLog(reply *wire.Reply) {
+	if reply.Log != "" {
+		_, _ = os.Stderr.WriteString(reply.Log) // there is nowhere else to say it
+	}
+}
+
+// Exited tells the daemon how a rank's process ended, so that the other ranks can be told.
+func (h *Held) Exited(rank, pid int, status syscall.WaitStatus) {
+	exit := wire.Exit{Pid: pid, Status: uint32(status), Join: h.join}
+	exit.Join.Rank = rank
+	_ = h.conn.Send(wire.Request{Exited: &exit}, SendWithin) // a daemon that is gone has been reported already
+}
+
+// Close lets the daemon go.
+func (h *Held) Close() { h.conn.Close() }

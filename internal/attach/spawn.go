@@ -1,0 +1,93 @@
+package attach
+
+import (
+	"bytes"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"reflect"
+	"strings"
+	"syscall"
+
+	"github.com/ringd/ringd/internal/job"
+	"github.com/ringd/ringd/internal/settings"
+	"github.com/ringd/ringd/internal/wire"
+)
+
+// Spawned is what a daemon that a task starts reads from its standard input. Its socket is descriptor 3.
+type Spawned struct {
+	Job      job.Job           `msgpack:"job"`
+	Settings settings.Settings `msgpack:"settings"`
+}
+
+// spawn binds the socket and hands it to a new daemon, so that connections queue until that is ready.
+func spawn(socket string, spawned Spawned) (<-chan error, error) {
+	binary, err := findBinary(spawned.Settings.Binary)
+	if err != nil {
+		return nil, err
+	}
+	input, err := wire.Frame(spawned)
+	if err != nil {
+		return nil, err
+	}
+	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: socket, Net: "unix"})
+	if err != nil {
+		return nil, err
+	}
+	file, err := listener.File()
+	_ = listener.Close() // file keeps the socket open
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = file.Close() }()
+
+	command := exec.Command(binary, "daemon", "--spawned")
+	command.Stdin, command.ExtraFiles = bytes.NewReader(input), []*os.File{file}
+	// A launcher waits for whoever holds its pipes, so a crash report passes through this process instead.
+	command.Stderr = struct{ io.Writer }{os.Stderr}
+	// Its own group keeps the daemon clear of signals that are meant for one task. Its own session would
+	// also put it in another scheduling autogroup, to which a waiting rank cannot yield.
+	command.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+	if err := command.Start(); err != nil {
+		return nil, err
+	}
+	exited := make(chan error, 1)
+	go func() { exited <- command.Wait() }()
+	return exited, nil
+}
+
+func findBinary(chosen string) (string, error) {
+	if chosen != "" {
+		return chosen, nil
+	}
+	if folder := filepath.Dir(codeFile()); filepath.IsAbs(folder) {
+		for _, beside := range []string{"ringd", "../bin/ringd"} {
+			if path, err := exec.LookPath(filepath.Join(folder, beside)); err == nil {
+				return path, nil
+			}
+		}
+	}
+	path, err := exec.LookPath("ringd")
+	if err != nil {
+		return "", fmt.Errorf("no ringd program beside %s or on PATH; set RINGD_BINARY", codeFile())
+	}
+	return path, nil
+}
+
+// codeFile is the shared library or the program that holds this code.
+func codeFile() string {
+	here := reflect.ValueOf(JoinRequest).Pointer()
+	maps, _ := os.ReadFile("/proc/self/maps") // without /proc, PATH is left
+	for line := range strings.Lines(string(maps)) {
+		var start, end uintptr
+		if _, err := fmt.Sscanf(line, "%x-%x", &start, &end); err == nil && start <= here && here < end {
+			if slash := strings.IndexByte(line, '/'); slash >= 0 {
+				return strings.TrimSuffix(line[slash:], "\n")
+			}
+		}
+	}
+	return "this program"
+}

@@ -1,0 +1,93 @@
+package wire
+
+import (
+	"math"
+	"slices"
+)
+
+// Cause is the kind of a fault.
+type Cause string
+
+// The causes appear in status output and in the client APIs, so their spelling is fixed.
+const (
+	Mismatch   Cause = "mismatch"
+	RankLost   Cause = "rank-lost"
+	NodeLost   Cause = "node-lost"
+	LinkBroken Cause = "link-broken"
+	Aborted    Cause = "aborted"
+	Timeout    Cause = "timeout"
+	Canceled   Cause = "canceled"
+	// Regroup is a rank's call to Recover in an epoch that had no other fault.
+	Regroup Cause = "regroup"
+	// Excluded means that this rank cannot be part of a next epoch.
+	Excluded    Cause = "excluded"
+	Corrupt     Cause = "corrupt"
+	DeviceError Cause = "device"
+)
+
+// Fault is why an epoch ended.
+type Fault struct {
+	Cause Cause `msgpack:"cause" json:"cause"`
+	// Ranks holds the ids of the ranks at fault, if any are.
+	Ranks   []int  `msgpack:"ranks" json:"ranks"`
+	Host    string `msgpack:"host" json:"host"`
+	Reason  string `msgpack:"reason" json:"reason,omitempty"`
+	Message string `msgpack:"message" json:"message"`
+	// From is the first collective that fails. Earlier ones need nothing more from the culprit, and finish.
+	From uint64 `msgpack:"from" json:"-"`
+	// Latent marks a rank's departure, which ends nothing until a call needs that rank.
+	Latent bool `msgpack:"latent" json:"-"`
+	// Local is the context's error, on the rank whose context ended.
+	Local error `msgpack:"-" json:"-"`
+}
+
+func (f *Fault) Error() string { return f.Message }
+
+// Unwrap returns Local.
+func (f *Fault) Unwrap() error { return f.Local }
+
+// Clean bounds a fault from outside, and makes its text safe to print.
+func (f *Fault) Clean() {
+	f.Cause, f.Host = Cause(Printable(string(f.Cause))), Printable(f.Host)
+	f.Reason, f.Message = Printable(f.Reason), Printable(f.Message)
+}
+
+// Faults lists an epoch's faults in the order that they became known.
+type Faults []Fault
+
+// Limit is the first collective that fails.
+func (faults Faults) Limit() uint64 {
+	limit := uint64(math.MaxUint64)
+	for _, fault := range faults {
+		limit = min(limit, fault.From)
+	}
+	return limit
+}
+
+// Stopping returns the first cause of a collective's failure, or nil.
+func (faults Faults) Stopping(seq uint64) *Fault {
+	return faults.first(func(fault Fault) bool { return fault.From <= seq })
+}
+
+// Ending returns the first fault that has ended the epoch, or nil.
+func (faults Faults) Ending() *Fault {
+	return faults.first(func(fault Fault) bool { return !fault.Latent })
+}
+
+// Blaming returns the first fault that names a rank, or nil.
+func (faults Faults) Blaming(id int) *Fault {
+	return faults.first(func(fault Fault) bool { return slices.Contains(fault.Ranks, id) })
+}
+
+// Adds reports whether a fault would stop anything that the known ones do not.
+func (faults Faults) Adds(fault *Fault) bool {
+	return fault.From < faults.Limit() || (!fault.Latent && faults.Ending() == nil)
+}
+
+func (faults Faults) first(match func(Fault) bool) *Fault {
+	if index := slices.IndexFunc(faults, match); index >= 0 {
+		found := faults[index]
+		return &found
+	}
+	return nil
+}

@@ -1,0 +1,85 @@
+package wire
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/ringd/ringd/internal/plan"
+)
+
+// Member is one rank of a group.
+type Member struct {
+	// ID is the rank that the launcher gave the process. It stays the same in every group and epoch.
+	ID   int `msgpack:"id"`
+	Node int `msgpack:"node"`
+	// Ticket is the node's name for the trainer's connection, so a restarted trainer is another member.
+	Ticket uint64 `msgpack:"ticket"`
+}
+
+// Layout is a group's member list for one epoch.
+type Layout struct {
+	Group uint64 `msgpack:"group"`
+	Epoch int    `msgpack:"epoch"`
+	Job   string `msgpack:"job"`
+	// Name is empty for the group of the whole job.
+	Name string `msgpack:"name"`
+	// Size is the size that the job was launched with.
+	Size     int `msgpack:"size"`
+	MinRanks int `msgpack:"min_ranks"`
+	Streams  int `msgpack:"streams"`
+	// Nodes stand in ring order and Members in rank order.
+	Nodes   []Node   `msgpack:"nodes"`
+	Members []Member `msgpack:"members"`
+	// Committed counts the elastic calls of the epoch before whose result every survivor holds.
+	Committed uint64 `msgpack:"committed"`
+}
+
+// Seat appends a member that is on the given node.
+func (l *Layout) Seat(id int, node Node, ticket uint64) {
+	index := l.NodeIndex(node.Boot)
+	if index < 0 {
+		index, l.Nodes = len(l.Nodes), append(l.Nodes, node)
+	}
+	l.Members = append(l.Members, Member{ID: id, Node: index, Ticket: ticket})
+}
+
+// NodeIndex returns a daemon's place in the ring, or -1.
+func (l *Layout) NodeIndex(boot uint64) int {
+	return slices.IndexFunc(l.Nodes, func(node Node) bool { return node.Boot == boot })
+}
+
+// Topology checks the layout and views it from one node.
+func (l *Layout) Topology(self int) (*plan.Topology, error) {
+	nodeOf := make([]int, len(l.Members))
+	for rank, member := range l.Members {
+		nodeOf[rank] = member.Node
+	}
+	topology, err := plan.NewTopology(nodeOf, self, l.Streams)
+	if err == nil && topology.Nodes() != len(l.Nodes) {
+		return nil, fmt.Errorf("a layout lists %d nodes and has ranks on %d", len(l.Nodes), topology.Nodes())
+	}
+	return topology, err
+}
+
+// IDs lists the members' ids in rank order.
+func (l *Layout) IDs() []int {
+	ids := make([]int, len(l.Members))
+	for rank, member := range l.Members {
+		ids[rank] = member.ID
+	}
+	return ids
+}
+
+// Host says where a rank is.
+func (l *Layout) Host(rank int) string { return l.Nodes[l.Members[rank].Node].Host }
+
+// Who names a rank as messages do: by its id and its host.
+func (l *Layout) Who(rank int) string {
+	return fmt.Sprintf("rank %d (%s)", l.Members[rank].ID, l.Host(rank))
+}
+
+// Blame starts a fault that one rank caused. The message goes on from the rank's name.
+func (l *Layout) Blame(rank int, cause Cause, format string, arguments ...any) Fault {
+	return Fault{Cause: cause, Ranks: []int{l.Members[rank].ID}, Host: l.Host(rank),
+		Message: l.Who(rank) + " " + fmt.Sprintf(format, arguments...)}
+}

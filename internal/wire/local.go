@@ -1,0 +1,97 @@
+package wire
+
+import "time"
+
+// Request is a message to the daemon on its Unix socket. One field besides Version is set.
+type Request struct {
+	Version int `msgpack:"version"`
+	// Join, Hold or Status opens a connection.
+	Join   *Join `msgpack:"join"`
+	Hold   bool  `msgpack:"hold"`
+	Status bool  `msgpack:"status"`
+
+	// Raise ends the epoch that Epoch names, and Recover asks for the one after it.
+	Epoch   int      `msgpack:"epoch"`
+	Raise   *Fault   `msgpack:"raise"`
+	Recover *Recover `msgpack:"recover"`
+	Leave   bool     `msgpack:"leave"`
+	// Exited is a wrapper's word on how its trainer ended.
+	Exited *Exit `msgpack:"exited"`
+}
+
+// Join asks for a place in a group.
+type Join struct {
+	Job  string `msgpack:"job"`
+	Rank int    `msgpack:"rank"`
+	Size int    `msgpack:"size"`
+	// LocalSize is zero where unknown.
+	LocalSize int `msgpack:"local_size"`
+	// OneNode promises that no rank is on another node.
+	OneNode bool `msgpack:"one_node"`
+	// Hosts lists the nodes that run ranks, if known, and Needs those that may.
+	Hosts    []string      `msgpack:"hosts"`
+	Needs    []string      `msgpack:"needs"`
+	MinRanks int           `msgpack:"min_ranks"`
+	Timeout  time.Duration `msgpack:"timeout"`
+	// Subgroup is nil for the group of the whole job.
+	Subgroup *Subgroup `msgpack:"subgroup"`
+}
+
+// Subgroup describes a group made of some ranks of another.
+type Subgroup struct {
+	// Name is the same on all members, and differs from that of any other subgroup that is forming.
+	Name string `msgpack:"name"`
+	// ID is the joining rank's id, and Leader the node of the subgroup's rank 0.
+	ID     int  `msgpack:"id"`
+	Leader Node `msgpack:"leader"`
+}
+
+// Recover asks for the next epoch.
+type Recover struct {
+	// Admit lets waiting newcomers in.
+	Admit bool `msgpack:"admit"`
+}
+
+// Exit is how a trainer's process ended.
+type Exit struct {
+	Pid    int    `msgpack:"pid"`
+	Status uint32 `msgpack:"status"`
+	// Join is the place that the trainer would have asked for.
+	Join Join `msgpack:"join"`
+}
+
+// Reply is a message from the daemon. One field besides Version is set.
+type Reply struct {
+	Version int `msgpack:"version"`
+	// Refusal answers a request that cannot be served, and Excluded a Recover that cannot succeed.
+	Refusal  string `msgpack:"refusal"`
+	Excluded *Fault `msgpack:"excluded"`
+	// Accepted is the first answer to Join and Hold. From then on the daemon stays until the connection ends.
+	Accepted bool `msgpack:"accepted"`
+	// Led says that the daemon has reached the node that gathers the group.
+	Led   bool   `msgpack:"led"`
+	Epoch *Epoch `msgpack:"epoch"`
+	View  *View  `msgpack:"view"`
+	// Log is a finished line for the trainer's standard error.
+	Log    string  `msgpack:"log"`
+	Status *Status `msgpack:"status"`
+}
+
+// Epoch gives a trainer its place. The window's and the heap's descriptors travel with it, in that order.
+type Epoch struct {
+	Layout Layout `msgpack:"layout"`
+	Rank   int    `msgpack:"rank"`
+	// HeapRange is the part of the heap that the trainer may allocate from.
+	HeapRange int `msgpack:"heap_range"`
+	// Cores counts the processors that the node's ranks may run on, together.
+	Cores int `msgpack:"cores"`
+}
+
+// View is what a trainer needs to know about the rest of its epoch.
+type View struct {
+	Faults Faults `msgpack:"faults"`
+	// Left lists the ranks that are gone. All the mail that they finished sending has been delivered.
+	Left []int `msgpack:"left"`
+	// Applicants says that newcomers are waiting to be admitted.
+	Applicants bool `msgpack:"applicants"`
+}

@@ -1,0 +1,61 @@
+package wire
+
+import (
+	"time"
+
+	"github.com/ringd/ringd/internal/plan"
+)
+
+// Status is one daemon's answer about all the groups that it serves.
+type Status struct {
+	Host   string        `msgpack:"host"`
+	Pid    int           `msgpack:"pid"`
+	Groups []GroupStatus `msgpack:"groups"`
+	// Forming describes the groups that still wait for ranks.
+	Forming []string `msgpack:"forming"`
+	// LastFault is the newest fault of any group, ended ones too.
+	LastFault *Fault `msgpack:"last_fault"`
+}
+
+// GroupStatus is a survey of one epoch.
+type GroupStatus struct {
+	Layout Layout `msgpack:"layout"`
+	Faults Faults `msgpack:"faults"`
+	// Left lists the ranks that are gone.
+	Left []int `msgpack:"left"`
+	// Reports lacks the nodes that did not answer in time.
+	Reports []NodeReport `msgpack:"reports"`
+}
+
+// NodeReport is what one daemon sees of its part of a group.
+type NodeReport struct {
+	Node  int          `msgpack:"node"`
+	Ranks []RankReport `msgpack:"ranks"`
+	Links []LinkReport `msgpack:"links"`
+}
+
+// RankReport is read from shared memory, so it is only as honest as the rank's node.
+type RankReport struct {
+	Rank int `msgpack:"rank"`
+	Pid  int `msgpack:"pid"`
+	// Finished counts collectives. Last is the newest of them, and Pending the one that the rank is in.
+	Finished uint64          `msgpack:"finished"`
+	Last     *plan.Signature `msgpack:"last"`
+	Pending  *plan.Signature `msgpack:"pending"`
+	// Mail is the rank's oldest unfinished send or receive. Its Root is the peer.
+	Mail       *plan.Signature `msgpack:"mail"`
+	MailTag    int64           `msgpack:"mail_tag"`
+	Recovering bool            `msgpack:"recovering"`
+	// Stalled is how long the rank has been waiting without progress, and Stopped how long its process has been stopped.
+	Stalled time.Duration `msgpack:"stalled"`
+	Stopped time.Duration `msgpack:"stopped"`
+	// Waited sums all its waits in this epoch.
+	Waited time.Duration `msgpack:"waited"`
+}
+
+// LinkReport counts what has passed between the reporting node and a peer in this epoch.
+type LinkReport struct {
+	Peer     int    `msgpack:"peer"`
+	Sent     uint64 `msgpack:"sent"`
+	Received uint64 `msgpack:"received"`
+}
