@@ -31,7 +31,8 @@ func elements(random *rand.Rand, dtype kernel.DType, count int) []byte {
 		case 1:
 			bits = sign | (infinity+random.Uint64N(3)-1)&(1<<(width-1)-1)
 		case 2:
-			bits = sign | (1<<random.IntN(width) - 1<<random.IntN(width))
+			high, low := random.IntN(width), random.IntN(width)
+			bits = sign | (1<<high - 1<<low)
 		case 3, 4, 5:
 			bits = sign | 1<<(width-2) | bits>>(64-width/2-3)
 		}
