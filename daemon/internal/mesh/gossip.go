@@ -70,8 +70,8 @@ func startGossip(m *Mesh) (*gossip, error) {
 	config.Logger = slog.NewLogLogger(m.config.Log.Handler(), slog.LevelDebug)
 	config.EnableCompression = false // costs more CPU than small packets are worth
 	config.RetransmitMult = 2
-	config.GossipInterval = 250 * time.Millisecond * m.scale()
-	config.ProbeInterval = time.Second * m.scale()
+	config.GossipInterval = 500 * time.Millisecond * m.scale()
+	config.ProbeInterval = 2 * time.Second * m.scale()
 	config.ProbeTimeout = config.ProbeInterval / 2
 	config.PushPullInterval = 15 * time.Second * m.scale()
 	if g.list, err = memberlist.Create(config); err != nil {
