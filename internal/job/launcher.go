@@ -1,7 +1,6 @@
 package job
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -54,7 +53,7 @@ var launcher = session{turn: make(chan struct{}, 1)}
 func KeepForChild() { launcher.wrapsChild.Store(true) }
 
 // Finalize ends the conversation with the launcher, if one is open. The wrapper and the C library call it
-// at exit, and no sooner: it also ends PMI for MPI. A Go program need not, as Resolve leaves it nothing open.
+// at exit, and no sooner: it also ends PMI for MPI. A Go program need not: Resolve, or else MPI_Finalize, does it.
 func Finalize() error {
 	ctx, cancel := context.WithTimeout(context.Background(), finalizeTimeout)
 	defer cancel()
@@ -143,8 +142,9 @@ func (l *session) ask(ctx context.Context, open opener, id Identity, s settings.
 		return answer{}, err
 	}
 	l.held = conn
-	// A Go program has no atexit, so it finalizes now. If it links MPI, MPI_Finalize does that for PMI-1.
-	if l.wrapsChild.Load() || isLibrary() || isPMI && linksMPI() {
+	// Go has no atexit, so a Go program finalizes now. If it links MPI, MPI_Finalize does that for PMI-1.
+	// Others wait, because an MPI_Init after a finalize fails or, under Open MPI 5, often hangs.
+	if l.wrapsChild.Load() || isLibrary() || isPMI && pmi.MPILibrary() != "" {
 		return got, nil
 	}
 	return got, l.finalize()
@@ -156,9 +156,4 @@ func isLibrary() bool {
 	return ok && slices.ContainsFunc(build.Settings, func(s debug.BuildSetting) bool {
 		return s.Key == "-buildmode" && (s.Value == "c-shared" || s.Value == "c-archive")
 	})
-}
-
-func linksMPI() bool {
-	mappings, err := os.ReadFile("/proc/self/maps")
-	return err == nil && bytes.Contains(mappings, []byte("/libmpi"))
 }

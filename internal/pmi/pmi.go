@@ -20,6 +20,8 @@ type Client struct {
 	socket   socket
 	store    string
 	maxValue int
+	// inherited means that an MPI library would use the same socket.
+	inherited bool
 	// broken means that a reply is still owed, so no further request would be understood.
 	broken bool
 }
@@ -28,7 +30,7 @@ type Client struct {
 func Open(ctx context.Context, lookup func(string) (string, bool)) (*Client, error) {
 	fd, _ := lookup("PMI_FD")
 	port, _ := lookup("PMI_PORT")
-	c := new(Client)
+	c := &Client{inherited: fd != ""}
 	var err error
 	if fd != "" {
 		c.socket, err = inherit(fd)
@@ -113,13 +115,14 @@ func (c *Client) Broadcast(ctx context.Context, key, value string) (string, erro
 	return result["value"], err
 }
 
-// Finalize tells the launcher that this process ends in good order. That ends the connection also for
-// an MPI library that shares it. If MPI_Finalize came first, there is nothing left to do.
+// Finalize tells the launcher that this process ends in good order. That would end the connection also
+// for an MPI library in this process, so it is left to one that has started: MPICH 5 finalizes as late as at exit.
 func (c *Client) Finalize(ctx context.Context) error {
 	var err error
-	if !c.broken {
+	if leftToMPI := c.inherited && hasStartedMPI(); !c.broken && !leftToMPI {
 		_, err = c.call(ctx, "finalize", "", "finalize_ack")
 	}
+	// A child's MPI_Finalize may have come first.
 	if errors.Is(err, errClosed) {
 		err = nil
 	}

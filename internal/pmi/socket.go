@@ -7,7 +7,10 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"os"
+	"slices"
 	"strconv"
+	"strings"
 
 	"golang.org/x/sys/unix"
 )
@@ -41,6 +44,10 @@ func duplicate(fd uintptr) (socket, error) {
 }
 
 func dial(ctx context.Context, address string) (s socket, err error) {
+	if isConnectedTo(address) {
+		// Hydra answers only a rank's newest connection, so MPI would hang.
+		return 0, errors.New("MPI_Init has taken this rank's PMI_PORT: put ringd run before the command, or drop -pmi-port")
+	}
 	conn, err := new(net.Dialer).DialContext(ctx, "tcp", address)
 	if err != nil {
 		return 0, fmt.Errorf("PMI_PORT=%.80q: %w", address, err)
@@ -51,6 +58,25 @@ func dial(ctx context.Context, address string) (s socket, err error) {
 		err = errors.Join(err, controlErr)
 	}
 	return s, errors.Join(err, conn.Close())
+}
+
+// isConnectedTo reports whether this process has a socket whose peer has the address's port.
+func isConnectedTo(address string) bool {
+	entries, err := os.ReadDir("/proc/self/fd")
+	return err == nil && slices.ContainsFunc(entries, func(entry os.DirEntry) bool {
+		fd, err := strconv.Atoi(entry.Name())
+		if err != nil {
+			return false
+		}
+		peer, _ := unix.Getpeername(fd) // nil for all but connected sockets
+		switch peer := peer.(type) {
+		case *unix.SockaddrInet4:
+			return strings.HasSuffix(address, fmt.Sprint(":", peer.Port))
+		case *unix.SockaddrInet6:
+			return strings.HasSuffix(address, fmt.Sprint(":", peer.Port))
+		}
+		return false
+	})
 }
 
 func (s socket) await(ctx context.Context, event int16) error {

@@ -13,7 +13,6 @@ import (
 
 // These constants and layouts are those of pmix_common.h, from version 2 on, for 64-bit Linux.
 const (
-	typeBool     = 1
 	typeString   = 3
 	scopeGlobal  = 3
 	rankWildcard = 1<<32 - 2
@@ -26,33 +25,20 @@ type proc struct {
 	rank      uint32
 }
 
-// value is a pmix_value_t. Its union is 24 bytes.
-type value struct {
-	kind uint16
-	_    [6]byte
-	rest [24]byte
-}
-
-// stringValue is a pmix_value_t that holds a string.
+// stringValue is a pmix_value_t that holds a string. Its union is 24 bytes.
 type stringValue struct {
 	kind uint16
 	text *byte
 	_    [16]byte
 }
 
-type info struct {
-	key   [512]byte
-	_     uint64 // flags and padding
-	value value
-}
-
 type library struct {
-	init        func(self *proc, infos *info, count uintptr) int32
+	init        func(self *proc, infos unsafe.Pointer, count uintptr) int32
 	put         func(scope uint8, key string, value *stringValue) int32
 	commit      func() int32
-	fence       func(procs *proc, procCount uintptr, infos *info, infoCount uintptr) int32
-	get         func(owner *proc, key string, infos *info, count uintptr, found **stringValue) int32
-	finalize    func(infos *info, count uintptr) int32
+	fence       func(procs *proc, procCount uintptr, infos unsafe.Pointer, infoCount uintptr) int32
+	get         func(owner *proc, key string, infos unsafe.Pointer, count uintptr, found **stringValue) int32
+	finalize    func(infos unsafe.Pointer, count uintptr) int32
 	errorString func(status int32) string
 	free        func(unsafe.Pointer)
 }

@@ -39,12 +39,7 @@ func (c *Client) Broadcast(ctx context.Context, key, text string) (string, error
 	if err := c.call(ctx, "PMIx_Commit", c.lib.commit); err != nil {
 		return "", err
 	}
-	// Collecting leaves the value on every node, so rank 0 may finalize before the others have read it.
-	collect := &info{value: value{kind: typeBool}}
-	copy(collect.key[:], "pmix.collect")
-	collect.value.rest[0] = 1
-	everyone := &proc{namespace: c.self.namespace, rank: rankWildcard}
-	if err := c.call(ctx, "PMIx_Fence", func() int32 { return c.lib.fence(everyone, 1, collect, 1) }); err != nil {
+	if err := c.fence(ctx); err != nil {
 		return "", err
 	}
 	var found *stringValue
@@ -52,7 +47,18 @@ func (c *Client) Broadcast(ctx context.Context, key, text string) (string, error
 	if err := c.call(ctx, "PMIx_Get", func() int32 { return c.lib.get(first, key, nil, 0, &found) }); err != nil {
 		return "", err
 	}
-	return c.lib.takeString(found)
+	text, err := c.lib.takeString(found)
+	if err != nil {
+		return "", err
+	}
+	// Rank 0 must not finalize while another rank has yet to fetch from it.
+	return text, c.fence(ctx)
+}
+
+// fence collects no data, since only one value of one rank is needed.
+func (c *Client) fence(ctx context.Context) error {
+	everyone := &proc{namespace: c.self.namespace, rank: rankWildcard}
+	return c.call(ctx, "PMIx_Fence", func() int32 { return c.lib.fence(everyone, 1, nil, 0) })
 }
 
 func (c *Client) put(key, text string) int32 {

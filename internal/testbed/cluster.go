@@ -134,6 +134,10 @@ func (m MPI) Mpirun(t testing.TB, hosts string) []string {
 func (m MPI) Compile(t testing.TB, args ...string) string {
 	t.Helper()
 	program := filepath.Join(Folder(t), "program")
-	Command{Args: append([]string{m.tool(t, "mpicc"), "-o", program}, args...), Env: []string{"OMPI_CC=cc", "MPICH_CC=cc"}}.MustRun(t)
+	compile := append([]string{m.tool(t, "mpicc"), "-o", program}, args...)
+	if m.cacheFolder != "" {
+		compile = append(compile, "-Wl,-rpath,"+filepath.Join(filepath.Dir(compile[0]), "..", "lib"))
+	}
+	Command{Args: compile, Env: []string{"OMPI_CC=cc", "MPICH_CC=cc"}}.MustRun(t)
 	return program
 }
