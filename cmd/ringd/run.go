@@ -40,7 +40,13 @@ func runCommand() command {
 			o := new(runOptions)
 			o.bind(flags)
 			flags.SetInterspersed(false)
-			return o.run
+			return func(s settings.Settings, argv []string) error {
+				// Zero otherwise means that another launcher places the ranks.
+				if flags.Changed("ranks") && o.ranks == 0 {
+					return usagef("-n wants 1 to %d ranks, not 0", maxLocalRanks)
+				}
+				return o.run(s, argv)
+			}
 		},
 	}
 }

@@ -1,0 +1,78 @@
+package main
+
+import (
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/ringd/ringd/internal/testbed"
+)
+
+func TestMain(m *testing.M) { os.Exit(testbed.Main(m)) }
+
+// ringd returns a command line with variables such as "A=1 B=2".
+func ringd(t *testing.T, variables string, args ...string) testbed.Command {
+	t.Helper()
+	return testbed.Command{Args: append([]string{testbed.Ringd(t)}, args...), Env: strings.Fields(variables)}
+}
+
+func TestEveryCommandHasHelpDespiteABadVariable(t *testing.T) {
+	overview := ringd(t, "", "--help").MustRun(t).Stdout
+	for _, c := range commands() {
+		help := ringd(t, "RINGD_TIMEOUT=soon", c.name, "--help").MustRun(t).Stdout
+		if !strings.Contains(overview, c.summary) || !strings.Contains(help, "Usage: ringd "+c.name) ||
+			strings.Contains(help, "--dead-after duration") != c.takesSettings {
+			t.Errorf("%s:\n%s", c.name, help)
+		}
+	}
+	if result := ringd(t, "", "version").MustRun(t); !strings.Contains(result.Stdout, "protocol") {
+		t.Error(result)
+	}
+}
+
+func TestBadCommandLines(t *testing.T) {
+	for _, c := range []struct {
+		variables, args string
+		code            int
+		want            string
+	}{
+		{"", "", 2, "Usage"},
+		{"", "rum", 2, `unknown command "rum"`},
+		{"", "env extra", 2, "unexpected argument"},
+		{"", "env --\x1b[2J", 2, `\x1b[2J`},
+		{"RINGD_JSON=maybe", "env", 2, "RINGD_JSON"},
+		{"RANK=x WORLD_SIZE=2", "env", 1, `RANK="x"`},
+		{"", "run -n 2", 2, "no command"},
+		{"", "run -n 0 true", 2, "-n wants"},
+		{"", "run -n -1 true", 2, "-n wants"},
+		{"", "run --nodes 2 true", 2, "-n wants"},
+		{"", "run -n 2 --nodes 3 true", 2, "--nodes wants"},
+		{"", "run --layout 2,0 true", 2, "--layout wants"},
+		{"", "run -n 2 --layout 2,1 true", 2, "contradicts"},
+		{"", "run -n 2 --min-ranks 3 true", 2, "--min-ranks 3"},
+		{"", "run --dead-after 10 true", 2, "with a unit"},
+		{"RINGD_STREAMS=9", "run true", 2, "RINGD_STREAMS"},
+		{"", "run -n 2 no-such-program", 127, "no-such-program"},
+		{"", "run /etc/passwd", 126, "permission denied"},
+		{"RANK=0 WORLD_SIZE=2", "run true", 1, "MASTER_ADDR"},
+	} {
+		if result := ringd(t, c.variables, strings.Fields(c.args)...).Run(t); result.Code != c.code || !strings.Contains(result.Stderr, c.want) {
+			t.Errorf("%s ringd %q: want code %d and %q: %v", c.variables, c.args, c.code, c.want, result)
+		}
+	}
+}
+
+func TestEnv(t *testing.T) {
+	const underMpirun = "SLURM_PROCID=0 SLURM_NTASKS=2 OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=8"
+	want := `{"launcher":"openmpi","rank":5,"size":8,"local_rank":null,"local_size":null,"hosts":null}` + "\n"
+	if result := ringd(t, underMpirun+" RINGD_JSON=1", "env").MustRun(t); result.Stdout != want {
+		t.Error(result)
+	}
+	if result := ringd(t, underMpirun, "env").MustRun(t); !strings.Contains(result.Stdout, "5 of 8") ||
+		!strings.Contains(result.Stdout, "ignored     SLURM_PROCID=0 SLURM_NTASKS=2") {
+		t.Error(result)
+	}
+	if result := ringd(t, "SLURM_JOB_ID=500 SLURM_NTASKS=4 SLURM_PROCID=0", "env", "--json").MustRun(t); !strings.Contains(result.Stderr, "srun") {
+		t.Error(result)
+	}
+}
