@@ -1,0 +1,109 @@
+"""The parts of the benchmark, and the rule by which all contenders are repeated."""
+
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import daemons
+import tables
+from contenders import Contender, Ringd
+from hosts import Hosts, RunError, say
+from samples import KIB, MIB, Results, Sample, show_number
+
+# A cell is measured only once if its calls are this long, or this many times the fastest peer's.
+LONG_CALL_MICROSECONDS = 100_000
+HOPELESS_FACTOR = 5
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Times all-reduces. Each round runs every contender once, and a different one goes first."""
+
+    name: str
+    render: Callable[[Results], str]
+    layouts: tuple[str, ...]
+    sizes: tuple[int, ...]
+    variants: tuple[Contender, ...] = (Ringd("ringd"),)
+    has_peers: bool = False
+    idle_ms: int = 0
+    shaped: bool = False
+
+    def can_run(self, hosts: Hosts, layout: str) -> bool:
+        return hosts.can_place(layout) and (hosts.clustered or not self.shaped)
+
+    def run(self, hosts: Hosts, layout: str, peers: list[Contender], rounds: int) -> Iterator[Sample]:
+        contenders = [*self.variants, *(peers if self.has_peers else [])]
+        samples: list[Sample] = []
+        with hosts.shaped() if self.shaped else nullcontext():
+            for turn in range(rounds):
+                earlier = Results(list(samples))
+                first = turn % len(contenders)
+                for contender in contenders[first:] + contenders[:first]:
+                    sizes = [size for size in self.sizes if turn == 0 or self.repeats(earlier, layout, contender, size)]
+                    fresh = self.measure(hosts, layout, contender, sizes) if sizes else []
+                    samples += fresh
+                    yield from fresh
+
+    def repeats(self, earlier: Results, layout: str, contender: Contender, size: int) -> bool:
+        time = earlier.cell(layout, contender.name, size)
+        if time is None or time > LONG_CALL_MICROSECONDS:
+            return False
+        return not self.has_peers or time <= HOPELESS_FACTOR * (earlier.fastest_peer(layout, size) or time)
+
+    def measure(self, hosts: Hosts, layout: str, contender: Contender, sizes: list[int]) -> list[Sample]:
+        try:
+            times = contender.measure(hosts, layout, sizes, self.idle_ms)
+        except RunError as error:
+            if isinstance(contender, Ringd):
+                raise
+            say(f"{self.name} {layout}: skipped {contender.name}, which failed: {error}")
+            return []
+        if times:
+            say(f"{self.name} {layout} {contender.name}: {'  '.join(map(show_number, times))}")
+        return [Sample(self.name, layout, contender.name, size, time) for size, time in zip(sizes, times, strict=False)]
+
+
+@dataclass(frozen=True)
+class Census:
+    """Measures the daemons."""
+
+    name: str
+    take: Callable[[Hosts, str], dict[str, float]]
+    layouts: tuple[str, ...]
+    # Whether it launches with srun, and is quick enough to repeat. Otherwise its daemons talk over loopback.
+    uses_srun: bool = False
+
+    def render(self, results: Results) -> str:
+        return tables.quantities(results)
+
+    def can_run(self, hosts: Hosts, layout: str) -> bool:
+        return hosts.clustered or not self.uses_srun
+
+    def run(self, hosts: Hosts, layout: str, peers: list[Contender], rounds: int) -> Iterator[Sample]:
+        for _ in range(rounds if self.uses_srun else 1):
+            for quantity, value in self.take(hosts, layout).items():
+                say(f"{self.name} {layout} {quantity}: {show_number(value)}")
+                yield Sample(self.name, layout, quantity, 0, value)
+
+
+def versus(name: str, sizes: tuple[int, ...], variants: dict[str, str]) -> Timing:
+    contenders = tuple(Ringd(label, tuple(flags.split())) for label, flags in variants.items())
+    return Timing(name, tables.against_first, ("1x2", "2x2", "2x1"), sizes, contenders)
+
+
+SIX_SIZES = (8, 4 * KIB, 64 * KIB, MIB, 25 * MIB, 256 * MIB)
+ODD_SIZES = tuple(4 * (2**power + 1) for power in range(2, 24))
+
+PARTS: tuple[Timing | Census, ...] = (
+    Timing("speed", tables.against_peers, ("1x2", "1x4", "2x2", "2x1", "4x1"), SIX_SIZES, has_peers=True),
+    Timing("shaped", tables.against_wire, ("2x2", "4x1"), (25 * MIB,), has_peers=True, shaped=True),
+    Timing("idle", tables.against_peers, ("1x2", "2x2", "2x1"), (4 * KIB, MIB), has_peers=True, idle_ms=50),
+    Timing("sweep", tables.steps, ("1x3", "3x1", "3+1+1"), ODD_SIZES),
+    versus("half", (MIB, 25 * MIB), {name: f"--dtype={name}" for name in ("float32", "float16", "bfloat16")}),
+    versus("async", (8, 4 * KIB), {"blocking": "", "1,000 in flight": "--async=1000"}),
+    versus("shared", (MIB, 25 * MIB), {"heap": "", "shared memory": "--shared"}),
+    versus("elastic", (8, MIB, 25 * MIB), {"ordinary": "", "elastic": "--min-ranks=1"}),
+    Census("startup", daemons.startup, ("3x2",), uses_srun=True),
+    Census("scale", daemons.scale, ("64x1", "256x1")),
+    Census("footprint", daemons.footprint, ("2x2",)),
+)
