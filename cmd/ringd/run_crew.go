@@ -16,6 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/ringd/ringd/internal/attach"
 	"github.com/ringd/ringd/internal/job"
 	"github.com/ringd/ringd/internal/settings"
 )
@@ -34,6 +35,7 @@ type task struct {
 	settings settings.Settings
 	environ  []string
 	stdin    io.Reader
+	daemon   *attach.Held
 }
 
 // A crew is the children of one ringd run. They stay in its process group, where the terminal and the
@@ -84,12 +86,38 @@ func (c *crew) forward(signals <-chan os.Signal, stop context.CancelCauseFunc) {
 // run waits for all tasks, and returns the exit codes of those that failed, earliest first. One failure
 // ends no other rank: each gets its own error from its next call, and may recover.
 func (c *crew) run(tasks []*task) ([]exitCode, error) {
+	if err := c.holdDaemons(tasks); err != nil {
+		return nil, c.explain(err)
+	}
 	var done sync.WaitGroup
 	for _, t := range tasks {
-		done.Go(func() { c.supervise(t) })
+		done.Go(func() {
+			defer t.daemon.Close()
+			c.supervise(t)
+		})
 	}
 	done.Wait()
 	return c.failures, nil
+}
+
+// holdDaemons comes before any child starts, so that no daemon exits with its node's first rank.
+func (c *crew) holdDaemons(tasks []*task) error {
+	problems := make([]error, len(tasks))
+	var done sync.WaitGroup
+	for i, t := range tasks {
+		done.Go(func() { t.daemon, problems[i] = attach.Hold(c.starting, t.job, t.settings) })
+	}
+	done.Wait()
+	first := slices.IndexFunc(problems, func(err error) bool { return err != nil })
+	if first < 0 {
+		return nil
+	}
+	for i, t := range tasks {
+		if problems[i] == nil {
+			t.daemon.Close()
+		}
+	}
+	return fmt.Errorf("rank %d: %w", tasks[first].job.Rank, problems[first])
 }
 
 func (c *crew) supervise(t *task) {
@@ -111,7 +139,8 @@ func (c *crew) supervise(t *task) {
 		if code != 0 && !again {
 			c.fail(code)
 		}
-		_ = pid
+		// Only now, or a rank that fails because of this news might be counted first.
+		t.daemon.Exited(t.job.Rank, pid, status)
 		if !again {
 			if code != 0 && c.starting.Err() == nil {
 				report("ringd run: rank %d %s", t.job.Rank, how)

@@ -107,7 +107,7 @@ func TestRunUnderLaunchers(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			cluster := testbed.Up(t)
 			script := `echo $RANK/$WORLD_SIZE:$LOCAL_RANK/$LOCAL_WORLD_SIZE:$("$0" env --json | cut -d'"' -f4):$MASTER_ADDR:$MASTER_PORT`
-			result := cluster.On("head", append(launcher(t), runScript(t, "", "", script).Args...)...).MustRun(t)
+			result := cluster.On("head", append(launcher(t), runScript(t, "", "--start-timeout 30s", script).Args...)...).MustRun(t)
 			got := strings.Join(result.Lines(), " ")
 			port := got[strings.LastIndex(got, ":")+1:]
 			if port == "" || got != fmt.Sprintf("0/3:0/2:%s 1/3:1/2:%[1]s 2/3:0/1:%[1]s", "ringd:node02:"+port) {

@@ -108,11 +108,12 @@ func checkSurvivesHandOver(t *testing.T, j Job, variables string) {
 
 func TestOnLoopback(t *testing.T) {
 	var layout string
-	for _, j := range OnLoopback([]int{2, 1}) {
+	jobs := OnLoopback([]int{2, 1})
+	for _, j := range jobs {
 		layout += fmt.Sprintf("%d/%d:%d/%d ", j.Rank, j.Size, j.LocalRank, j.LocalSize)
 		checkSurvivesHandOver(t, j, step)
 	}
-	if layout != "0/3:0/2 1/3:1/2 2/3:0/1 " || OnLoopback([]int{1})[0].ID == OnLoopback([]int{1})[0].ID {
+	if layout != "0/3:0/2 1/3:1/2 2/3:0/1 " || jobs[0].ID == OnLoopback([]int{1})[0].ID {
 		t.Errorf("layout %s, or the same ID twice", layout)
 	}
 }
