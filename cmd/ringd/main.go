@@ -19,6 +19,7 @@ import (
 func commands() []command {
 	return []command{
 		runCommand(),
+		daemonCommand(),
 		benchCommand(),
 		envCommand(),
 		versionCommand(),

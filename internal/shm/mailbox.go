@@ -23,9 +23,9 @@ const (
 	Part
 	// Claim says how much an all-to-all would have sent, once its counts are known to disagree.
 	Claim
-	// Flush and Flushed pass between daemons only: all mail before the Flush is in its mailbox.
+	// Flush and Goodbye pass between daemons only. A Flush is echoed once all mail before it is in its mailbox.
 	Flush
-	Flushed
+	Goodbye
 )
 
 // PacketBytes is the size of a Packet, and the alignment of everything in a mailbox.

@@ -144,3 +144,6 @@ func CloseFiles(files []*os.File) {
 		_ = file.Close()
 	}
 }
+
+// StopReading makes Receive fail once it has returned what has arrived already.
+func (c *Conn) StopReading() { _ = c.socket.CloseRead() }

@@ -1,0 +1,78 @@
+// Package daemon is the process that serves a job's trainers on one node. Programs start it with the ringd command.
+package daemon
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"os/signal"
+	"strconv"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ringd/ringd/daemon/internal/server"
+	"github.com/ringd/ringd/internal/attach"
+	"github.com/ringd/ringd/internal/job"
+	"github.com/ringd/ringd/internal/settings"
+	"github.com/ringd/ringd/internal/wire"
+)
+
+// Stand serves launch after launch, until it has been told to end and its trainers are gone.
+func Stand(j job.Job, s settings.Settings) error {
+	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: job.SocketName(j.ID, s.NodeName), Net: "unix"})
+	if errors.Is(err, syscall.EADDRINUSE) {
+		return fmt.Errorf("this node already has a daemon for job %s; start one per node (--ntasks-per-node=1)", j.ID)
+	} else if err != nil {
+		return err
+	}
+	return serve(listener, j, s, true)
+}
+
+// ServeSpawned is the daemon that a task has started. It ends when its trainers are gone.
+func ServeSpawned() error {
+	const listenerFd = 3
+	var spawned attach.Spawned
+	if err := wire.ReadFrame(os.Stdin, &spawned); err != nil {
+		return fmt.Errorf("read the job from the task that started this daemon: %w", err)
+	}
+	closeInherited(listenerFd)
+	file := os.NewFile(listenerFd, "the daemon's socket")
+	inherited, err := net.FileListener(file)
+	if err = errors.Join(err, file.Close(), spawned.Settings.Validate()); err != nil {
+		return err
+	}
+	listener, ok := inherited.(*net.UnixListener)
+	if !ok {
+		return errors.New("descriptor 3 is not a Unix socket")
+	}
+	return serve(listener, spawned.Job, spawned.Settings, false)
+}
+
+func serve(listener *net.UnixListener, j job.Job, s settings.Settings, standing bool) error {
+	// Launchers signal every process of a job, and trainers answer by saving their work, which takes collectives.
+	signal.Ignore(syscall.SIGUSR1, syscall.SIGUSR2, syscall.SIGPIPE, syscall.SIGTTOU)
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP)
+	defer stop()
+	daemon, err := server.New(j, s, standing)
+	if err != nil {
+		return errors.Join(err, listener.Close())
+	}
+	return daemon.Serve(ctx, listener)
+}
+
+// closeInherited closes the launcher's descriptors, which it would wait for. Ours are all close-on-exec.
+func closeInherited(highestKept int) {
+	entries, _ := os.ReadDir("/proc/self/fd") // without /proc they stay open until the trainers are gone
+	for _, entry := range entries {
+		fd, err := strconv.Atoi(entry.Name())
+		if err != nil || fd <= highestKept {
+			continue
+		}
+		if flags, err := unix.FcntlInt(uintptr(fd), unix.F_GETFD, 0); err == nil && flags&unix.FD_CLOEXEC == 0 {
+			_ = unix.Close(fd)
+		}
+	}
+}

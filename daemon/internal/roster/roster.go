@@ -1,0 +1,176 @@
+// Package roster gathers the ranks of a group that is forming, on the daemon that leads it. It has no clock and no I/O.
+package roster
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"strings"
+
+	"github.com/ringd/ringd/internal/plan"
+	"github.com/ringd/ringd/internal/wire"
+)
+
+// Entry is one rank that waits for a group.
+type Entry struct {
+	Rank   int    `msgpack:"rank"`
+	ID     int    `msgpack:"id"`
+	Ticket uint64 `msgpack:"ticket"`
+}
+
+// Registration is all that one node has for a group so far.
+type Registration struct {
+	Job      string  `msgpack:"job"`
+	Name     string  `msgpack:"name"`
+	Size     int     `msgpack:"size"`
+	MinRanks int     `msgpack:"min_ranks"`
+	Streams  int     `msgpack:"streams"`
+	Entries  []Entry `msgpack:"entries"`
+	// Attempt changes when the node has had an outcome, and Version when its entries change.
+	Attempt uint64 `msgpack:"attempt"`
+	Version uint64 `msgpack:"version"`
+	// Failure is why the node knows that the group cannot form.
+	Failure string `msgpack:"failure"`
+}
+
+// Progress says who has joined.
+type Progress struct {
+	Hosts   []string `msgpack:"hosts"`
+	Missing []int    `msgpack:"missing"`
+}
+
+type node struct {
+	wire.Node
+	Registration
+}
+
+// Roster is one attempt to form a group. It ends with a Layout or a Failure.
+type Roster struct {
+	Layout  *wire.Layout
+	Failure string
+	nodes   map[uint64]*node
+}
+
+// New returns an empty roster.
+func New() *Roster { return &Roster{nodes: map[uint64]*node{}} }
+
+// Ended reports whether there is an outcome.
+func (r *Roster) Ended() bool { return r.Layout != nil || r.Failure != "" }
+
+// Attempt returns the attempt that a node has registered.
+func (r *Roster) Attempt(boot uint64) (uint64, bool) {
+	if known := r.nodes[boot]; known != nil {
+		return known.Attempt, true
+	}
+	return 0, false
+}
+
+// Forget removes a node that has stopped asking.
+func (r *Roster) Forget(boot uint64) {
+	if !r.Ended() {
+		delete(r.nodes, boot)
+	}
+}
+
+// Register takes a node's newest registration.
+func (r *Roster) Register(from wire.Node, registration Registration) {
+	known := r.nodes[from.Boot]
+	if known != nil && known.Attempt == registration.Attempt && known.Version >= registration.Version {
+		return
+	}
+	added := &node{from, registration}
+	if r.nodes[from.Boot] = added; r.Ended() {
+		return
+	}
+	if r.Failure = wire.Printable(registration.Failure); r.Failure == "" {
+		r.Failure = r.disagreement(added)
+	}
+	if r.Failure == "" {
+		r.form(added)
+	}
+}
+
+func (r *Roster) disagreement(added *node) string {
+	if added.Size < 1 || added.Size > plan.MaxRanks {
+		return fmt.Sprintf("a group has 1 to %d ranks, not %d", plan.MaxRanks, added.Size)
+	}
+	for _, other := range r.nodes {
+		if other.Size != added.Size {
+			return fmt.Sprintf("the ranks on %s say that the size is %d, those on %s that it is %d", added.Host, added.Size, other.Host, other.Size)
+		}
+		if other.MinRanks != added.MinRanks {
+			return fmt.Sprintf("--min-ranks is %d on %s and %d on %s", added.MinRanks, added.Host, other.MinRanks, other.Host)
+		}
+	}
+	return ""
+}
+
+func (r *Roster) form(added *node) {
+	type seat struct {
+		*node
+		Entry
+	}
+	seats, taken := make([]seat, added.Size), 0
+	layout := &wire.Layout{Group: rand.Uint64(), Job: added.Job, Name: added.Name, Size: added.Size, MinRanks: added.MinRanks, Streams: plan.MaxLanes}
+	for _, n := range r.nodes {
+		for _, entry := range n.Entries {
+			switch {
+			case entry.Rank < 0 || entry.Rank >= len(seats):
+				r.Failure = fmt.Sprintf("%s has rank %d, in a group of %d", n.Host, entry.Rank, len(seats))
+				return
+			case seats[entry.Rank].node != nil:
+				r.Failure = fmt.Sprintf("duplicate rank: two processes say that they are rank %d, on %s and on %s", entry.Rank, seats[entry.Rank].Host, n.Host)
+				return
+			}
+			seats[entry.Rank] = seat{n, entry}
+			layout.Streams = max(min(layout.Streams, n.Streams), 1)
+			taken++
+		}
+	}
+	if taken < len(seats) {
+		return
+	}
+	for _, seat := range seats {
+		layout.Seat(seat.ID, seat.Node, seat.Ticket)
+	}
+	if _, err := layout.Topology(0); err != nil {
+		r.Failure = err.Error()
+	} else {
+		r.Layout = layout
+	}
+}
+
+// Progress is meaningful until the roster has ended.
+func (r *Roster) Progress() (progress Progress) {
+	joined, size := map[int]bool{}, 0
+	for _, n := range r.nodes {
+		for _, entry := range n.Entries {
+			joined[entry.Rank] = true
+		}
+		progress.Hosts, size = append(progress.Hosts, n.Host), n.Size
+	}
+	for rank := range size {
+		if !joined[rank] {
+			progress.Missing = append(progress.Missing, rank)
+		}
+	}
+	return progress
+}
+
+// Describe says who is missing. expected lists the job's hosts, if they are known.
+func (p Progress) Describe(size int, expected []string) string {
+	text := fmt.Sprintf("%d of %d ranks joined; missing %s", size-len(p.Missing), size, wire.RankList(p.Missing))
+	short := func(host string) string {
+		name, _, _ := strings.Cut(host, ".")
+		return name
+	}
+	present := map[string]bool{}
+	for _, host := range p.Hosts {
+		present[short(host)] = true
+	}
+	absent := slices.DeleteFunc(slices.Clone(expected), func(host string) bool { return present[short(host)] })
+	if len(absent) > 0 {
+		text += fmt.Sprintf("; %d of %d nodes joined; missing %s", len(expected)-len(absent), len(expected), wire.HostList(absent))
+	}
+	return text
+}

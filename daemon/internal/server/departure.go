@@ -1,0 +1,119 @@
+package server
+
+import (
+	"context"
+	"fmt"
+	"syscall"
+	"time"
+
+	"github.com/ringd/ringd/internal/process"
+	"github.com/ringd/ringd/internal/wire"
+)
+
+const (
+	// fateWithin is how long the daemon waits to learn how a process ended: its socket closes first.
+	fateWithin = 200 * time.Millisecond
+	// unfinishedMailWithin bounds the flush for a rank that died in the middle of a send or receive.
+	unfinishedMailWithin = 300 * time.Millisecond
+	maxExits             = 4096
+)
+
+// exit is what a wrapper has said about a process.
+type exit struct {
+	status syscall.WaitStatus
+	at     time.Duration
+}
+
+// stillbirth is a rank that failed before it joined, so that its group cannot form.
+type stillbirth struct {
+	rank    int
+	message string
+}
+
+func (s *Server) noteExit(said *wire.Exit) {
+	status, join := syscall.WaitStatus(said.Status), &said.Join
+	if len(s.exits) < maxExits {
+		s.exits[said.Pid] = exit{status, s.now}
+	}
+	if status == 0 || join.MinRanks > 0 || s.past.formed(join.Job) || len(s.stillborn) >= maxExits || s.check(join) != "" {
+		return
+	}
+	message := fmt.Sprintf("rank %d (%s) %s before the group formed", join.Rank, s.local.Host, process.Fate(status))
+	if _, known := s.stillborn[join.Job]; !known {
+		s.stillborn[join.Job] = stillbirth{join.Rank, message}
+		s.formationFor(join).fail(message)
+	}
+}
+
+func (s *Server) forgetExits() {
+	for pid, known := range s.exits {
+		if s.now-known.at > farewell {
+			delete(s.exits, pid)
+		}
+	}
+}
+
+// fate completes a sentence about a client whose connection ended without a goodbye.
+func (s *Server) fate(c *client) string {
+	for start := time.Now(); time.Since(start) < fateWithin; time.Sleep(2 * time.Millisecond) {
+		s.mu.Lock()
+		said, told := s.exits[c.conn.Pid]
+		s.mu.Unlock()
+		if told {
+			return process.Fate(said.status)
+		}
+		if status, known := c.process.ExitStatus(); known {
+			return process.Fate(status)
+		}
+	}
+	return "ended without closing the group"
+}
+
+// part removes a client whose connection has ended.
+func (s *Server) part(c *client, saidGoodbye bool) {
+	s.logRelay.remove(c)
+	fate := "closed the group"
+	if !saidGoodbye && c.join != nil {
+		fate = s.fate(c)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.clients, c.ticket)
+	if f := c.formation; f != nil {
+		f.withdraw(c)
+		if !saidGoodbye && c.join.MinRanks == 0 {
+			f.fail(fmt.Sprintf("rank %d (%s) %s before the group formed", c.id(), s.local.Host, fate))
+		}
+	}
+	if m := c.member; m != nil {
+		m.epoch.lose(m, fate)
+	}
+	s.releaseHeap(c, c.process.State() == process.Exited)
+	c.process.Close()
+	s.poke()
+}
+
+// lose takes a local rank out of the epoch. The calls that it had finished still finish elsewhere.
+func (e *epoch) lose(m *member, fate string) {
+	shared := e.window.Ranks[m.local]
+	shared.Withdrawn.Store(1)
+	fault := e.layout.Blame(m.rank, wire.RankLost, "%s", fate)
+	fault.From, fault.Latent = shared.Finished.Load(), true
+	fault.Message += fmt.Sprintf(" after %d calls", fault.From)
+	m.detach()
+	e.merge(state{Faults: wire.Faults{fault}})
+	if e.path == nil {
+		e.merge(state{Left: []int{m.rank}})
+		return
+	}
+	limit := e.settings.DeadAfter
+	if shared.MailKind.Load() != 0 || shared.Started.Load() > fault.From {
+		limit = unfinishedMailWithin
+	}
+	e.chore(func() {
+		ctx, cancel := context.WithTimeout(e.ctx, limit)
+		defer cancel()
+		e.path.Flush(ctx, m.local)
+		e.locked(func() { e.merge(state{Left: []int{m.rank}}) })
+	})
+}

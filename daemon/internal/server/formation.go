@@ -1,0 +1,241 @@
+package server
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"math/rand/v2"
+	"slices"
+	"time"
+
+	"github.com/ringd/ringd/daemon/internal/roster"
+	"github.com/ringd/ringd/internal/plan"
+	"github.com/ringd/ringd/internal/wire"
+)
+
+// localPatience is how long ranks that may all be on this node get to arrive before it opens a port.
+const localPatience = 200 * time.Millisecond
+
+// formation is this node's ranks that wait for one group. Its goroutine is in register.go.
+type formation struct {
+	*Server
+	name    groupName
+	join    wire.Join
+	waiting map[int]*client
+	began   time.Duration
+	// attempt and version are as in roster.Registration.
+	attempt, version uint64
+	// failure has been given to the local ranks, and is on its way to the leader.
+	failure string
+	// interrupt ends the registration's present wait.
+	interrupt   context.CancelFunc
+	registering bool
+	ended       bool
+	// progress is the leader's last word, or trouble the reason that there is none.
+	progress *roster.Progress
+	trouble  string
+	applied  bool
+	warnAt   time.Duration
+}
+
+func (c *client) id() int {
+	if c.join.Subgroup != nil {
+		return c.join.Subgroup.ID
+	}
+	return c.join.Rank
+}
+
+// check returns why a request cannot be served, or nothing.
+func (s *Server) check(join *wire.Join) string {
+	switch {
+	case join == nil:
+	case join.Size < 1 || join.Size > plan.MaxRanks:
+		return fmt.Sprintf("a group has 1 to %d ranks, not %d", plan.MaxRanks, join.Size)
+	case join.Rank < 0 || join.Rank >= join.Size || join.MinRanks < 0:
+		return fmt.Sprintf("there is no rank %d in a group of %d", join.Rank, join.Size)
+	case len(join.Job) > wire.MaxText || (join.Subgroup != nil && (join.Subgroup.Name == "" || len(join.Subgroup.Name) > wire.MaxText)):
+		return "the group's name is empty or too long"
+	case join.Job != s.job.ID && join.Subgroup == nil && !join.OneNode:
+		for _, host := range join.Needs {
+			if !slices.Contains(s.job.Hosts, host) {
+				return "the standing daemons do not run on " + host
+			}
+		}
+	}
+	return ""
+}
+
+func (s *Server) formationFor(join *wire.Join) *formation {
+	name := groupName{job: join.Job}
+	if join.Subgroup != nil {
+		name.name = join.Subgroup.Name
+	}
+	f := s.formations[name]
+	if f == nil {
+		f = &formation{Server: s, name: name, join: *join, waiting: map[int]*client{}, began: s.now, attempt: rand.Uint64(),
+			interrupt: func() {}, warnAt: s.now + s.settings.DeadAfter}
+		s.formations[name] = f
+	}
+	return f
+}
+
+func (s *Server) enlist(c *client) {
+	join := c.join
+	if s.stillborn[join.Job].rank == join.Rank {
+		delete(s.stillborn, join.Job) // it has been restarted
+	}
+	if err := s.joinHeap(c); err != nil {
+		c.outbox.push(wire.Reply{Refusal: err.Error()})
+		return
+	}
+	if known, ok := s.stillborn[join.Job]; ok {
+		c.outbox.push(wire.Reply{Refusal: known.message})
+		return
+	}
+	f := s.formationFor(join)
+	twin, problem := f.waiting[join.Rank], f.failure
+	switch {
+	case problem != "":
+	case twin != nil:
+		problem = fmt.Sprintf("duplicate rank: two processes on %s (pids %d and %d) say that they are rank %d",
+			s.local.Host, twin.conn.Pid, c.conn.Pid, join.Rank)
+	case join.Size != f.join.Size:
+		problem = fmt.Sprintf("on %s, rank %d says that the size is %d, and rank %d that it is %d",
+			s.local.Host, join.Rank, join.Size, f.join.Rank, f.join.Size)
+	case join.MinRanks != f.join.MinRanks:
+		problem = fmt.Sprintf("on %s, --min-ranks is %d for rank %d, and %d for rank %d",
+			s.local.Host, join.MinRanks, join.Rank, f.join.MinRanks, f.join.Rank)
+	}
+	if problem != "" {
+		c.outbox.push(wire.Reply{Refusal: problem})
+		f.fail(problem)
+		return
+	}
+	f.waiting[join.Rank], c.formation = c, f
+	f.review()
+}
+
+func (f *formation) withdraw(c *client) {
+	delete(f.waiting, c.join.Rank)
+	c.formation = nil
+	f.review()
+}
+
+// fail turns the local ranks away, and has the leader do the same for the others.
+func (f *formation) fail(message string) {
+	if f.failure != "" {
+		return
+	}
+	f.failure = message
+	for _, c := range f.waiting {
+		c.outbox.push(wire.Reply{Refusal: message})
+		c.formation = nil
+	}
+	clear(f.waiting)
+	f.began = f.now
+	f.review()
+}
+
+// review acts on a change among the waiting ranks.
+func (f *formation) review() {
+	f.version++
+	f.interrupt()
+	switch {
+	case f.ended:
+	case len(f.waiting) == f.join.Size && f.runningElastic(f.name) == nil:
+		alone := roster.New()
+		if alone.Register(f.self(), f.registration()); alone.Layout == nil {
+			f.fail(alone.Failure)
+			return
+		}
+		f.end()
+		f.install(alone.Layout)
+	case !f.registering && f.needsLeader():
+		f.registering = true
+		go f.register()
+	case !f.registering && len(f.waiting) == 0:
+		f.end()
+	}
+}
+
+func (f *formation) needsLeader() bool {
+	switch {
+	case f.runningElastic(f.name) != nil:
+		return true
+	case f.join.Subgroup != nil:
+		return f.mesh != nil
+	case f.join.OneNode || f.join.LocalSize == f.join.Size:
+		return false
+	}
+	return f.join.LocalSize > 0 || f.mesh != nil || f.now-f.began >= localPatience
+}
+
+func (f *formation) end() {
+	if !f.ended {
+		f.ended = true
+		f.interrupt()
+		delete(f.formations, f.name)
+		f.poke()
+	}
+}
+
+func (f *formation) registration() roster.Registration {
+	r := roster.Registration{Job: f.name.job, Name: f.name.name, Size: f.join.Size, MinRanks: f.join.MinRanks,
+		Streams: f.streams(slices.Collect(maps.Values(f.waiting))), Attempt: f.attempt, Version: f.version, Failure: f.failure}
+	for rank, c := range f.waiting {
+		r.Entries = append(r.Entries, roster.Entry{Rank: rank, ID: c.id(), Ticket: c.ticket})
+	}
+	return r
+}
+
+func (f *formation) tick() {
+	if f.failure != "" && f.now-f.began > farewell {
+		f.end()
+		return
+	}
+	if !f.registering && (f.needsLeader() || len(f.waiting) == f.join.Size) {
+		f.review()
+	}
+	for _, c := range f.waiting {
+		limit := c.join.Timeout
+		if f.applied {
+			limit = max(limit, f.settings.Timeout) // a step of the running ranks may take as long as a call
+		}
+		if f.now-c.joinedAt > limit {
+			f.fail(fmt.Sprintf("the group did not form within %v (--start-timeout): %s", limit, f.describe()))
+			return
+		}
+	}
+	if f.now >= f.warnAt && len(f.waiting) > 0 {
+		f.warnAt = f.now + warnInterval(f.now-f.began)
+		if f.waiting[0] != nil || f.progress == nil {
+			f.log.Warn("still waiting for the group to form: " + f.describe())
+		}
+	}
+}
+
+func (f *formation) describe() string {
+	var text string
+	switch {
+	case f.applied:
+		return "the job is running, and has not admitted this rank; its ranks must call Admit"
+	case f.progress != nil:
+		text = f.progress.Describe(f.join.Size, f.join.Hosts)
+	case f.registering:
+		text = fmt.Sprintf("%s has not reached the daemon of rank 0", f.local.Host)
+		if len(f.join.Hosts) > 0 {
+			text += " (" + f.join.Hosts[0] + ")"
+		}
+		if f.trouble != "" {
+			return text + ": " + f.trouble
+		}
+	default:
+		alone := roster.New()
+		alone.Register(f.local, f.registration())
+		return alone.Progress().Describe(f.join.Size, nil)
+	}
+	if f.mesh != nil && f.mesh.Trouble() != "" {
+		text += ": " + f.mesh.Trouble()
+	}
+	return text
+}

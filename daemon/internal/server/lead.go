@@ -1,0 +1,161 @@
+package server
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/ringd/ringd/daemon/internal/agree"
+	"github.com/ringd/ringd/daemon/internal/roster"
+	"github.com/ringd/ringd/internal/wire"
+)
+
+// maxLeading bounds the groups that other nodes can make this one gather at a time.
+const maxLeading = 4096
+
+// outcome answers a registration.
+type outcome struct {
+	Layout   *wire.Layout     `msgpack:"layout"`
+	Failure  string           `msgpack:"failure"`
+	Progress *roster.Progress `msgpack:"progress"`
+	// Applied says that the group is running, and may admit the ranks.
+	Applied   bool `msgpack:"applied"`
+	NotLeader bool `msgpack:"not_leader"`
+}
+
+// leading is a group that this daemon gathers.
+type leading struct {
+	*roster.Roster
+	ended chan struct{}
+	// heard holds when each node last asked, until it has been given the outcome.
+	heard   map[uint64]time.Duration
+	endedAt time.Duration
+	// before is the attempt before, whose outcome some nodes may not have yet.
+	before *leading
+}
+
+func (s *Server) answerRegistration(ctx context.Context, from wire.Node, r *roster.Registration) outcome {
+	ctx, cancel := context.WithTimeout(ctx, pollFor)
+	defer cancel()
+	name := groupName{r.Job, r.Name}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for e := s.runningElastic(name); e != nil; e = s.runningElastic(name) {
+		if e.seats(from, r) {
+			return outcome{Layout: e.layout}
+		}
+		if result := e.apply(from, r); ctx.Err() != nil || result.Failure != "" || len(r.Entries) == 0 {
+			return result
+		}
+		s.mu.Unlock()
+		time.Sleep(retryAfter)
+		s.mu.Lock()
+	}
+	l := s.rosterFor(name, from, r)
+	if l == nil {
+		return outcome{NotLeader: true}
+	}
+	_, known := l.Attempt(from.Boot)
+	wasEnded := l.Ended()
+	l.Register(from, *r)
+	l.heard[from.Boot] = s.now
+	if l.Ended() && !wasEnded {
+		l.endedAt = s.now
+		close(l.ended)
+	}
+	// The first answer is prompt, so that a rank soon knows which daemons to stay with.
+	if known || !s.standing {
+		s.mu.Unlock()
+		select {
+		case <-l.ended:
+		case <-ctx.Done():
+		}
+		s.mu.Lock()
+	}
+	if !l.Ended() {
+		progress := l.Progress()
+		return outcome{Progress: &progress}
+	}
+	delete(l.heard, from.Boot)
+	s.poke()
+	return outcome{Layout: l.Layout, Failure: l.Failure}
+}
+
+func (s *Server) rosterFor(name groupName, from wire.Node, r *roster.Registration) *leading {
+	newest := s.leading[name]
+	for l := newest; l != nil; l = l.before {
+		attempt, known := l.Attempt(from.Boot)
+		if l.Ended() && known && attempt == r.Attempt {
+			return l
+		}
+	}
+	if newest != nil {
+		// A node that comes late hears of a failure too. One that has heard is trying again.
+		if _, known := newest.Attempt(from.Boot); !newest.Ended() || (newest.Failure != "" && !known) {
+			return newest
+		}
+		newest.before = nil
+	}
+	f := s.formations[name]
+	leads := name.name != "" || (f != nil && (f.waiting[0] != nil || s.isSelf(from)))
+	if !leads || s.closed || len(s.leading) >= maxLeading {
+		return nil
+	}
+	s.leading[name] = &leading{Roster: roster.New(), ended: make(chan struct{}), heard: map[uint64]time.Duration{}, before: newest}
+	return s.leading[name]
+}
+
+func (s *Server) tickLeading() {
+	for name, l := range s.leading {
+		for boot, at := range l.heard {
+			if s.now-at > pollFor+farewell {
+				l.Forget(boot)
+				delete(l.heard, boot)
+			}
+		}
+		if len(l.heard) == 0 && (!l.Ended() || s.now-l.endedAt > s.settings.DeadAfter) {
+			delete(s.leading, name)
+		}
+	}
+}
+
+func (s *Server) owesOutcome() bool {
+	for _, l := range s.leading {
+		if l.Ended() && len(l.heard) > 0 {
+			return true
+		}
+	}
+	return false
+}
+
+// runningElastic returns the epoch that a rank of this group would join as a newcomer, or nil.
+func (s *Server) runningElastic(name groupName) *epoch {
+	for _, e := range s.epochs {
+		if e.layout.MinRanks > 0 && e.name() == name && e.present() {
+			return e
+		}
+	}
+	return nil
+}
+
+func (e *epoch) seats(from wire.Node, r *roster.Registration) bool {
+	return slices.ContainsFunc(e.layout.Members, func(m wire.Member) bool {
+		return e.layout.Nodes[m.Node].Boot == from.Boot && slices.ContainsFunc(r.Entries, func(entry roster.Entry) bool { return entry.Ticket == m.Ticket })
+	})
+}
+
+func (e *epoch) apply(from wire.Node, r *roster.Registration) outcome {
+	if r.Size != e.layout.Size {
+		return outcome{Failure: "a rank that joins a running job must be started with that job's size"}
+	}
+	var news state
+	for _, entry := range r.Entries {
+		applicant := agree.Applicant{Rank: entry.Rank, Node: from, Ticket: entry.Ticket, Streams: r.Streams}
+		if err := applicant.Validate(); err != nil {
+			return outcome{Failure: err.Error()}
+		}
+		news.Applicants = append(news.Applicants, applicant)
+	}
+	e.merge(news)
+	return outcome{Applied: true}
+}

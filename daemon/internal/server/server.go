@@ -1,0 +1,171 @@
+// Package server is the daemon's control plane: it forms groups, follows their epochs, and ends and renews them.
+//
+// One lock guards all of it. Nothing blocks under that lock, and no tensor passes through here.
+package server
+
+import (
+	"context"
+	"errors"
+	"io"
+	"log/slog"
+	"math/rand/v2"
+	"net"
+	"os"
+	"sync"
+	"time"
+
+	"github.com/ringd/ringd/daemon/internal/mesh"
+	"github.com/ringd/ringd/internal/job"
+	"github.com/ringd/ringd/internal/settings"
+	"github.com/ringd/ringd/internal/uptime"
+	"github.com/ringd/ringd/internal/wire"
+)
+
+const (
+	tickEvery = 100 * time.Millisecond
+	// firstClientWithin ends a daemon whose starter died before it connected.
+	firstClientWithin = 2 * time.Second
+	// farewell bounds each thing that a daemon waits for on its way out.
+	farewell = 2 * time.Second
+)
+
+// Server is one daemon.
+type Server struct {
+	job      job.Job
+	settings settings.Settings
+	standing bool
+	log      *slog.Logger
+	logRelay logRelay
+	// local stands for this daemon in groups that formed with no network.
+	local wire.Node
+	// changed asks Serve to look whether the daemon is still needed.
+	changed chan struct{}
+
+	mu sync.Mutex
+	// now is running time: it stands still while the daemon is stopped.
+	now  time.Duration
+	mesh *mesh.Mesh
+	// clients holds the connections that have been accepted, by ticket.
+	clients    map[uint64]*client
+	served     bool
+	formations map[groupName]*formation
+	leading    map[groupName]*leading
+	// epochs holds each group's present epoch, and past its ended ones.
+	epochs    map[uint64]*epoch
+	past      history
+	heaps     map[string]*heap
+	exits     map[int]exit
+	stillborn map[string]stillbirth
+	lastFault *wire.Fault
+	// chores counts the goroutines that owe somebody something.
+	chores int
+	closed bool
+}
+
+// groupName identifies a group until it has formed.
+type groupName struct{ job, name string }
+
+// New prepares a daemon. A standing one serves launch after launch; the other kind ends with its trainers.
+func New(j job.Job, s settings.Settings, standing bool) (*Server, error) {
+	host := s.NodeName
+	if host == "" {
+		var err error
+		if host, err = os.Hostname(); err != nil {
+			return nil, err
+		}
+	}
+	server := &Server{job: j, settings: s, standing: standing, local: wire.Node{Boot: rand.Uint64() | 1, Host: host},
+		changed: make(chan struct{}, 1), clients: map[uint64]*client{}, formations: map[groupName]*formation{},
+		leading: map[groupName]*leading{}, epochs: map[uint64]*epoch{}, heaps: map[string]*heap{},
+		exits: map[int]exit{}, stillborn: map[string]stillbirth{}}
+	var logTo io.Writer = &server.logRelay
+	if standing {
+		logTo = os.Stderr
+	}
+	server.log = s.Logger(logTo).With("daemon", host)
+	return server, nil
+}
+
+// Serve returns when the daemon is no longer needed: a standing one once ctx has ended too.
+func (s *Server) Serve(ctx context.Context, listener *net.UnixListener) error {
+	if s.standing && !s.job.OneNode {
+		s.mu.Lock()
+		err := s.openMesh(len(s.job.Hosts))
+		s.mu.Unlock()
+		if err != nil {
+			return errors.Join(err, listener.Close())
+		}
+	}
+	go s.accept(listener)
+	ticker, clock := time.NewTicker(tickEvery), uptime.New(2*tickEvery)
+	defer ticker.Stop()
+	for ticks := 0; !s.closeIfIdle(ctx); {
+		select {
+		case <-s.changed:
+		case <-ticker.C:
+			ticks++
+			s.tick(clock.Now(), ticks)
+		}
+	}
+	err := listener.Close()
+	if s.mesh != nil {
+		s.mesh.Close(farewell)
+	}
+	return err
+}
+
+func (s *Server) closeIfIdle(ctx context.Context) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	wanted := ctx.Err() == nil && (s.standing || (!s.served && s.now < firstClientWithin))
+	s.closed = !wanted && len(s.clients) == 0 && len(s.epochs) == 0 && len(s.formations) == 0 && s.chores == 0 && !s.owesOutcome()
+	return s.closed
+}
+
+func (s *Server) poke() {
+	select {
+	case s.changed <- struct{}{}:
+	default:
+	}
+}
+
+// chore runs work outside the lock, which the caller holds. The daemon does not exit before it is done.
+func (s *Server) chore(work func()) {
+	s.chores++
+	go func() {
+		work()
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.chores--
+		s.poke()
+	}()
+}
+
+// locked runs work under the lock.
+func (s *Server) locked(work func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	work()
+}
+
+func (s *Server) tick(now time.Duration, ticks int) {
+	// Reading /proc is most of what an idle daemon costs.
+	const processEvery = 3
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.now = now
+	if ticks%processEvery == 0 {
+		for _, c := range s.clients {
+			c.inspect(now)
+		}
+		s.forgetExits()
+	}
+	for _, f := range s.formations {
+		f.tick()
+	}
+	s.tickLeading()
+	for _, e := range s.epochs {
+		e.followRanks()
+		e.tickRecovery()
+	}
+}

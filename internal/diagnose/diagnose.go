@@ -1,0 +1,133 @@
+// Package diagnose reads a survey of a group, and says who disagrees, who is frozen and who waits for whom.
+package diagnose
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/ringd/ringd/internal/plan"
+	"github.com/ringd/ringd/internal/wire"
+)
+
+// Survey holds the reports of a group's present ranks.
+type Survey struct {
+	layout *wire.Layout
+	// Ranks ascends. Silent lists the present ranks whose node did not answer.
+	Ranks  []wire.RankReport
+	Silent []int
+}
+
+// New drops the reports that fit no present rank. The layout must be valid.
+func New(group *wire.GroupStatus) *Survey {
+	s := &Survey{layout: &group.Layout}
+	byRank := map[int]wire.RankReport{}
+	for _, node := range group.Reports {
+		for _, report := range node.Ranks {
+			byRank[report.Rank] = report
+		}
+	}
+	left := slices.Sorted(slices.Values(group.Left))
+	for rank := range group.Layout.Members {
+		if _, gone := slices.BinarySearch(left, rank); gone {
+			continue
+		}
+		if report, ok := byRank[rank]; ok {
+			s.Ranks = append(s.Ranks, report)
+		} else {
+			s.Silent = append(s.Silent, rank)
+		}
+	}
+	return s
+}
+
+func (s *Survey) ids(ranks []int) []int {
+	ids := make([]int, len(ranks))
+	for i, rank := range ranks {
+		ids[i] = s.layout.Members[rank].ID
+	}
+	return ids
+}
+
+// name writes "rank 5 (node02)" or "ranks 4-7 (node02, node03)".
+func (s *Survey) name(ranks []int) string {
+	hosts := map[string]bool{}
+	for _, rank := range ranks {
+		hosts[s.layout.Host(rank)] = true
+	}
+	return fmt.Sprintf("%s (%s)", wire.RankList(s.ids(ranks)), wire.HostList(slices.Sorted(maps.Keys(hosts))))
+}
+
+func (s *Survey) where(match func(*wire.RankReport) bool) (ranks []int) {
+	for i := range s.Ranks {
+		if match(&s.Ranks[i]) {
+			ranks = append(ranks, s.Ranks[i].Rank)
+		}
+	}
+	return ranks
+}
+
+// Mismatch finds the first collective that ranks disagree about, and blames all but its largest side.
+func (s *Survey) Mismatch() *wire.Fault {
+	type side struct {
+		call  plan.Signature
+		ranks []int
+	}
+	calls := map[plan.Signature][]int{}
+	for _, report := range s.Ranks {
+		if report.Pending != nil {
+			calls[*report.Pending] = append(calls[*report.Pending], report.Rank)
+		}
+	}
+	bySeq := map[uint64][]side{}
+	for call, ranks := range calls {
+		bySeq[call.Seq] = append(bySeq[call.Seq], side{call, ranks})
+	}
+	for _, seq := range slices.Sorted(maps.Keys(bySeq)) {
+		sides := bySeq[seq]
+		if len(sides) == 1 {
+			continue
+		}
+		slices.SortFunc(sides, func(a, b side) int { return cmp.Or(len(a.ranks)-len(b.ranks), b.ranks[0]-a.ranks[0]) })
+		const mostSides = 6
+		var odd []int
+		var said []string
+		for i, side := range sides {
+			if i < len(sides)-1 {
+				odd = append(odd, side.ranks...)
+			}
+			if i < mostSides || i == len(sides)-1 {
+				said = append(said, fmt.Sprintf("%s called %v", s.name(side.ranks), side.call))
+			}
+		}
+		slices.Sort(odd)
+		return &wire.Fault{Cause: wire.Mismatch, Ranks: s.ids(odd), Host: s.layout.Host(odd[0]), From: seq,
+			Message: fmt.Sprintf("%s mismatch: %s", sides[len(sides)-1].call.Name(), strings.Join(said, "; "))}
+	}
+	return nil
+}
+
+// LongestStall is the longest that a running rank has waited without progress.
+func (s *Survey) LongestStall() (longest time.Duration) {
+	for _, report := range s.Ranks {
+		longest = max(longest, report.Stalled)
+	}
+	return longest
+}
+
+// Frozen lists the ranks that have been stopped for a time in which another was running and waiting.
+// So a job that is suspended as a whole has none, even if its daemons run on.
+func (s *Survey) Frozen(limit time.Duration) (frozen []wire.RankReport) {
+	if s.LongestStall() < limit {
+		return nil
+	}
+	for _, report := range s.Ranks {
+		if report.Stopped >= limit {
+			frozen = append(frozen, report)
+		}
+	}
+	return frozen
+}
