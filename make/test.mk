@@ -1,0 +1,60 @@
+.PHONY: test test-tools go-test cuda-test port-test generated-test optional-python-test lint go-lint shell-lint
+
+# $(call with,WHAT,CHECK,COMMAND) runs COMMAND if CHECK succeeds. Otherwise it says what is missing.
+with = if { $(2); } >/dev/null; then $(3); \
+	elif [ "$$RINGD_TEST_ALL" = 1 ]; then echo "$@ needs $(1), and RINGD_TEST_ALL=1 forbids skipping" >&2; exit 1; \
+	else echo "SKIPPED in $@: needs $(1)"; fi
+
+# The fault tests have deadlines, so packages run one at a time. Tests build programs that Go's test cache
+# does not see. gotestsum ends with a list of what was skipped, and why.
+GO_TEST = '$(CACHE)/bin/gotestsum' --format-hide-empty-pkg -- -p 1 -count 1 -vet off
+GO_LINT = '$(CACHE)/bin/golangci-lint' run
+
+go_folders = $(sort $(dir $(shell $(1))))
+CUDA_TESTS = $(call go_folders,grep -rlE '^//go:build (.* )?cuda' --include '*_test.go' ./client ./cmd ./internal ./tests)
+# ./... leaves these out.
+TESTDATA_PROGRAMS = $(call go_folders,find ./client ./cmd ./daemon ./internal ./tests -path '*/testdata/*' -name '*.go')
+
+test: ## Run all tests that this machine allows; RINGD_TEST_ALL=1 forbids skipping
+	@$(MAKE) -j1 --keep-going --no-print-directory go-test cuda-test port-test generated-test optional-python-test
+
+test-tools:
+	@scripts/fetch-tool gotestsum
+
+go-test: test-tools ## Run the Go, C, launcher, fault and installation tests, with the race detector
+	@$(call with,Open MPI 5 and MPICH 5,scripts/fetch-tool ompi5 && scripts/fetch-tool mpich5,true)
+	go build -race ./...
+	$(GO_TEST) -race ./...
+
+cuda-test: test-tools ## Test the GPU code against a stand-in driver
+	@$(call with,g++ and a CUDA 12 header,command -v g++ && scripts/cuda-header,$(MAKE) cuda-tagged-test)
+
+.PHONY: cuda-tagged-test
+cuda-tagged-test:
+	$(CUDA_ENV) $(GO_TEST) -tags cuda $(CUDA_TESTS)
+
+port-test: test-tools ## Build without cgo and for arm64, and test the portable and NEON kernels
+	CGO_ENABLED=0 go build ./...
+	CGO_ENABLED=0 GOARCH=arm64 go build ./...
+	$(GO_TEST) -tags purego ./internal/kernel
+	@$(call with,qemu-aarch64,command -v qemu-aarch64,GOARCH=arm64 $(GO_TEST) -exec qemu-aarch64 ./internal/kernel)
+
+generated-test: ## Check that the assembly and the PTX match their sources
+	before=$$(cat internal/kernel/*.s | cksum) && go generate ./internal/kernel && \
+		[ "$$before" = "$$(cat internal/kernel/*.s | cksum)" ] || \
+		{ echo "internal/kernel/*.s did not match its generator; commit the new files" >&2; exit 1; }
+	@$(call with,micromamba,command -v micromamba || [ -x '$(CACHE)/cuda/bin/nvcc' ],$(MAKE) check-ptx)
+
+optional-python-test:
+	@$(call with,Python 3,command -v python3,$(MAKE) python-test)
+
+lint: go-lint shell-lint python-lint ## Run golangci-lint, shellcheck, ruff and mypy
+
+go-lint:
+	@scripts/fetch-tool golangci-lint
+	$(GO_LINT) ./...
+	$(CUDA_ENV) $(GO_LINT) --build-tags cuda ./... $(TESTDATA_PROGRAMS)
+	cd internal/kernel/gen && $(GO_LINT) ./...
+
+shell-lint:
+	@$(call with,shellcheck,command -v shellcheck,shellcheck $$(grep -rlE '^#!/(usr/)?bin/(env )?(ba)?sh' .ci client examples scripts tests))
