@@ -15,6 +15,11 @@ import (
 // Subgroup makes a group of some ranks, numbered as they are listed. Only they call it, all with the same
 // list. The new group is never elastic, and has faults of its own.
 func (c *Comm) Subgroup(ctx context.Context, ranks []int) (*Comm, error) {
+	return c.TimedSubgroup(ctx, ranks, 0)
+}
+
+// TimedSubgroup gives the subgroup's calls a deadline of their own. Zero means the parent's.
+func (c *Comm) TimedSubgroup(ctx context.Context, ranks []int, timeout time.Duration) (*Comm, error) {
 	parent := c.current.Load()
 	places, seen := make([]int, len(ranks)), map[int]bool{}
 	for i, rank := range ranks {
@@ -34,6 +39,12 @@ func (c *Comm) Subgroup(ctx context.Context, ranks []int) (*Comm, error) {
 	}
 
 	layout, settings := parent.layout, c.session.settings
+	if timeout != 0 {
+		settings.Timeout = timeout
+		if err := settings.Validate(); err != nil {
+			return nil, engine.Invalid("subgroup", "%v", err)
+		}
+	}
 	list := fmt.Sprintf("%x", sha256.Sum256(fmt.Append(nil, layout.Group, layout.Epoch, places)))[:16]
 	c.mu.Lock()
 	c.subgroups[list]++
@@ -56,12 +67,18 @@ func (c *Comm) Subgroup(ctx context.Context, ranks []int) (*Comm, error) {
 	return newComm(first), nil
 }
 
-// watchMembers gives up on a subgroup whose member has left the parent. It allows one period more,
+// watchMembers gives up on a subgroup whose member has left the parent, or called Recover. It allows one period more,
 // since that member may have joined the subgroup first.
 func watchMembers(ctx context.Context, parent *epoch, places []int, giveUp context.CancelCauseFunc) {
 	const period = 300 * time.Millisecond
 	for pause(ctx, period) {
 		view := parent.engine.View()
+		if fault := view.Faults.Ending(); fault != nil && fault.Cause == wire.Regroup {
+			if pause(ctx, period) {
+				giveUp(fault)
+			}
+			return
+		}
 		for _, place := range places {
 			if !slices.Contains(view.Left, place) {
 				continue
