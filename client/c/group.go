@@ -1,0 +1,188 @@
+package main
+
+// #include "bridge.h"
+import "C"
+
+import (
+	"context"
+	"errors"
+	"runtime"
+	"strings"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/ringd/ringd/client/internal/comm"
+	"github.com/ringd/ringd/client/internal/engine"
+)
+
+// leastThreads lets the driver, the session and a waiting caller run without queueing for one another, also
+// in a task that is bound to one core.
+const leastThreads = 4
+
+// group is what a ringd_comm_t names. Recovery replaces the Comm and keeps the handle.
+type group struct {
+	comm   atomic.Pointer[comm.Comm]
+	closed atomic.Bool
+}
+
+var groups = newTable[*group]("communicator")
+
+func withGroup(handle C.uintptr_t, body func(*group) error) C.ringd_status_t {
+	return guard(func() error {
+		g, err := groups.get(uintptr(handle))
+		if err != nil {
+			return err
+		}
+		return body(g)
+	})
+}
+
+func withComm(handle C.uintptr_t, body func(*comm.Comm) error) C.ringd_status_t {
+	return withGroup(handle, func(g *group) error { return body(g.comm.Load()) })
+}
+
+// open runs a call that makes a group.
+func open(out *C.uintptr_t, options *C.ringd_options_t, join func(context.Context) (*comm.Comm, error)) error {
+	if out == nil {
+		return missing("connect", "the place for the new communicator")
+	}
+	*out = 0
+	g := new(group)
+	return runTask(options, func(ctx context.Context) error {
+		joined, err := join(ctx)
+		g.comm.Store(joined)
+		return err
+	}, func() { *out = C.uintptr_t(groups.add(g)) })
+}
+
+//export goConnect
+func goConnect(out *C.uintptr_t, given *C.ringd_config_t, options *C.ringd_options_t) C.ringd_status_t {
+	return guard(func() error {
+		config, err := readSized("ringd_config_t", given)
+		if err = errors.Join(err, syncEnviron()); err != nil {
+			return err
+		}
+		if runtime.GOMAXPROCS(0) < leastThreads {
+			runtime.GOMAXPROCS(leastThreads)
+		}
+		chosen := comm.Options{Rank: int(config.rank), Size: int(config.size), LocalSize: int(config.local_size),
+			MinRanks: int(config.min_ranks), RoundOnce: config.round_once != 0,
+			Timeout: milliseconds(config.timeout_ms), StartTimeout: milliseconds(config.start_timeout_ms)}
+		if config.unique_id != nil {
+			chosen.UniqueID, _, _ = strings.Cut(C.GoStringN(&config.unique_id.text[0], C.RINGD_UNIQUE_ID_BYTES), "\x00")
+		}
+		return open(out, options, func(ctx context.Context) (*comm.Comm, error) { return comm.Connect(ctx, chosen) })
+	})
+}
+
+//export goSubgroup
+func goSubgroup(handle C.uintptr_t, listed *C.int, count C.size_t, timeout C.int64_t, out *C.uintptr_t, options *C.ringd_options_t) C.ringd_status_t {
+	return withComm(handle, func(c *comm.Comm) error {
+		if listed == nil || count > C.size_t(c.Size()) {
+			return engine.Invalid("subgroup", "list from 1 to %d ranks", c.Size())
+		}
+		ranks := make([]int, count)
+		for i, rank := range unsafe.Slice(listed, count) {
+			ranks[i] = int(rank)
+		}
+		return open(out, options, func(ctx context.Context) (*comm.Comm, error) {
+			return c.TimedSubgroup(ctx, ranks, milliseconds(timeout))
+		})
+	})
+}
+
+//export goClose
+func goClose(handle C.uintptr_t) C.ringd_status_t {
+	return guard(func() error {
+		if handle == 0 {
+			return nil
+		}
+		g, err := groups.remove(uintptr(handle))
+		if err != nil {
+			return err
+		}
+		g.closed.Store(true)
+		return g.comm.Load().Close()
+	})
+}
+
+func giveNumber(handle C.uintptr_t, call string, out *C.int, read func(*comm.Comm) int) C.ringd_status_t {
+	return withComm(handle, func(c *comm.Comm) error {
+		if out == nil {
+			return missing(call, "the place for the result")
+		}
+		*out = C.int(read(c))
+		return nil
+	})
+}
+
+//export goRank
+func goRank(handle C.uintptr_t, out *C.int) C.ringd_status_t {
+	return giveNumber(handle, "rank", out, (*comm.Comm).Rank)
+}
+
+//export goSize
+func goSize(handle C.uintptr_t, out *C.int) C.ringd_status_t {
+	return giveNumber(handle, "size", out, (*comm.Comm).Size)
+}
+
+//export goIsElastic
+func goIsElastic(handle C.uintptr_t, out *C.int) C.ringd_status_t {
+	return giveNumber(handle, "is-elastic", out, func(c *comm.Comm) int {
+		if c.Elastic() {
+			return 1
+		}
+		return 0
+	})
+}
+
+//export goMembers
+func goMembers(handle C.uintptr_t, ranks *C.int, capacity C.size_t, count *C.size_t) C.ringd_status_t {
+	return withComm(handle, func(c *comm.Comm) error { return rankList{ranks, capacity, count}.give("members", c.Members()) })
+}
+
+//export goContributors
+func goContributors(handle C.uintptr_t, ranks *C.int, capacity C.size_t, count *C.size_t) C.ringd_status_t {
+	return withComm(handle, func(c *comm.Comm) error {
+		return rankList{ranks, capacity, count}.give("contributors", c.Contributors())
+	})
+}
+
+//export goAbort
+func goAbort(handle C.uintptr_t, reason *C.char) C.ringd_status_t {
+	return withComm(handle, func(c *comm.Comm) error {
+		c.Abort(C.GoString(reason))
+		return nil
+	})
+}
+
+//export goRecover
+func goRecover(handle C.uintptr_t, options *C.ringd_options_t) C.ringd_status_t {
+	return withGroup(handle, func(g *group) error {
+		return runTask(options, func(ctx context.Context) error {
+			next, err := g.comm.Load().Recover(ctx)
+			if err != nil {
+				return err
+			}
+			if g.comm.Store(next); g.closed.Load() {
+				return errors.Join(engine.ErrClosed, next.Close())
+			}
+			return nil
+		}, nil)
+	})
+}
+
+//export goAdmit
+func goAdmit(handle C.uintptr_t, ranks *C.int, capacity C.size_t, count *C.size_t, options *C.ringd_options_t) C.ringd_status_t {
+	return withComm(handle, func(c *comm.Comm) error {
+		list := rankList{ranks, capacity, count}
+		if err := list.check("admit"); err != nil {
+			return err
+		}
+		var newcomers []int
+		return runTask(options, func(ctx context.Context) (err error) {
+			newcomers, err = c.Admit(ctx)
+			return err
+		}, func() { list.fill(newcomers) })
+	})
+}

@@ -1,0 +1,191 @@
+package main
+
+// #include "bridge.h"
+import "C"
+
+import (
+	"context"
+	"sync"
+	"time"
+	"unsafe"
+
+	"github.com/ringd/ringd/client/internal/engine"
+)
+
+// pending is a call that has started.
+type pending interface {
+	Wait(limit time.Duration) (ended bool, err error)
+	Contributors() []int
+}
+
+// request is a pending call as the host holds it.
+type request struct {
+	pending
+	cancel context.CancelFunc
+	// deliver, if set, writes a successful call's results. It runs in the host's own wait, never behind its back.
+	deliver   func()
+	delivered sync.Once
+}
+
+var requests = newTable[*request]("request")
+
+func (r *request) wait(limit time.Duration) error {
+	ended, err := r.Wait(limit)
+	if !ended {
+		return errInProgress
+	}
+	if err == nil && r.deliver != nil {
+		r.delivered.Do(r.deliver)
+	}
+	return err
+}
+
+// manner is how a call is to run: a checked ringd_options_t.
+type manner struct {
+	// request is nil in a blocking call.
+	request           *C.uintptr_t
+	patience, timeout time.Duration
+	onDevice          bool
+	stream            uintptr
+}
+
+func readOptions(given *C.ringd_options_t) (manner, error) {
+	options, err := readSized("ringd_options_t", given)
+	if err != nil {
+		return manner{}, err
+	}
+	m := manner{request: (*C.uintptr_t)(unsafe.Pointer(options.request)), patience: engine.Forever, timeout: milliseconds(options.timeout_ms),
+		onDevice: options.memory == C.RINGD_MEMORY_CUDA, stream: uintptr(options.stream)}
+	if m.request != nil {
+		*m.request, m.patience = 0, milliseconds(options.patience_ms)
+	}
+	if !m.onDevice && options.memory != C.RINGD_MEMORY_HOST {
+		return m, engine.Invalid("ringd_options_t", "%d is no kind of memory", options.memory)
+	}
+	return m, nil
+}
+
+func milliseconds(count C.int64_t) time.Duration {
+	if count < 0 || time.Duration(count) > engine.Forever/time.Millisecond {
+		return engine.Forever
+	}
+	return time.Duration(count) * time.Millisecond
+}
+
+func (m manner) context() (context.Context, context.CancelFunc) {
+	switch {
+	case m.timeout != 0 && m.timeout != engine.Forever:
+		return context.WithTimeout(context.Background(), m.timeout)
+	case m.request != nil:
+		return context.WithCancel(context.Background())
+	}
+	return context.Background(), func() {}
+}
+
+// follow starts a call, and returns its result or, when patience ends, hands out its request.
+func (m manner) follow(start func(context.Context) pending, deliver func()) error {
+	ctx, cancel := m.context()
+	began := time.Now()
+	call := start(ctx)
+	ended, err := call.Wait(0)
+	switch {
+	case ended || m.patience == engine.Async:
+	case m.patience == engine.Forever:
+		ended, err = call.Wait(engine.Forever)
+	default:
+		ended, err = call.Wait(max(m.patience-time.Since(began), 0))
+	}
+	// A caller with no patience always gets its request, since only that knows the contributors.
+	if !ended || (m.patience == engine.Async && err == nil) {
+		*m.request = C.uintptr_t(requests.add(&request{pending: call, cancel: cancel, deliver: deliver}))
+		return errInProgress
+	}
+	cancel()
+	if err == nil && deliver != nil {
+		deliver()
+	}
+	return err
+}
+
+// task makes a pending call of a function that blocks.
+type task struct {
+	done chan struct{}
+	err  error
+}
+
+func runTask(options *C.ringd_options_t, body func(context.Context) error, deliver func()) error {
+	m, err := readOptions(options)
+	if err != nil {
+		return err
+	}
+	return m.follow(func(ctx context.Context) pending {
+		t := &task{done: make(chan struct{})}
+		go func() {
+			defer close(t.done)
+			t.err = catching(func() error { return body(ctx) })
+		}()
+		return t
+	}, deliver)
+}
+
+func (t *task) Wait(limit time.Duration) (bool, error) {
+	select {
+	case <-t.done:
+		return true, t.err
+	default:
+	}
+	select {
+	case <-t.done:
+		return true, t.err
+	case <-time.After(limit):
+		return false, nil
+	}
+}
+
+func (t *task) Contributors() []int { return nil }
+
+func withRequest(handle C.uintptr_t, body func(*request) error) C.ringd_status_t {
+	return guard(func() error {
+		r, err := requests.get(uintptr(handle))
+		if err != nil {
+			return err
+		}
+		return body(r)
+	})
+}
+
+//export goWait
+func goWait(handle C.uintptr_t, limit C.int64_t) C.ringd_status_t {
+	return withRequest(handle, func(r *request) error { return r.wait(milliseconds(limit)) })
+}
+
+//export goCancel
+func goCancel(handle C.uintptr_t) C.ringd_status_t {
+	return withRequest(handle, func(r *request) error {
+		r.cancel()
+		return nil
+	})
+}
+
+//export goRequestContributors
+func goRequestContributors(handle C.uintptr_t, ranks *C.int, capacity C.size_t, count *C.size_t) C.ringd_status_t {
+	return withRequest(handle, func(r *request) error {
+		return rankList{ranks, capacity, count}.give("contributors", r.Contributors())
+	})
+}
+
+//export goFreeRequest
+func goFreeRequest(handle C.uintptr_t) C.ringd_status_t {
+	return guard(func() error {
+		if handle == 0 {
+			return nil
+		}
+		r, err := requests.remove(uintptr(handle))
+		if err != nil {
+			return err
+		}
+		r.cancel()
+		_ = r.wait(engine.Forever) // a caller who wants the result waits for it first
+		return nil
+	})
+}
