@@ -24,6 +24,7 @@ type Options struct {
 	Timeout, StartTimeout time.Duration
 	MinRanks              int
 	RoundOnce             bool
+	NodeName              string
 }
 
 // NewUniqueID makes the id of a job, one of whose ranks will run on this host.
@@ -68,6 +69,9 @@ func (o Options) settings() (settings.Settings, error) {
 	}
 	if o.MinRanks != 0 {
 		s.MinRanks = o.MinRanks
+	}
+	if o.NodeName != "" {
+		s.NodeName = o.NodeName
 	}
 	s.RoundOnce = s.RoundOnce || o.RoundOnce
 	return s, s.Validate()
