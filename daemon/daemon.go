@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"net"
 	"os"
 	"os/signal"
@@ -39,6 +40,10 @@ func ServeSpawned() error {
 		return fmt.Errorf("read the job from the task that started this daemon: %w", err)
 	}
 	closeInherited(listenerFd)
+	// A connection's credentials name whoever listened last, which so far is the task.
+	if err := unix.Listen(listenerFd, math.MaxInt32); err != nil {
+		return fmt.Errorf("listen on descriptor %d: %w", listenerFd, err)
+	}
 	file := os.NewFile(listenerFd, "the daemon's socket")
 	inherited, err := net.FileListener(file)
 	if err = errors.Join(err, file.Close(), spawned.Settings.Validate()); err != nil {

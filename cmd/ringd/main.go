@@ -20,6 +20,7 @@ func commands() []command {
 	return []command{
 		runCommand(),
 		daemonCommand(),
+		statusCommand(),
 		benchCommand(),
 		envCommand(),
 		versionCommand(),

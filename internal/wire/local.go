@@ -9,6 +9,8 @@ type Request struct {
 	Join   *Join `msgpack:"join"`
 	Hold   bool  `msgpack:"hold"`
 	Status bool  `msgpack:"status"`
+	// Local, beside Status, asks no other node.
+	Local bool `msgpack:"local"`
 
 	// Raise ends the epoch that Epoch names, and Recover asks for the one after it.
 	Epoch   int      `msgpack:"epoch"`

@@ -8,8 +8,13 @@ import (
 
 // Status is one daemon's answer about all the groups that it serves.
 type Status struct {
-	Host   string        `msgpack:"host"`
-	Pid    int           `msgpack:"pid"`
+	Host string `msgpack:"host"`
+	Pid  int    `msgpack:"pid"`
+	// Job and Allocation are the daemon's own. Metrics is where it serves them, if it does.
+	Job        string `msgpack:"job"`
+	Allocation string `msgpack:"allocation"`
+	Metrics    string `msgpack:"metrics"`
+
 	Groups []GroupStatus `msgpack:"groups"`
 	// Forming describes the groups that still wait for ranks.
 	Forming []string `msgpack:"forming"`
@@ -29,9 +34,11 @@ type GroupStatus struct {
 
 // NodeReport is what one daemon sees of its part of a group.
 type NodeReport struct {
-	Node  int          `msgpack:"node"`
-	Ranks []RankReport `msgpack:"ranks"`
-	Links []LinkReport `msgpack:"links"`
+	Node int `msgpack:"node"`
+	// Clock is the node's own, and good only for the time between two of its reports.
+	Clock time.Duration `msgpack:"clock"`
+	Ranks []RankReport  `msgpack:"ranks"`
+	Links []LinkReport  `msgpack:"links"`
 }
 
 // RankReport is read from shared memory, so it is only as honest as the rank's node.
@@ -58,4 +65,14 @@ type LinkReport struct {
 	Peer     int    `msgpack:"peer"`
 	Sent     uint64 `msgpack:"sent"`
 	Received uint64 `msgpack:"received"`
+	// Address is the peer's end of one of the sockets, RoundTrip the shortest that TCP has seen on any, and
+	// Retransmitted counts their repeated segments.
+	Address       string        `msgpack:"address"`
+	RoundTrip     time.Duration `msgpack:"round_trip"`
+	Retransmitted uint64        `msgpack:"retransmitted"`
+	// Samples counts looks at the sockets, which are taken only while somebody watches. In Backlogged of them
+	// data for the peer was waiting to be delivered, and in Unread data from it was waiting to be read.
+	Samples    uint64 `msgpack:"samples"`
+	Backlogged uint64 `msgpack:"backlogged"`
+	Unread     uint64 `msgpack:"unread"`
 }

@@ -18,6 +18,8 @@ type link struct {
 	socket  *transport.Link
 	err     error
 	traffic *traffic
+	// conn is what socket was made of. It stays open only under TLS.
+	conn net.Conn
 }
 
 func (l *link) Send(buffers [][]byte) (int, error) {
@@ -90,7 +92,7 @@ func (l *links) Broken(node int, seq uint64, err error) {
 
 func (l *links) add(node int, conn net.Conn) {
 	socket, err := transport.NewLink(conn)
-	l.install(node, &link{socket: socket, err: err, traffic: l.path.trafficWith(node)})
+	l.install(node, &link{socket: socket, err: err, conn: conn, traffic: l.path.trafficWith(node)})
 }
 
 func (l *links) install(node int, made *link) {

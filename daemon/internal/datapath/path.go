@@ -8,7 +8,6 @@ import (
 	"context"
 	"math"
 	"net"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -17,7 +16,6 @@ import (
 
 	"github.com/ringd/ringd/internal/plan"
 	"github.com/ringd/ringd/internal/shm"
-	"github.com/ringd/ringd/internal/wire"
 )
 
 // MailStream numbers the stream that carries mail. Lanes have the numbers below it.
@@ -46,6 +44,7 @@ type Path struct {
 	limit atomic.Uint64
 	lanes []*lane
 	relay *relay
+	gauge gauge
 
 	mu      sync.Mutex
 	traffic map[int]*traffic
@@ -86,18 +85,6 @@ func (p *Path) Accept(node, stream int, conn net.Conn) {
 
 // Limit stops the lanes from starting the calls from seq on. It never rises.
 func (p *Path) Limit(seq uint64) { p.limit.Store(min(seq, p.limit.Load())) }
-
-// Links reports the traffic so far, by peer.
-func (p *Path) Links() []wire.LinkReport {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	var links []wire.LinkReport
-	for peer, counts := range p.traffic {
-		links = append(links, wire.LinkReport{Peer: peer, Sent: counts.sent.Load(), Received: counts.received.Load()})
-	}
-	slices.SortFunc(links, func(a, b wire.LinkReport) int { return a.Peer - b.Peer })
-	return links
-}
 
 func (p *Path) trafficWith(node int) *traffic {
 	p.mu.Lock()

@@ -83,7 +83,7 @@ func (s *Server) serve(socket *net.UnixConn) {
 		reply.Refusal = fmt.Sprintf("this node's daemon speaks protocol version %d and this program version %d; use one release of ringd",
 			wire.Version, request.Version)
 	case request.Status:
-		reply.Status = s.status()
+		reply.Status = s.status(request.Local)
 	case request.Join == nil && !request.Hold:
 		reply.Refusal = "the first request must be join, hold or status"
 	default:

@@ -3,7 +3,6 @@ package server
 import (
 	"context"
 	"maps"
-	"os"
 	"slices"
 	"sync"
 	"time"
@@ -85,6 +84,9 @@ func (e *epoch) gather(ctx context.Context, order surveyOrder) []wire.NodeReport
 	e.locked(func() {
 		if e.ctx.Err() == nil {
 			keep([]wire.NodeReport{e.report()})
+			if order.Watcher == 0 && e.path != nil {
+				e.path.Gauge()
+			}
 		}
 	})
 	asking.Wait()
@@ -108,7 +110,7 @@ func (s *Server) answerSurvey(ctx context.Context, from wire.Node, q *question) 
 }
 
 func (e *epoch) report() wire.NodeReport {
-	report := wire.NodeReport{Node: e.node}
+	report := wire.NodeReport{Node: e.node, Clock: shm.Now()}
 	if e.path != nil {
 		report.Links = e.path.Links()
 	}
@@ -146,21 +148,4 @@ func (e *epoch) reportOn(m *member) wire.RankReport {
 		report.Mail, report.MailTag = &plan.Signature{Kind: plan.Kind(kind), Root: int32(shared.MailPeer.Load())}, shared.MailTag.Load()
 	}
 	return report
-}
-
-func (s *Server) status() *wire.Status {
-	s.mu.Lock()
-	status := &wire.Status{Host: s.local.Host, Pid: os.Getpid(), LastFault: s.lastFault}
-	for _, f := range s.formations {
-		status.Forming = append(status.Forming, f.describe())
-	}
-	epochs := slices.Collect(maps.Values(s.epochs))
-	s.mu.Unlock()
-	status.Groups = make([]wire.GroupStatus, len(epochs))
-	var asking sync.WaitGroup
-	for i, e := range epochs {
-		asking.Go(func() { status.Groups[i] = *e.survey(statusWithin) })
-	}
-	asking.Wait()
-	return status
 }

@@ -1,0 +1,106 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/spf13/pflag"
+
+	"github.com/ringd/ringd/internal/inspect"
+	"github.com/ringd/ringd/internal/settings"
+)
+
+func statusCommand() command {
+	return command{
+		name:      "status",
+		summary:   "show where each rank of your running jobs is, and who waits for whom",
+		arguments: "[JOB]",
+		examples: []string{
+			"ringd status",
+			"ringd status 81234    # a Slurm job id, also from a login node",
+			"ringd status --json",
+		},
+		define: func(flags *pflag.FlagSet) action {
+			asJSON := flags.Bool("json", false, "print one line of JSON")
+			choose := defineJobChoice(flags)
+			return func(_ settings.Settings, args []string) error {
+				choice, err := choose(args)
+				if err != nil {
+					return err
+				}
+				return printStatus(choice, *asJSON)
+			}
+		},
+	}
+}
+
+// jobChoice is which job to look at.
+type jobChoice struct {
+	// name is empty for all jobs on this machine.
+	name string
+	// slurmJob is where to look if nothing is found here, or empty.
+	slurmJob string
+}
+
+func defineJobChoice(flags *pflag.FlagSet) func(args []string) (jobChoice, error) {
+	here := flags.Bool("here", false, "look only on this machine, never through srun")
+	return func(args []string) (choice jobChoice, err error) {
+		if len(args) > 1 {
+			return choice, usagef("unexpected argument %q", args[1])
+		}
+		if len(args) == 1 {
+			choice.name = args[0]
+		}
+		if id := cmp.Or(choice.name, os.Getenv("SLURM_JOB_ID")); inspect.IsSlurmJob(id) && !*here {
+			choice.slurmJob = id
+		}
+		return choice, nil
+	}
+}
+
+func (c jobChoice) notFound(silent []inspect.SilentDaemon) error {
+	host, _ := os.Hostname() // only for the message
+	switch {
+	case len(silent) > 0:
+		return fmt.Errorf("the daemon on %s (pid %d) does not answer: %s; ask on another node of the job", host, silent[0].Pid, silent[0].Reason)
+	case c.name != "":
+		return fmt.Errorf("no daemon of job %.80q runs on %s", c.name, host)
+	}
+	return fmt.Errorf("no ringd job of yours runs on %s; from a login node, give the Slurm job id", host)
+}
+
+// askSlurm returns the job's report, and the node that gave it.
+func (c jobChoice) askSlurm(ctx context.Context) (allocation inspect.Allocation, node int, found inspect.Report, err error) {
+	if allocation, err = inspect.FindAllocation(ctx, c.slurmJob); err == nil {
+		found, node, err = allocation.Ask(ctx)
+	}
+	return allocation, node, found, err
+}
+
+func printStatus(choice jobChoice, asJSON bool) error {
+	ctx := context.Background()
+	snapshot, err := inspect.Collect(ctx, choice.name)
+	if err != nil {
+		return err
+	}
+	found := snapshot.Report()
+	var failure error
+	if len(found.Jobs) == 0 && choice.slurmJob == "" {
+		failure = choice.notFound(snapshot.Silent)
+	} else if len(found.Jobs) == 0 {
+		var remote inspect.Report
+		if _, _, remote, failure = choice.askSlurm(ctx); failure == nil {
+			found.Jobs = remote.Jobs
+		}
+	}
+	if asJSON {
+		err = json.NewEncoder(os.Stdout).Encode(found)
+	} else if failure == nil {
+		_, err = fmt.Print(found.Text())
+	}
+	return errors.Join(failure, err)
+}

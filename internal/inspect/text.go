@@ -1,0 +1,123 @@
+package inspect
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"text/tabwriter"
+
+	"github.com/ringd/ringd/internal/wire"
+)
+
+// Text is the report for people. It is safe to print.
+func (r Report) Text() string {
+	var text strings.Builder
+	table := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
+	line := func(cells ...string) {
+		for i, cell := range cells {
+			cells[i] = wire.Printable(cell)
+		}
+		_, _ = fmt.Fprintln(table, strings.Join(cells, "\t")) // a Builder takes anything
+	}
+	for _, silent := range r.SilentDaemons {
+		line(silent.text() + ". Ask on another node of its job.")
+	}
+	for i, job := range r.Jobs {
+		if i > 0 || len(r.SilentDaemons) > 0 {
+			line()
+		}
+		job.write(line)
+	}
+	_ = table.Flush()
+	return text.String()
+}
+
+func (d SilentDaemon) text() string {
+	return fmt.Sprintf("no answer from a daemon on this machine (pid %d): %s", d.Pid, d.Reason)
+}
+
+func (j Job) write(line func(...string)) {
+	line(fmt.Sprintf("job %s, as seen from %s (daemon pid %d)", j.ID, j.Daemon.Host, j.Daemon.Pid))
+	if j.Daemon.Metrics != nil {
+		line("metrics: http://" + *j.Daemon.Metrics + "/metrics")
+	}
+	for _, forming := range j.Forming {
+		line("forming: " + forming)
+	}
+	if len(j.Groups)+len(j.Forming) == 0 {
+		line("no rank is connected")
+	}
+	isShown := func(g Group) bool { return g.Fault != nil && g.Fault.Message == j.LastFault.Message }
+	if j.LastFault != nil && !slices.ContainsFunc(j.Groups, isShown) {
+		line("last fault: " + j.LastFault.Message)
+	}
+	for _, group := range j.Groups {
+		line()
+		group.write(line, j.ID)
+	}
+}
+
+func (g Group) title(job string) string {
+	title := "group"
+	if g.Subgroup {
+		title = "subgroup"
+	}
+	if g.Launch != job {
+		title += " of " + g.Launch
+	}
+	return fmt.Sprintf("%s: %s on %s, epoch %d", title, counted(len(g.Ranks), "rank"), counted(len(g.Nodes), "node"), g.Epoch)
+}
+
+func counted(count int, noun string) string {
+	if count != 1 {
+		noun += "s"
+	}
+	return fmt.Sprint(count, " ", noun)
+}
+
+// write gives a row to each node, in ring order, and more to one whose ranks are not all at the same point.
+func (g Group) write(line func(...string), job string) {
+	line(g.title(job))
+	if g.Fault != nil {
+		line("fault: " + g.Fault.Message)
+	}
+	const mostWaits = 8
+	for _, wait := range g.Waits[:min(len(g.Waits), mostWaits)] {
+		line("wait: " + wait.Message)
+	}
+	if more := len(g.Waits) - mostWaits; more > 0 {
+		line(fmt.Sprintf("wait: and %d more", more))
+	}
+	type point struct{ state, last, pending string }
+	byID := map[int]Rank{}
+	for _, rank := range g.Ranks {
+		byID[rank.Rank] = rank
+	}
+	line("RING", "NODE", "RANKS", "STATE", "LAST CALL", "PENDING CALL")
+	for place, node := range g.Nodes {
+		var points []point
+		ranks := map[point][]int{}
+		for _, id := range node.Ranks {
+			rank := byID[id]
+			at := point{rank.State, rank.LastCall.text(), rank.PendingCall.text()}
+			if ranks[at] == nil {
+				points = append(points, at)
+			}
+			ranks[at] = append(ranks[at], id)
+		}
+		for _, at := range points {
+			state := at.state
+			if state == unknown && !node.Answered {
+				state = "no answer"
+			}
+			line(fmt.Sprint(place), node.Host, wire.Ranges(ranks[at]), state, at.last, at.pending)
+		}
+	}
+}
+
+func (c *Call) text() string {
+	if c == nil {
+		return "-"
+	}
+	return c.Description
+}
