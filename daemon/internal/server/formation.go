@@ -167,7 +167,7 @@ func (f *formation) needsLeader() bool {
 	case f.join.OneNode || f.join.LocalSize == f.join.Size:
 		return false
 	}
-	return f.join.LocalSize > 0 || f.mesh != nil || f.now-f.began >= localPatience
+	return f.join.LocalSize > 0 || f.mesh != nil || f.failure != "" || f.now-f.began >= localPatience
 }
 
 func (f *formation) end() {
