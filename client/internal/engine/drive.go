@@ -122,19 +122,23 @@ func (e *Engine) accept(c *call) {
 	case c.Kind >= plan.Send:
 		e.acceptMail(c)
 	default:
-		s := &c.signature
-		s.Seq, s.Kind, s.DType, s.Op, s.Root, s.Flags = e.numbered, c.Kind, c.DType, 0, 0, e.flags
-		if c.Kind.Reduces() {
-			s.Op = c.Op
-		}
-		if c.Kind.Rooted() {
-			s.Root = int32(c.Root)
-		}
-		c.plan.Make(e.topology, s)
+		e.sign(&c.signature, &c.Spec, int(c.signature.Count))
+		c.plan.Make(e.topology, &c.signature)
 		e.numbered++
 		e.calls.push(c)
 	}
 	if c.ctx.Err() != nil {
 		e.patrol()
+	}
+}
+
+// sign writes the signature of the next collective, without the arguments that its kind ignores.
+func (e *Engine) sign(s *plan.Signature, spec *Spec, count int) {
+	*s = plan.Signature{Seq: e.numbered, Count: uint64(count), Kind: spec.Kind, DType: spec.DType, Flags: e.flags}
+	if spec.Kind.Reduces() {
+		s.Op = spec.Op
+	}
+	if spec.Kind.Rooted() {
+		s.Root = int32(spec.Root)
 	}
 }

@@ -120,6 +120,10 @@ func (e *Engine) Submit(ctx context.Context, spec *Spec, patience time.Duration)
 		e.mu.Unlock()
 		return Failed(err)
 	}
+	if e.oneNode && !e.driving && patience != Async && e.quick(ctx, spec, count) {
+		e.mu.Unlock()
+		return Request{}
+	}
 	var c *call
 	if last := len(e.spare) - 1; last >= 0 {
 		c, e.spare = e.spare[last], e.spare[:last]

@@ -105,14 +105,8 @@ func (e *Engine) issue() bool {
 	}
 	offset, count := c.plan.Span(c.issued)
 	small := c.plan.Small(count)
-	needed := max(e.issued+1, shm.Cells) - shm.Cells
-	if !small {
-		needed = max(needed, e.slotFree[e.nextSlot])
-	}
-	if e.free < needed {
-		if e.free = min(e.window.Collected(), e.released); e.free < needed {
-			return false
-		}
+	if !e.freed(cellFree(e.issued)) || (!small && !e.freed(e.slotFree[e.nextSlot])) {
+		return false
 	}
 	s := e.step(e.issued)
 	*s = step{call: c, number: e.issued, chunk: c.issued, offset: offset, count: count, small: small, slot: e.nextSlot}
@@ -131,6 +125,16 @@ func (e *Engine) issue() bool {
 		}
 	}
 	return true
+}
+
+// cellFree is how many steps must have been released before a step may use its cell.
+func cellFree(step uint64) uint64 { return max(step+1, shm.Cells) - shm.Cells }
+
+func (e *Engine) freed(steps uint64) bool {
+	if e.free < steps {
+		e.free = min(e.window.Collected(), e.released)
+	}
+	return e.free >= steps
 }
 
 // publish shows the step to the other ranks and the daemon.
@@ -235,11 +239,15 @@ func (e *Engine) release(s *step) bool {
 	}
 	s.call.released++
 	e.released++
+	e.announceRelease()
+	return true
+}
+
+func (e *Engine) announceRelease() {
 	e.self.Collected.Store(e.released)
 	if bell := &e.window.RankBell; bell.Armed() && e.window.Collected() >= e.released {
 		bell.Ring()
 	}
-	return true
 }
 
 // retire finishes the oldest call, so that a count says which calls a rank has finished.
