@@ -1,0 +1,39 @@
+"""The DDP hook that keeps buckets in shared memory."""
+
+import weakref
+
+import torch
+import torch.distributed as dist
+
+from ringd._torch import default_group
+from ringd._torch.group import ProcessGroup
+
+# The addresses of the buckets that have been moved. An entry goes when DDP drops its bucket.
+_moved: "weakref.WeakValueDictionary[int, object]" = weakref.WeakValueDictionary()
+
+
+def move_to_shared_memory(group: ProcessGroup, tensor: torch.Tensor) -> None:
+    """Moves the storage under a CPU tensor and all its views. It cannot be resized afterwards."""
+    if not tensor.is_cpu or tensor.is_sparse:
+        return
+    storage = tensor.untyped_storage()
+    if storage.data_ptr() in _moved or not storage.nbytes():
+        return
+    memory = group._handle.alloc(storage.nbytes())
+    shared = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
+    shared.copy_(storage)
+    _moved[shared.data_ptr()] = memory
+    storage._swap_data_ptr_(shared)
+
+
+def shared_memory_hook(group: dist.ProcessGroup | None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """Averages gradients where the node's other ranks can read them in place, which saves a copy of each.
+
+    Register it with ``model.register_comm_hook(None, ringd.shared_memory_hook)``; None is the default group.
+    """
+    chosen = default_group() if group is None else group
+    if not isinstance(chosen, ProcessGroup):
+        raise TypeError("ringd.shared_memory_hook needs a process group of the ringd backend")
+    gradients = bucket.buffer()
+    move_to_shared_memory(chosen, gradients)
+    return chosen.allreduce([gradients], dist.ReduceOp.AVG).get_future().then(lambda future: future.value()[0])

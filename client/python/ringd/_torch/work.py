@@ -1,0 +1,158 @@
+"""What torch waits on."""
+
+import queue
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ringd._errors import Error
+from ringd._request import Request
+from ringd._torch import devices
+
+
+class Completer:
+    """A group's threads, which complete futures and so run their callbacks."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._ordered: threading.Thread | None = None
+        self._threads: list[threading.Thread] = []
+        self._stopped = False
+
+    def in_order(self, complete: Callable[[], None]) -> None:
+        """Collectives end in order, so one thread serves them all."""
+        with self._lock:
+            # A callback that starts a collective may wait for it, which nobody else would complete.
+            if not self._stopped and threading.current_thread() is not self._ordered:
+                self._ordered = self._ordered or self._spawn(self._serve)
+                self._queue.put(complete)
+                return
+        complete()
+
+    def alone(self, complete: Callable[[], None]) -> None:
+        with self._lock:
+            self._spawn(complete)
+
+    def flush(self) -> None:
+        """Returns once the callbacks of the collectives so far have run."""
+        if self._ordered is not None:
+            flushed = threading.Event()
+            self.in_order(flushed.set)
+            flushed.wait()
+
+    def _spawn(self, body: Callable[[], None]) -> threading.Thread:
+        thread = threading.Thread(target=body, name="ringd-futures", daemon=True)
+        thread.start()
+        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+        return thread
+
+    def _serve(self) -> None:
+        while complete := self._queue.get():
+            complete()
+            del complete  # or it would keep its tensors until the next call
+
+    def stop(self) -> None:
+        """Needs all calls to have ended. A thread that is inside torch when Python exits aborts the process."""
+        with self._lock:
+            self._stopped = True
+            self._queue.put(None)
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join()
+
+
+class Work(dist.Work):
+    """The requests of one torch call. With none it has ended, with ``error`` if that is given."""
+
+    def __init__(
+        self,
+        result: list[torch.Tensor],
+        requests: list[Request],
+        completer: Completer | None = None,
+        device: torch.device = devices.CPU,
+        error: Error | None = None,
+    ) -> None:
+        super().__init__()
+        self._result, self._requests, self._completer, self._device, self._error = result, requests, completer, device, error
+        self._future: torch.futures.Future[Any] | None = None
+        # A send or receive ends at any time, and a receive knows its sender.
+        self.is_message = False
+        self.sender: Any = None
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        """As with NCCL, a timeout fails the group: the call could not be left to write its tensors later."""
+        for request in self._requests:
+            if not request._ends_within(timeout.total_seconds() if timeout else None):
+                request.cancel()
+                request._ends_within(None)
+                if request._error is not None:
+                    raise dist.DistBackendError(f"timed out after {timeout} in Work.wait, which has failed the group") from request._error
+            request.wait()
+        if self._error is not None:
+            raise self._error
+        return True
+
+    def is_completed(self) -> bool:
+        return all(request.done() for request in self._requests)
+
+    def exception(self) -> Exception | None:
+        return next((request._error for request in self._requests if request.done() and request._error), self._error)
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def result(self) -> list[torch.Tensor]:
+        self.wait()
+        return self._result
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def _source_rank(self) -> int:
+        if self.sender is None:
+            raise ValueError("only a receive has a source rank")
+        self.wait()
+        return int(self.sender.value)
+
+    source_rank = _source_rank
+
+    def contributors(self) -> list[int]:
+        """Who took part, if the group is elastic and the call was asynchronous."""
+        self.wait()
+        return self._requests[-1].contributors if self._requests else []
+
+    def get_future(self) -> "torch.futures.Future[Any]":
+        if self._future is not None:
+            return self._future
+        requests, result, error = self._requests, self._result, self._error
+        ended = devices.new_future(self._device)
+
+        def outcome(_: object = None) -> list[torch.Tensor]:
+            for request in requests:
+                request.wait()
+            if error is not None:
+                raise error
+            return result
+
+        def complete() -> None:
+            for request in requests:
+                request._ends_within(None)
+            ended.set_result(None)
+
+        # Only a callback can fail a future in a way that C++ sees; DDP crashes on set_exception.
+        self._future = ended.then(outcome)
+        if self._completer is None or self.is_completed():
+            complete()
+        elif self.is_message:
+            self._completer.alone(complete)
+        else:
+            self._completer.in_order(complete)
+        if not self.is_message and torch._C._current_graph_task_id() != -1:
+            # DDP would wait in C++, deaf to Ctrl-C, and turn a fault into text. This runs just before it does.
+            torch.autograd.Variable._execution_engine.queue_callback(outcome)
+        return self._future

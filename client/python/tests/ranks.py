@@ -1,0 +1,124 @@
+"""Runs a function as the ranks of a job. They are forked from one process that has imported torch, which is slow."""
+
+import datetime
+import importlib
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[3]
+LAUNCHER_PREFIXES = ("RINGD_", "SLURM_", "OMPI_", "PMI", "MASTER_", "TORCHELASTIC_", "RANK", "WORLD_SIZE", "LOCAL_")
+
+forks = multiprocessing.get_context("forkserver")
+forks.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp", "pytest"])
+
+
+def clean_environment(**more):
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(LAUNCHER_PREFIXES)}
+    return {**kept, "RINGD_INTERFACE": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", **more}
+
+
+def run_processes(bodies, limit=70, killed=()):
+    """Runs (function, arguments, environment) triples at once, and fails with the tracebacks of those that raise."""
+    with tempfile.TemporaryDirectory() as folder:
+        reports = [Path(folder, str(rank)) for rank in range(len(bodies))]
+        processes = [forks.Process(target=_main, args=(*body, report)) for body, report in zip(bodies, reports, strict=True)]
+        try:
+            for process in processes:
+                process.start()
+            deadline, running = time.monotonic() + limit, list(processes)
+            while running and time.monotonic() < deadline:
+                multiprocessing.connection.wait([process.sentinel for process in running], 1)
+                running = [process for process in running if process.is_alive()]
+                if any(report.exists() for report in reports):
+                    deadline = min(deadline, time.monotonic() + 3)
+        finally:
+            for process in processes:
+                if process.is_alive():
+                    process.kill()
+                    process.join()
+        problems = [f"rank {rank}: {report.read_text()}" for rank, report in enumerate(reports) if report.exists()]
+    codes = [process.exitcode for process in processes]
+    if problems or running or codes != [-signal.SIGKILL if rank in killed else 0 for rank in range(len(bodies))]:
+        pytest.fail("\n".join([f"exit codes {codes}; {len(running)} did not end", *problems]), pytrace=False)
+
+
+def _main(function, arguments, environment, report):
+    import faulthandler
+
+    import torch
+
+    os.environ.clear()
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    faulthandler.dump_traceback_later(65)
+    try:
+        function(*arguments)
+    except BaseException:
+        report.write_text(traceback.format_exc())
+        raise SystemExit(1) from None
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def on_ranks(*layouts, killed=(), timeout=60, environment=None, backend="ringd"):
+    """Makes a test of body(rank, size), inside a process group. A layout such as "2+1" counts each node's ranks.
+
+    With backend=None it is body(comm), and torch.distributed is not used.
+    """
+
+    def decorate(body):
+        @pytest.mark.parametrize("layout", layouts)
+        def test(layout, tmp_path):
+            nodes = [node for node, count in enumerate(layout.split("+")) for _ in range(int(count))]
+            job = (len(nodes), tmp_path, timeout, backend)
+            variables = [clean_environment(RINGD_NODE_NAME=f"node{node}", SCRATCH=str(tmp_path), **environment or {}) for node in nodes]
+            run_processes([(_rank, (body.__module__, body.__name__, rank, *job), own) for rank, own in enumerate(variables)], killed=killed)
+
+        test.body = body
+        return test
+
+    return decorate
+
+
+def _rank(module, name, rank, size, folder, timeout, backend):
+    import torch.distributed as dist
+
+    import ringd
+
+    body = getattr(importlib.import_module(module), name).body
+    if backend is None:
+        store = dist.FileStore(str(folder / "store"))
+        if rank == 0:
+            store.set("id", ringd.unique_id())
+        with ringd.connect(rank=rank, size=size, unique_id=store.get("id").decode(), timeout=timeout) as comm:
+            body(comm)
+        return
+    limit = datetime.timedelta(seconds=timeout)
+    dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=size, timeout=limit)
+    body(rank, size)
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def run(*command, limit=120, cwd=None, **variables):
+    """Runs a command that must succeed, and returns its output."""
+    done = subprocess.run(
+        list(map(str, command)), env=clean_environment(**variables), cwd=cwd, capture_output=True, text=True, timeout=limit
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def ringd_run(*flags):
+    """The start of a command that runs Python as ranks."""
+    return [ROOT / "bin/ringd", "run", *flags, "--", sys.executable]
