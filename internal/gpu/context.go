@@ -55,22 +55,26 @@ func (d *Device) holdContext() error {
 	return nil
 }
 
-// do runs work under the lock, with the context current on this thread, and then puts back
-// whatever was current before.
+// do runs work under the lock, in the Device's context.
 func (d *Device) do(action string, work func() error) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.closed {
 		return failure(d.info, action, errClosed)
 	}
+	return d.place.do(action, work)
+}
+
+// do runs work with the context current on this thread, and then puts back whatever was current before.
+func (p Place) do(action string, work func() error) error {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	if err := cu.PushCurrentCtx(d.place.context); err != nil {
-		return failure(d.info, action, err)
+	if err := cu.PushCurrentCtx(p.context); err != nil {
+		return failure(p.Info(), action, err)
 	}
 	err := work()
 	if popErr := popContext(); err == nil {
 		err = popErr
 	}
-	return failure(d.info, action, err)
+	return failure(p.Info(), action, err)
 }

@@ -5,6 +5,7 @@ package gpu
 import (
 	"context"
 	"errors"
+	"fmt"
 	"sync"
 
 	"gorgonia.org/cu"
@@ -36,8 +37,6 @@ type Device struct {
 	issued       Ticket
 	events       []cu.Event // all that we made
 	spareEvents  []cu.Event
-	fences       map[Fence]cu.Event
-	lastFence    Fence
 	pins         []pin
 	buffers      map[Ptr]bool
 	imports      map[Ptr]int // how often each is open
@@ -50,13 +49,34 @@ func Open(tensor Ptr, size int) (*Device, error) {
 	if err != nil {
 		return nil, err
 	}
-	d := &Device{place: place, fences: map[Fence]cu.Event{}, buffers: map[Ptr]bool{}, imports: map[Ptr]int{}}
+	return place.Open()
+}
+
+// OpenPrimary starts a GPU's primary context, for a program that is its own trainer.
+func OpenPrimary(ordinal int) (*Device, error) {
 	all, err := visibleDevices()
 	if err != nil {
 		return nil, err
 	}
-	d.info = all[place.Ordinal]
-	if d.device, err = cu.GetDevice(place.Ordinal); err == nil {
+	if ordinal < 0 || ordinal >= len(all) {
+		return nil, fmt.Errorf("%w: there is no GPU %d among the %d that this process sees", ErrUnavailable, ordinal, len(all))
+	}
+	place := Place{Ordinal: ordinal}
+	device, err := cu.GetDevice(ordinal)
+	if err == nil {
+		place.context, err = device.RetainPrimaryCtx()
+	}
+	if err != nil {
+		return nil, failure(all[ordinal], "start a context", err)
+	}
+	d, err := place.Open()
+	return d, errors.Join(err, failure(all[ordinal], "release a context", device.ReleasePrimaryCtx()))
+}
+
+// Open makes side streams in the context.
+func (p Place) Open() (d *Device, err error) {
+	d = &Device{info: p.Info(), place: p, buffers: map[Ptr]bool{}, imports: map[Ptr]int{}}
+	if d.device, err = cu.GetDevice(p.Ordinal); err == nil {
 		err = d.holdContext()
 	}
 	if err != nil {

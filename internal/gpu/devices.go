@@ -56,6 +56,12 @@ type Place struct {
 	context cu.CUContext
 }
 
+// Info describes the GPU of a place that Locate returned.
+func (p Place) Info() Info {
+	all, _ := visibleDevices() // Locate has had the error
+	return all[p.Ordinal]
+}
+
 // Locate finds the size bytes at p, or says why they are not device memory. It creates no
 // context. An empty tensor has no place, and its pointer is often null.
 func Locate(p Ptr, size int) (Place, error) {

@@ -10,21 +10,20 @@
 // runs in order and they overlap each other. Open one Device per group and context, so that a
 // stalled group holds up no other.
 //
-//	d, err := gpu.Open(tensor, size) // once; for later tensors, Locate and compare with d.Place()
-//	err = d.Pin(window)              // once
+//	place, err := gpu.Locate(tensor, size)
+//	fence, err := place.Follow(stream) // on the caller's thread, when the call is made
 //
-//	fence, err := d.Submit(stream)   // on the caller's thread, when the call is made
+//	d, err := place.Open()             // once per place
+//	err = d.Pin(window)                // once
 //
-//	err = d.After(fence)             // in the polling loop, when the call's turn comes
+//	ready, err := fence.Passed()       // in the polling loop; once true, the tensor is ours
 //	err = d.Load(slot, tensor+offset)
 //	ticket, err := d.Mark()
-//	done, err := d.Reached(ticket)   // once true, the slot holds the data
+//	done, err := d.Reached(ticket)     // once true, the slot holds the data
 //	err = d.Store(tensor+offset, slot)
-//	ticket, err = d.Mark()           // once reached, the slot is free and any stream sees the result
+//	ticket, err = d.Mark()             // once reached, the slot is free and any stream sees the result
 //
 // Queued work cannot be taken back. After a fault, Drain before a buffer returns to its owner.
-// A call that begins with stores should first reach a ticket marked just behind After, so that
-// none of them is ever stuck behind the caller's stream.
 //
 // # The peer path
 //
@@ -35,7 +34,7 @@
 //
 // # What blocks
 //
-// Submit, After, Before, Join, Load, Store, Copy, Fold, Mark and Reached do not wait for the GPU.
+// Follow, Passed, Load, Store, Copy, Fold, Mark and Reached do not wait for the GPU.
 // The calls that acquire or release memory or kernels are for set-up and tear-down: the driver
 // may wait in them for all work in the context, the trainer's included.
 package gpu

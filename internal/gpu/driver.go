@@ -49,7 +49,7 @@ static CUresult open_ipc(CUdeviceptr *p, CUipcMemHandle handle) {
 import "C"
 
 import (
-	"errors"
+	"fmt"
 	"reflect"
 	"unsafe"
 
@@ -125,7 +125,7 @@ func eventPassed(event cu.Event) (bool, error) {
 func callerStream(raw Stream) (cu.Stream, error) {
 	result := C.check_not_capturing(C.uintptr_t(raw))
 	if result == C.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED {
-		return cu.Stream{}, errors.New("it is capturing a CUDA graph, which a collective cannot be part of. Call it outside the capture")
+		return cu.Stream{}, fmt.Errorf("%w: it is capturing a CUDA graph, which a collective cannot be part of. Call it outside the capture", ErrBadStream)
 	}
 	return wrap[cu.Stream](uintptr(raw)), check(result)
 }

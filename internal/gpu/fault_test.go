@@ -34,19 +34,18 @@ func useEverything(t *testing.T, tensor gpu.Ptr) (err error) {
 	defer func() { err = errors.Join(err, d.Close(limited(t, patience))) }()
 	var host []byte
 	var staging gpu.Ptr
-	var fence gpu.Fence
+	var fence *gpu.Fence
 	for _, step := range []func() error{
 		d.LoadKernels,
 		func() (err error) { host, err = d.AllocHost(64); return err },
 		func() (err error) { staging, err = d.Alloc(64); return err },
 		func() (err error) { _, err = d.Export(staging); return err },
-		func() (err error) { fence, err = d.Submit(0); return err },
-		func() error { return d.After(fence) },
+		func() (err error) { fence, err = d.Place().Follow(0); return err },
+		func() error { fence.Discard(); return nil },
 		func() error { return d.Store(staging, host) },
-		d.Join,
+		func() error { return d.Drain(limited(t, patience)) },
 		func() error { return d.Fold(sumFloat32, staging, staging, tensor, 16) },
 		func() error { return d.Copy(tensor, staging, 64) },
-		d.Join,
 		func() error { return d.Load(host, tensor) },
 		func() error { return d.Drain(limited(t, patience)) },
 	} {
@@ -68,7 +67,7 @@ func TestEachDriverErrorNamesTheGPUAndLeaksNothing(t *testing.T) {
 		{"cuDevicePrimaryCtxRetain", 0}, {"cuCtxPushCurrent", 0}, {"cuStreamCreateWithPriority", 2},
 		{"cuModuleLoadData", 0}, {"cuModuleGetFunction", 3}, {"cuMemHostRegister", 0}, {"cuMemAlloc", 0},
 		{"cuIpcGetMemHandle", 0}, {"cuStreamIsCapturing", 0}, {"cuEventCreate", 0}, {"cuEventCreate", 1},
-		{"cuEventRecord", 0}, {"cuEventRecord", 8}, {"cuStreamWaitEvent", 1}, {"cuStreamWaitEvent", 4},
+		{"cuEventRecord", 0}, {"cuEventRecord", 2},
 		{"cuMemcpyHtoDAsync", 0}, {"cuLaunchKernel", 0}, {"cuMemcpyDtoDAsync", 0}, {"cuMemcpyDtoHAsync", 0},
 		{"cuEventQuery", 0},
 	} {

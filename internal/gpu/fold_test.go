@@ -178,7 +178,7 @@ func TestCountBeyond32Bits(t *testing.T) {
 	must(t, d.LoadKernels())
 	tensor := trainer.Alloc(size)
 	trainer.Fill(0, tensor, size, 3)
-	must(t, d.After(submit(t, d, 0)))
+	trainer.Wait(0)
 	must(t, d.Fold(kernels.Step{A: kernel.Uint8, B: kernel.Uint8, Out: kernel.Uint8, Op: kernel.Sum}, tensor, tensor, tensor, size))
 	drain(t, d)
 	for _, offset := range []gpu.Ptr{0, 1<<31 - 32, size - 64} {

@@ -12,100 +12,67 @@ import (
 // Stream is a caller's CUstream or cudaStream_t. Zero is the default stream.
 type Stream uintptr
 
-// Fence is a point in a caller's stream. Each goes once to After or to Discard. Zero is never one.
-type Fence uint64
+// ErrBadStream is wrapped by the error of a stream that no call can follow.
+var ErrBadStream = errors.New("unusable stream")
 
-var errSpentFence = errors.New("the fence is spent, or belongs to another device")
+// Fence is a point in a caller's stream. The host polls it, so that no side stream is ever stuck behind the
+// caller's work. It is for one goroutine at a time.
+type Fence struct {
+	place Place
+	// event is zero once the fence has passed or been discarded.
+	event cu.Event
+}
 
-// Submit notes what the caller has queued on its stream so far. It delays nothing: earlier calls
-// go on until After. Call it on the caller's own thread, which is what the per-thread stream means.
-func (d *Device) Submit(caller Stream) (fence Fence, err error) {
-	err = d.do("follow the caller's stream", func() error {
+// Follow notes what the caller has queued on its stream so far. Call it on the caller's own thread, which is
+// what the per-thread stream means.
+func (p Place) Follow(caller Stream) (*Fence, error) {
+	f := &Fence{place: p}
+	err := p.do("follow the caller's stream", func() error {
 		stream, err := callerStream(caller)
 		if err != nil {
 			return err
 		}
-		event, err := d.record(stream)
-		if errors.Is(explain(err), Code(cu.InvalidHandle)) {
-			return fmt.Errorf("%w. Pass a stream of the tensor's own GPU", explain(err))
-		} else if err != nil {
+		if f.event, err = cu.MakeEvent(cu.DisableTiming); err != nil {
 			return err
 		}
-		d.lastFence++
-		fence = d.lastFence
-		d.fences[fence] = event
-		return nil
+		if err = f.event.Record(stream); err == nil {
+			return nil
+		}
+		if err = explain(err); errors.Is(err, Code(cu.InvalidHandle)) {
+			err = fmt.Errorf("%w: %w. Pass a stream of the tensor's own GPU", ErrBadStream, err)
+		}
+		_ = f.destroy() // it would only repeat the error
+		return err
 	})
-	return fence, err
+	if err != nil {
+		return nil, err
+	}
+	return f, nil
 }
 
-// After puts all later work, and all later tickets, behind the fence.
-func (d *Device) After(fence Fence) error {
-	return d.do("follow the caller's stream", func() error {
-		event, ok := d.spend(fence)
-		if !ok {
-			return errSpentFence
+// Passed reports whether the stream has got to the fence, which then holds nothing more.
+func (f *Fence) Passed() (passed bool, err error) {
+	if f.event == (cu.Event{}) {
+		return true, nil
+	}
+	err = f.place.do("follow the caller's stream", func() (err error) {
+		if passed, err = eventPassed(f.event); passed {
+			return f.destroy()
 		}
-		return d.waitEverywhere(event)
+		return err
 	})
+	return passed && err == nil, err
 }
 
-// Discard gives up the fence of a call that will never start. It ignores a spent one.
-func (d *Device) Discard(fence Fence) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	d.spend(fence)
-}
-
-// spend may recycle the event at once: a wait keeps the recording that it was queued with.
-func (d *Device) spend(fence Fence) (cu.Event, bool) {
-	event, ok := d.fences[fence]
-	if ok {
-		delete(d.fences, fence)
-		d.recycle(event)
+// Discard gives up a fence that will not be polled again. It waits for nothing, and may be repeated.
+func (f *Fence) Discard() {
+	if f.event != (cu.Event{}) {
+		_ = f.place.do("release an event", f.destroy) // fails only in a ruined context
 	}
-	return event, ok
 }
 
-// Join puts all later work behind all earlier work, such as a Load behind the Fold that it
-// reads, with no round trip through the host.
-func (d *Device) Join() error {
-	return d.do("order its streams", func() error { return d.forEachTail(d.waitEverywhere) })
-}
-
-// Before puts whatever the caller queues next on its stream behind all work queued on d so far.
-// It is needless once a ticket for that work has been reached.
-func (d *Device) Before(caller Stream) error {
-	return d.do("order the caller's stream", func() error {
-		stream, err := callerStream(caller)
-		if err != nil {
-			return err
-		}
-		return d.forEachTail(func(tail cu.Event) error { return stream.Wait(tail, 0) })
-	})
-}
-
-// forEachTail lends use an event at the present end of each side stream.
-func (d *Device) forEachTail(use func(tail cu.Event) error) error {
-	for _, stream := range d.streams {
-		event, err := d.record(stream)
-		if err != nil {
-			return err
-		}
-		err = use(event)
-		d.recycle(event)
-		if err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-func (d *Device) waitEverywhere(event cu.Event) error {
-	for i := range d.streams {
-		if err := d.queueOn(i).Wait(event, 0); err != nil {
-			return err
-		}
-	}
-	return nil
+func (f *Fence) destroy() error {
+	event := f.event
+	f.event = cu.Event{}
+	return cu.DestroyEvent(&event)
 }

@@ -21,7 +21,7 @@ type mark struct {
 	event  cu.Event
 }
 
-// maxEvents bounds the fences and unreached tickets of a Device.
+// maxEvents bounds the unreached tickets of a Device.
 const maxEvents = 1 << 16
 
 // Mark returns a ticket for all loads, stores, copies and folds queued so far.
@@ -106,7 +106,7 @@ func (d *Device) retire(limit Ticket) (err error) {
 func (d *Device) record(stream cu.Stream) (cu.Event, error) {
 	if len(d.spareEvents) == 0 {
 		if len(d.events) == maxEvents {
-			return cu.Event{}, fmt.Errorf("%d calls and chunks are waiting for the GPU. Let some finish first", maxEvents)
+			return cu.Event{}, fmt.Errorf("%d chunks are waiting for the GPU. Let some finish first", maxEvents)
 		}
 		event, err := cu.MakeEvent(cu.DisableTiming)
 		if err != nil {

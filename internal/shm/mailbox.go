@@ -15,7 +15,7 @@ type PacketKind uint8
 const (
 	// Offer announces a send, and carries the data if that is small.
 	Offer PacketKind = iota + 1
-	// Accept is the receiver's verdict on an offer.
+	// Accept is the receiver's verdict on an offer. Its Total is zero unless Data must follow.
 	Accept
 	// Data is part of an accepted send.
 	Data

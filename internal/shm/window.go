@@ -65,6 +65,7 @@ type Rank struct {
 	Cells [Cells]Cell
 	// Scratch holds small results on their way to a device.
 	Scratch [Cells][plan.SmallBytes]byte
+	GPU     GPU
 }
 
 // Progress is how the daemon follows a rank.
@@ -100,6 +101,8 @@ type Common struct {
 	RankBell, RelayBell Bell
 	Lanes               [plan.MaxLanes]Lane
 	Results             [Cells]Result
+	// GPUAnnounced has a bit for each thing about the GPU path that some rank has logged.
+	GPUAnnounced Counter
 }
 
 // Window is one group's shared memory on one node, for one epoch. Its size does not depend on any tensor.
@@ -173,8 +176,8 @@ func (w *Window) Board(step uint64, small bool, slot, bytes int) []byte {
 	return w.Slot(w.layout.locals, slot, bytes)
 }
 
-// Chunks spans the cells, slots and boards: what a device copies to and from.
-func (w *Window) Chunks() []byte { return w.memory[:w.layout.cursors] }
+// Memory spans the whole window, for a device to pin.
+func (w *Window) Memory() []byte { return w.memory }
 
 // AllPosted reports whether every local rank has posted a step.
 func (w *Window) AllPosted(step uint64) bool {

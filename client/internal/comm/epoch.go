@@ -25,6 +25,8 @@ type epoch struct {
 	holding sync.Mutex
 	window  *os.File
 	hold    []byte
+	// holdPorts lets GPUs read hold.
+	holdPorts engine.Ports
 }
 
 // newEpoch takes over the window's file. The caller holds the session's lock.
@@ -34,6 +36,7 @@ func newEpoch(s *session, given *wire.Epoch, window *os.File) (*epoch, error) {
 		flags |= plan.RoundOnce
 	}
 	running, err := engine.New(engine.Config{Epoch: given, Window: window, Heap: s.heap, Flags: flags, Timeout: s.settings.Timeout,
+		PeerPath: s.settings.GPUPath == "peer", Log: s.settings.Logger(os.Stderr),
 		Raise: func(fault wire.Fault) { s.send(wire.Request{Epoch: given.Layout.Epoch, Raise: &fault}) }})
 	if err != nil {
 		return nil, errors.Join(err, window.Close())
@@ -68,7 +71,7 @@ func (e *epoch) unmapHold() error {
 	if e.hold = nil; hold == nil {
 		return nil
 	}
-	return unix.Munmap(hold)
+	return e.holdPorts.Close(func() {}, func() error { return unix.Munmap(hold) })
 }
 
 func (e *epoch) close() error {

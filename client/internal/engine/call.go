@@ -33,18 +33,6 @@ type Spec struct {
 	Source *int
 }
 
-// Device moves chunks between device memory and the window, without waiting for them.
-type Device interface {
-	Load(host, device []byte)
-	Store(device, host []byte)
-	// Mark returns a ticket, never zero, for the copies queued so far.
-	Mark() uint64
-	// Reached reports whether a ticket's copies are done, or the first error of any method.
-	Reached(ticket uint64) (bool, error)
-	// Settle is called when a call fails. It waits, for a bounded time, until no copy is in flight.
-	Settle()
-}
-
 type call struct {
 	Spec
 	ctx       context.Context
@@ -56,6 +44,8 @@ type call struct {
 	issued, released int
 	waited           time.Duration
 	mail
+	// port is set once a call with a Device has one.
+	port Port
 
 	// generation grows when the call succeeds and its memory is reused. A failed call is never reused.
 	generation uint64
@@ -66,7 +56,7 @@ type call struct {
 func (c *call) load(window []byte, offset int) {
 	in := c.In[offset*c.plan.DType.Size():][:len(window)]
 	if c.Device != nil {
-		c.Device.Load(window, in)
+		c.port.Load(window, in)
 	} else {
 		copy(window, in)
 	}
@@ -76,7 +66,7 @@ func (c *call) load(window []byte, offset int) {
 func (c *call) store(offset int, window []byte) {
 	out := c.output(offset, len(window))
 	if c.Device != nil && !c.Hold {
-		c.Device.Store(out, window)
+		c.port.Store(out, window)
 	} else {
 		copy(out, window)
 	}

@@ -48,6 +48,8 @@ func (e *Engine) contribute(s *step) {
 		target = e.posting(e.local, s)
 	}
 	switch {
+	case c == e.peer.call:
+		e.peerContribute(s)
 	case c.Kind == plan.AllToAll:
 		binary.LittleEndian.PutUint64(target, c.digest)
 	case c.Kind == plan.Broadcast && c.Root != e.rank:
@@ -145,6 +147,8 @@ func (e *Engine) deliverSum(s *step) {
 		start, end = e.slice(s)
 	}
 	switch {
+	case c == e.peer.call:
+		e.peerDeliver(s)
 	case e.oneNode && c.plan.Mode == plan.Flat:
 		element := c.plan.DType.Size()
 		for local := range e.sources {

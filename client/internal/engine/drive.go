@@ -72,7 +72,7 @@ func (e *Engine) sleep() {
 	case e.attention.Load():
 	case e.advance():
 		e.waitEnded()
-	case e.posted < e.issued || e.released < e.collected:
+	case e.posted < e.issued || e.released < e.collected || e.devices.polled():
 		e.window.RankBell.Sleep(armed, deviceNap)
 	case e.busy():
 		e.window.RankBell.Sleep(armed, nap)
@@ -117,6 +117,7 @@ func (e *Engine) attend() {
 func (e *Engine) accept(c *call) {
 	switch {
 	case e.failed != nil:
+		e.abandon(&c.Spec)
 		e.finish(c, e.failed)
 		return
 	case c.Kind >= plan.Send:

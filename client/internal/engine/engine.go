@@ -7,6 +7,7 @@ package engine
 import (
 	"context"
 	"errors"
+	"log/slog"
 	"math"
 	"os"
 	"slices"
@@ -32,6 +33,9 @@ type Config struct {
 	Timeout time.Duration
 	// Raise tells the daemon of a fault.
 	Raise func(wire.Fault)
+	// PeerPath asks for all-reduces between the node's GPUs. Log hears which path they take.
+	PeerPath bool
+	Log      *slog.Logger
 }
 
 // Engine runs a rank's calls. Its methods may be called from any goroutine.
@@ -70,6 +74,8 @@ type Engine struct {
 	post       post
 	backoff    shm.Backoff
 	lastPatrol time.Duration
+	devices    devices
+	peer       peerPath
 }
 
 // New maps the window and starts the background goroutine.
@@ -94,6 +100,7 @@ func New(config Config) (*Engine, error) {
 	e.backoff.OwnCore = e.oneNode && topology.Locals() <= config.Epoch.Cores
 	e.pipeline.open(window)
 	e.post.open(window, e.local)
+	e.devices.ports.Host, e.devices.log, e.peer.wanted = window.Memory(), config.Log, config.PeerPath
 	go func() {
 		for range e.work {
 			e.drive(nil, Forever)
@@ -179,6 +186,7 @@ func (e *Engine) finish(c *call, err error) {
 	if c.err = err; err == nil {
 		c.generation++
 		c.Spec, c.ctx, c.issued, c.released, c.waited = Spec{}, nil, 0, 0, 0
+		c.port = nil
 		e.spare = append(e.spare, c)
 	}
 	e.changed.Broadcast()
@@ -243,8 +251,8 @@ func (e *Engine) MarkHeld(calls uint64) bool {
 // Close fails the pending calls and unmaps the window.
 func (e *Engine) Close() error {
 	e.mu.Lock()
-	defer e.mu.Unlock()
 	if e.closed {
+		e.mu.Unlock()
 		return nil
 	}
 	e.rouse()
@@ -252,8 +260,9 @@ func (e *Engine) Close() error {
 		e.changed.Wait()
 	}
 	close(e.work)
+	e.mu.Unlock()
 	e.borrowed.release()
-	return e.window.Close()
+	return e.closeWindow()
 }
 
 // Err returns what has ended the epoch on this rank, or nil.

@@ -79,7 +79,7 @@ func (e *Engine) startExchange(s *step) {
 			packet.Kind = shm.Claim
 			e.queue(c, to, packet, nil)
 		case len(part) == 0:
-		case to == e.rank && len(part) == own:
+		case to == e.rank && len(part) == own && c.Device == nil:
 			c.missing -= copy(c.Out[c.outStarts[to]:], part)
 		default:
 			e.queue(c, to, packet, part)
@@ -112,7 +112,9 @@ func (e *Engine) takePart(packet *shm.Packet, payload shm.Payload) bool {
 	case packet.Total != uint64(len(part)):
 		e.pairMismatch(c.signature.Name(), packet, len(part), c.DType)
 	case packet.Kind == shm.Part:
-		payload.CopyTo(part[packet.Offset:])
+		if !e.unpack(c, packet, payload, part) {
+			return false
+		}
 		c.missing -= int(packet.Length)
 		e.noteDelivery(c)
 	}

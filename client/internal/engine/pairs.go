@@ -28,6 +28,12 @@ func (e *Engine) acceptMail(c *call) {
 	c.unmatched, c.missing = true, len(c.Out)
 	e.post.calls = append(e.post.calls, c)
 	e.showOldestMail()
+	if (c.Device == nil && e.post.gated == 0) || !e.holdAtGate(c) {
+		e.startMail(c)
+	}
+}
+
+func (e *Engine) startMail(c *call) {
 	if e.view.Faults.Ending() != nil {
 		return // it fails as soon as nothing else moves
 	}
@@ -35,7 +41,7 @@ func (e *Engine) acceptMail(c *call) {
 		e.post.sends++
 		c.id = e.post.sends
 		var eager []byte
-		if len(c.In) <= eagerBytes {
+		if len(c.In) <= eagerBytes && c.Device == nil {
 			eager = c.In
 		}
 		e.queue(c, c.Root, shm.Packet{Kind: shm.Offer, Tag: c.Tag, ID: c.id, Total: uint64(len(c.In))}, eager)
@@ -47,7 +53,7 @@ func (e *Engine) acceptMail(c *call) {
 }
 
 func (c *call) wants(offer *shm.Packet) bool {
-	return c.Kind == plan.Receive && c.unmatched && c.Tag == offer.Tag && (c.Root == AnySource || c.Root == int(offer.From))
+	return c.Kind == plan.Receive && c.unmatched && !c.gated && c.Tag == offer.Tag && (c.Root == AnySource || c.Root == int(offer.From))
 }
 
 func (e *Engine) takeOffer(packet *shm.Packet, payload shm.Payload) {
@@ -76,9 +82,12 @@ func (e *Engine) match(c *call, offer *shm.Packet, eager shm.Payload) {
 			*c.Source = e.layout.Members[c.Root].ID // an elastic group knows its ranks by their ids
 		}
 	}
-	eager.CopyTo(c.Out)
-	c.unmatched, c.id, c.missing = false, offer.ID, len(c.Out)-int(offer.Length)
-	e.queue(c, c.Root, shm.Packet{Kind: shm.Accept, ID: c.id}, nil)
+	// A device can copy only from a mailbox, so it asks for eager data again.
+	if c.unmatched, c.id = false, offer.ID; c.Device == nil {
+		eager.CopyTo(c.Out)
+		c.missing -= int(offer.Length)
+	}
+	e.queue(c, c.Root, shm.Packet{Kind: shm.Accept, ID: c.id, Total: uint64(c.missing)}, nil)
 }
 
 func (e *Engine) pairMismatch(what string, sent *shm.Packet, expectedBytes int, expected kernel.DType) {
@@ -101,20 +110,24 @@ func (e *Engine) partner(kind plan.Kind, unmatched bool, packet *shm.Packet) *ca
 
 func (e *Engine) takeAccept(packet *shm.Packet) {
 	if c := e.partner(plan.Send, true, packet); c != nil {
-		if c.unmatched = false; len(c.In) > eagerBytes {
+		if c.unmatched = false; packet.Total > 0 {
 			e.queue(c, c.Root, shm.Packet{Kind: shm.Data, ID: c.id, Total: uint64(len(c.In))}, c.In)
 		}
 	}
 }
 
-func (e *Engine) takeData(packet *shm.Packet, payload shm.Payload) {
+// takeData returns false to leave a packet where it is.
+func (e *Engine) takeData(packet *shm.Packet, payload shm.Payload) bool {
 	c := e.partner(plan.Receive, false, packet)
 	if c == nil || packet.Total != uint64(len(c.Out)) {
 		e.corrupt("mail that nobody asked for")
-		return
+		return false
 	}
-	payload.CopyTo(c.Out[packet.Offset:])
+	if !e.unpack(c, packet, payload, c.Out) {
+		return false
+	}
 	c.missing -= int(packet.Length)
+	return true
 }
 
 func (e *Engine) retireMail() {

@@ -55,6 +55,9 @@ func (e *Engine) advanceCollectives() bool {
 		return true
 	}
 	moved := e.issue()
+	if e.peer.call != nil && e.advancePeer() {
+		moved = true
+	}
 	if e.posted < e.issued && e.publish(e.step(e.posted)) {
 		moved = true
 	}
@@ -85,6 +88,9 @@ func (e *Engine) issuing() *call {
 			return nil
 		}
 	}
+	if c.Device != nil && !e.admit(c) {
+		return nil
+	}
 	e.begun++
 	e.self.Recent[c.signature.Seq%shm.History] = c.signature
 	e.self.Started.Store(c.signature.Seq + 1)
@@ -100,7 +106,7 @@ func (e *Engine) issuing() *call {
 // issue copies a chunk into the window, once every local rank is done with what was there.
 func (e *Engine) issue() bool {
 	c := e.issuing()
-	if c == nil || c.signature.Seq >= e.limit {
+	if c == nil || c.signature.Seq >= e.limit || (c == e.peer.call && !e.peerMayIssue()) {
 		return false
 	}
 	offset, count := c.plan.Span(c.issued)
@@ -121,7 +127,7 @@ func (e *Engine) issue() bool {
 	if count > 0 {
 		e.contribute(s)
 		if c.Device != nil && !c.Kind.Mailed() {
-			s.ticket = c.Device.Mark()
+			s.ticket = c.port.Mark()
 		}
 	}
 	return true
@@ -176,7 +182,7 @@ func (e *Engine) reduce(s *step) bool {
 	if (e.oneNode || sliced) && (!e.window.AllPosted(s.number) || !e.agreed(s)) {
 		return false
 	}
-	if sliced && s.count > 0 && !e.sumSlice(s) {
+	if sliced && s.count > 0 && s.call != e.peer.call && !e.sumSlice(s) {
 		return false
 	}
 	e.reduced++
@@ -226,7 +232,7 @@ func (e *Engine) collect(s *step) bool {
 	} else if s.count > 0 && (c.Kind != plan.Reduce || c.Root == e.rank) {
 		e.deliver(s)
 		if c.Device != nil {
-			s.ticket = c.Device.Mark()
+			s.ticket = c.port.Mark()
 		}
 	}
 	return true

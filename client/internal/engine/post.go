@@ -9,6 +9,8 @@ type mail struct {
 	// unmatched says that the call still waits for its verdict; unsent counts its parcels, and missing its bytes.
 	unmatched       bool
 	unsent, missing int
+	// gated says that a send or receive has not started yet.
+	gated bool
 	// digest sums an all-to-all's counts. inStarts and outStarts bound each rank's bytes in the buffers.
 	digest              uint64
 	inStarts, outStarts []int
@@ -27,6 +29,9 @@ type outbox struct {
 	mailbox shm.Mailbox
 	// A verdict or an offer does not wait behind a long transfer.
 	urgent, bulk fifo[parcel]
+	// loading is the queue whose next packet a device is filling, until ticket is reached.
+	loading *fifo[parcel]
+	ticket  uint64
 }
 
 // post is a rank's end of the mailboxes.
@@ -41,12 +46,16 @@ type post struct {
 	exchanges int
 	// tending asks for one round although no call needs it.
 	tending bool
+	// gated counts the calls at the gate. storing holds, for each inbox, the ticket of a packet on its way to a device.
+	gated   int
+	storing []uint64
 }
 
 func (p *post) open(window *shm.Window, local int) {
 	for endpoint := range len(window.Ranks) + 1 {
 		p.inboxes = append(p.inboxes, window.Mailbox(endpoint, local))
 		p.outboxes = append(p.outboxes, outbox{mailbox: window.Mailbox(local, endpoint)})
+		p.storing = append(p.storing, 0)
 	}
 }
 
@@ -75,7 +84,10 @@ func (e *Engine) queue(c *call, to int, packet shm.Packet, data []byte) {
 
 // advanceMail moves at most a packet per mailbox, so that sending and receiving take turns.
 func (e *Engine) advanceMail() bool {
-	moved, drained := false, true
+	moved, drained := e.post.gated > 0 && e.openGate(), true
+	if e.failed != nil {
+		return true
+	}
 	for endpoint, inbox := range e.post.inboxes {
 		if !inbox.Empty() {
 			drained = false
@@ -88,6 +100,9 @@ func (e *Engine) advanceMail() bool {
 	for endpoint := range e.post.outboxes {
 		out := &e.post.outboxes[endpoint]
 		moved = e.sendPacket(endpoint, &out.urgent) || e.sendPacket(endpoint, &out.bulk) || moved
+		if e.failed != nil {
+			return true
+		}
 	}
 	if moved {
 		e.self.Packets.Add(1)
@@ -99,16 +114,15 @@ func (e *Engine) advanceMail() bool {
 }
 
 func (e *Engine) sendPacket(endpoint int, queue *fifo[parcel]) bool {
-	if queue.len() == 0 {
+	if queue.len() == 0 || e.failed != nil {
 		return false
 	}
 	next, mailbox := &queue.all()[0], e.post.outboxes[endpoint].mailbox
 	length := min(len(next.data), e.window.MaxPayload())
 	payload, room := mailbox.Reserve(uint32(length))
-	if !room {
+	if !room || !e.pack(&e.post.outboxes[endpoint], queue, payload) {
 		return false
 	}
-	payload.Fill(next.data[:length])
 	next.packet.Length = uint32(length)
 	mailbox.Commit(&next.packet)
 	e.ring(endpoint)
@@ -136,7 +150,9 @@ func (e *Engine) takePacket(endpoint int) bool {
 	case shm.Accept:
 		e.takeAccept(&packet)
 	case shm.Data:
-		e.takeData(&packet, payload)
+		if !e.takeData(&packet, payload) {
+			return false
+		}
 	case shm.Part, shm.Claim:
 		if !e.takePart(&packet, payload) {
 			return false

@@ -100,6 +100,9 @@ func (e *epoch) lose(m *member, fate string) {
 	fault := e.layout.Blame(m.rank, wire.RankLost, "%s", fate)
 	fault.From, fault.Latent = shared.Finished.Load(), true
 	fault.Message += fmt.Sprintf(" after %d calls", fault.From)
+	if gpu := shared.GPU.Name.String(); gpu != "" {
+		fault.Message += " on " + wire.Printable(gpu)
+	}
 	m.detach()
 	e.merge(state{Faults: wire.Faults{fault}})
 	if e.path == nil {

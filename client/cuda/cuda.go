@@ -1,0 +1,117 @@
+// Package cuda runs the collectives of package client on CUDA memory.
+//
+//	gradients := cuda.Slice[float32]{Ptr: uintptr(devicePtr), Len: count}
+//	err := cuda.AllReduce(ctx, comm, gradients, gradients, client.Sum, stream).Wait()
+//
+// Each function does what its namesake in package client does, and matches it on other ranks, but returns at once.
+// The call begins when the stream has done the work queued on it so far. Once the request has ended, any stream
+// sees the result; until then, the buffers must be left alone.
+//
+// Build with -tags cuda, which needs cgo and a CUDA 12 header. Without the tag every call gets [client.ErrInvalid].
+package cuda
+
+import (
+	"context"
+	"reflect"
+	"slices"
+
+	"github.com/ringd/ringd/client"
+	"github.com/ringd/ringd/client/internal/comm"
+	"github.com/ringd/ringd/client/internal/device"
+	"github.com/ringd/ringd/client/internal/engine"
+	"github.com/ringd/ringd/internal/kernel"
+	"github.com/ringd/ringd/internal/plan"
+)
+
+// Slice is Len elements of device memory at Ptr, a CUdeviceptr. Both buffers of a call must be on one GPU.
+type Slice[T client.Element] struct {
+	Ptr uintptr
+	Len int
+}
+
+// Stream is a CUstream or cudaStream_t of the buffers' GPU. Zero is the default stream.
+type Stream uintptr
+
+// AllReduce fills out, which may be in, with the reduction of all ranks' in.
+func AllReduce[T client.Element](ctx context.Context, c *client.Comm, out, in Slice[T], op client.Op, stream Stream) client.Request {
+	return start(ctx, c, engine.Spec{Kind: plan.AllReduce, Op: kernel.Op(op)}, out, in, stream)
+}
+
+// Broadcast copies the root's data to all ranks.
+func Broadcast[T client.Element](ctx context.Context, c *client.Comm, data Slice[T], root int, stream Stream) client.Request {
+	return start(ctx, c, engine.Spec{Kind: plan.Broadcast, Root: root}, data, data, stream)
+}
+
+// Reduce gives the root the reduction of in. There out may be in; elsewhere it is ignored.
+func Reduce[T client.Element](ctx context.Context, c *client.Comm, out, in Slice[T], op client.Op, root int, stream Stream) client.Request {
+	return start(ctx, c, engine.Spec{Kind: plan.Reduce, Op: kernel.Op(op), Root: root}, onRoot(c, root, out), in, stream)
+}
+
+// AllGather fills out with every member's in, in rank order. in may be this rank's piece of out.
+func AllGather[T client.Element](ctx context.Context, c *client.Comm, out, in Slice[T], stream Stream) client.Request {
+	return start(ctx, c, engine.Spec{Kind: plan.AllGather}, out, in, stream)
+}
+
+// ReduceScatter reduces in, and gives each member its piece. out may be this rank's piece of in.
+func ReduceScatter[T client.Element](ctx context.Context, c *client.Comm, out, in Slice[T], op client.Op, stream Stream) client.Request {
+	return start(ctx, c, engine.Spec{Kind: plan.ReduceScatter, Op: kernel.Op(op)}, out, in, stream)
+}
+
+// Gather fills the root's out with every member's in, in rank order. Elsewhere out is ignored.
+func Gather[T client.Element](ctx context.Context, c *client.Comm, out, in Slice[T], root int, stream Stream) client.Request {
+	return start(ctx, c, engine.Spec{Kind: plan.Gather, Root: root}, onRoot(c, root, out), in, stream)
+}
+
+// Scatter gives each member its piece of the root's in. Elsewhere in is ignored.
+func Scatter[T client.Element](ctx context.Context, c *client.Comm, out, in Slice[T], root int, stream Stream) client.Request {
+	return start(ctx, c, engine.Spec{Kind: plan.Scatter, Root: root}, out, onRoot(c, root, in), stream)
+}
+
+// AllToAll sends the n-th piece of in to member n, and fills the n-th piece of out from it. The counts give each
+// piece's elements; nil means equal pieces.
+func AllToAll[T client.Element](ctx context.Context, c *client.Comm, out, in Slice[T], outCounts, inCounts []int, stream Stream) client.Request {
+	return start(ctx, c, engine.Spec{Kind: plan.AllToAll, OutCounts: slices.Clone(outCounts), InCounts: slices.Clone(inCounts)}, out, in, stream)
+}
+
+// Send ends once the peer has called Receive with the same tag, and data may be reused.
+func Send[T client.Element](ctx context.Context, c *client.Comm, data Slice[T], to int, tag int64, stream Stream) client.Request {
+	return start(ctx, c, engine.Spec{Kind: plan.Send, Root: to, Tag: tag}, Slice[T]{}, data, stream)
+}
+
+// Receive fills data from a message of exactly its type and length. from may be [client.AnyRank]. Unless sender
+// is nil, it says where the message came from once the request has succeeded.
+func Receive[T client.Element](ctx context.Context, c *client.Comm, data Slice[T], from int, tag int64, sender *int, stream Stream) client.Request {
+	return start(ctx, c, engine.Spec{Kind: plan.Receive, Root: from, Tag: tag, Source: sender}, data, Slice[T]{}, stream)
+}
+
+func onRoot[T client.Element](c *client.Comm, root int, buffer Slice[T]) Slice[T] {
+	if c.Rank() != root {
+		return Slice[T]{}
+	}
+	return buffer
+}
+
+func start[T client.Element](ctx context.Context, c *client.Comm, spec engine.Spec, out, in Slice[T], stream Stream) client.Request {
+	const addressSpace = 1 << 57
+	spec.DType = dtypeOf[T]()
+	for _, buffer := range [...]Slice[T]{in, out} {
+		if buffer.Len < 0 || buffer.Len > plan.MaxCount || (buffer.Len > 0 && (buffer.Ptr == 0 || buffer.Ptr >= addressSpace)) {
+			return client.Request(comm.Failed(engine.Invalid(spec.Kind, "there cannot be %d elements at address %#x", buffer.Len, buffer.Ptr)))
+		}
+	}
+	spec.In, spec.Out = device.Span(in.Ptr, in.Len*spec.DType.Size()), device.Span(out.Ptr, out.Len*spec.DType.Size())
+	return client.Request(device.Submit(ctx, (*comm.Comm)(c), &spec, uintptr(stream), engine.Async))
+}
+
+var dtypeOfKind = map[reflect.Kind]kernel.DType{reflect.Float32: kernel.Float32, reflect.Float64: kernel.Float64, reflect.Int8: kernel.Int8,
+	reflect.Uint8: kernel.Uint8, reflect.Int16: kernel.Int16, reflect.Int32: kernel.Int32, reflect.Int64: kernel.Int64}
+
+func dtypeOf[T client.Element]() kernel.DType {
+	switch any(*new(T)).(type) {
+	case client.Float16:
+		return kernel.Float16
+	case client.BFloat16:
+		return kernel.BFloat16
+	}
+	return dtypeOfKind[reflect.TypeFor[T]().Kind()]
+}
