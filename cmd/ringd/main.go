@@ -21,6 +21,7 @@ func commands() []command {
 		runCommand(),
 		daemonCommand(),
 		statusCommand(),
+		topCommand(),
 		benchCommand(),
 		envCommand(),
 		versionCommand(),

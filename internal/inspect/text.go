@@ -20,7 +20,7 @@ func (r Report) Text() string {
 		_, _ = fmt.Fprintln(table, strings.Join(cells, "\t")) // a Builder takes anything
 	}
 	for _, silent := range r.SilentDaemons {
-		line(silent.text() + ". Ask on another node of its job.")
+		line(silent.String() + ". Ask on another node of its job.")
 	}
 	for i, job := range r.Jobs {
 		if i > 0 || len(r.SilentDaemons) > 0 {
@@ -32,7 +32,7 @@ func (r Report) Text() string {
 	return text.String()
 }
 
-func (d SilentDaemon) text() string {
+func (d SilentDaemon) String() string {
 	return fmt.Sprintf("no answer from a daemon on this machine (pid %d): %s", d.Pid, d.Reason)
 }
 

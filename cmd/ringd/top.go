@@ -1,0 +1,84 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"syscall"
+	"time"
+
+	"github.com/spf13/pflag"
+
+	"github.com/ringd/ringd/internal/inspect"
+	"github.com/ringd/ringd/internal/settings"
+	"github.com/ringd/ringd/internal/top"
+)
+
+// Less than shortestInterval gives too few samples of a link.
+const shortestInterval, longestInterval = 200 * time.Millisecond, time.Minute
+
+func topCommand() command {
+	return command{
+		name:      "top",
+		summary:   "watch a running job's links and waits, and name its straggler",
+		arguments: "[JOB]",
+		examples: []string{
+			"ringd top",
+			"ringd top 81234    # a Slurm job id, also from a login node",
+			"ringd top --interval 5s > frame.txt",
+		},
+		define: func(flags *pflag.FlagSet) action {
+			interval := flags.Duration("interval", time.Second, "the `time` between two surveys")
+			choose := defineJobChoice(flags)
+			return func(_ settings.Settings, args []string) error {
+				choice, err := choose(args)
+				if err != nil {
+					return err
+				}
+				if *interval < shortestInterval || *interval > longestInterval {
+					return usagef("--interval wants %v to %v, not %v", shortestInterval, longestInterval, *interval)
+				}
+				return watch(choice, *interval)
+			}
+		},
+	}
+}
+
+func watch(choice jobChoice, interval time.Duration) error {
+	ctx := context.Background()
+	snapshot, err := inspect.Collect(ctx, choice.name)
+	switch {
+	case err != nil:
+		return err
+	case len(snapshot.Jobs) == 0 && choice.slurmJob != "":
+		return watchThroughSlurm(ctx, choice, interval)
+	case len(snapshot.Jobs) == 0:
+		return choice.notFound(snapshot.Silent)
+	}
+	var view top.View
+	if view.Add(snapshot); top.OnTerminal() {
+		return view.Watch(ctx, choice.name, interval)
+	}
+	time.Sleep(interval)
+	if snapshot, err = inspect.Collect(ctx, choice.name); err != nil {
+		return err
+	}
+	view.Add(snapshot)
+	_, err = fmt.Print(view.Text())
+	return err
+}
+
+// watchThroughSlurm becomes srun, which then owns the terminal and gets the signals.
+func watchThroughSlurm(ctx context.Context, choice jobChoice, interval time.Duration) error {
+	allocation, node, _, err := choice.askSlurm(ctx)
+	var step *exec.Cmd
+	if err == nil {
+		step, err = allocation.Step(ctx, node, top.OnTerminal(), "top", "--interval="+interval.String())
+	}
+	if err != nil {
+		return err
+	}
+	return errors.Join(step.Err, os.NewSyscallError("run srun", syscall.Exec(step.Path, step.Args, step.Env)))
+}

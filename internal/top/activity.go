@@ -1,0 +1,159 @@
+// Package top turns successive surveys of a group into rates, finds what holds the group back, and draws it.
+package top
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/ringd/ringd/internal/diagnose"
+	"github.com/ringd/ringd/internal/wire"
+)
+
+const (
+	// A straggler waits less than half as much as the typical rank, and stragglerGap of all time less.
+	stragglerGap = 0.2
+	// A slow link holds data back for slowShare of the time, over at least fewestSamples.
+	slowShare, fewestSamples = 0.3, 10
+	// hungAfter is when a wait counts for more than the averages do.
+	hungAfter = time.Second
+)
+
+// activity is what a group did between two surveys. Ranks and nodes are indices into the layout.
+type activity struct {
+	layout *wire.Layout
+	fault  *wire.Fault
+	left   []int
+	// answered holds the nodes that are in the later survey.
+	answered map[int]bool
+	// waiting is each rank's share of the time spent waiting for others, where that is known.
+	waiting        map[int]float64
+	links          map[direction]link
+	callsPerSecond float64
+	hung           []diagnose.Wait
+	stragglers     []int
+	// slowLinks stand out among the links. If most are backed up instead, the job is networkBound.
+	slowLinks    []direction
+	networkBound bool
+}
+
+type direction struct{ from, to int }
+
+type link struct {
+	bytesPerSecond float64
+	// heldBack is the share of the time in which the sender had a backlog and the receiver none.
+	heldBack  float64
+	roundTrip time.Duration
+}
+
+// measure compares two surveys of one epoch.
+func measure(before, after *wire.GroupStatus) *activity {
+	a := &activity{layout: &after.Layout, fault: after.Faults.Ending(), left: after.Left,
+		answered: map[int]bool{}, waiting: map[int]float64{}, links: map[direction]link{}}
+	earlier := index(before.Reports, func(r wire.NodeReport) int { return r.Node })
+	unread := map[direction]float64{}
+	for _, now := range after.Reports {
+		a.answered[now.Node] = true
+		if then, ok := earlier[now.Node]; ok && now.Clock > then.Clock {
+			a.measureRanks(then, now)
+			a.measureLinks(then, now, unread)
+		}
+	}
+	for way, l := range a.links {
+		// Unless the receiver has answered, it may be the one that takes nothing.
+		if share, known := unread[way]; known {
+			l.heldBack = max(l.heldBack-share, 0)
+		} else {
+			l.heldBack = 0
+		}
+		a.links[way] = l
+	}
+	a.hung = slices.DeleteFunc(diagnose.New(after).Waits(), func(w diagnose.Wait) bool { return w.For < hungAfter })
+	if a.fault == nil {
+		a.findStragglers()
+		a.findSlowLinks()
+	}
+	return a
+}
+
+func index[T any](items []T, key func(T) int) map[int]T {
+	byKey := make(map[int]T, len(items))
+	for _, item := range items {
+		byKey[key(item)] = item
+	}
+	return byKey
+}
+
+func (a *activity) measureRanks(then, now wire.NodeReport) {
+	seconds := (now.Clock - then.Clock).Seconds()
+	earlier := index(then.Ranks, func(r wire.RankReport) int { return r.Rank })
+	for _, rank := range now.Ranks {
+		if was, ok := earlier[rank.Rank]; ok {
+			// A wait counts as stalled while it lasts, and as waited once it has ended.
+			waited := rank.Waited + rank.Stalled - was.Waited - was.Stalled
+			a.waiting[rank.Rank] = min(max(waited.Seconds()/seconds, 0), 1)
+			a.callsPerSecond = max(a.callsPerSecond, growth(was.Finished, rank.Finished)/seconds)
+		}
+	}
+}
+
+func (a *activity) measureLinks(then, now wire.NodeReport, unread map[direction]float64) {
+	earlier := index(then.Links, func(l wire.LinkReport) int { return l.Peer })
+	for _, report := range now.Links {
+		was := earlier[report.Peer]
+		l := link{bytesPerSecond: growth(was.Sent, report.Sent) / (now.Clock - then.Clock).Seconds(), roundTrip: report.RoundTrip}
+		if samples := growth(was.Samples, report.Samples); samples >= fewestSamples {
+			l.heldBack = growth(was.Backlogged, report.Backlogged) / samples
+			unread[direction{report.Peer, now.Node}] = growth(was.Unread, report.Unread) / samples
+		}
+		if l.bytesPerSecond > 0 || l.heldBack > 0 {
+			a.links[direction{now.Node, report.Peer}] = l
+		}
+	}
+}
+
+func growth(then, now uint64) float64 { return float64(max(now, then) - then) }
+
+// typicalWait is the upper quartile, so that stragglers are found even where they are a node of two.
+func (a *activity) typicalWait() float64 {
+	if len(a.waiting) == 0 {
+		return 0
+	}
+	return slices.Sorted(maps.Values(a.waiting))[len(a.waiting)*3/4]
+}
+
+// findStragglers looks for the ranks that everyone else waits for: they are the ones that never wait.
+func (a *activity) findStragglers() {
+	typical := a.typicalWait()
+	for rank, share := range a.waiting {
+		if share < typical/2 && share < typical-stragglerGap {
+			a.stragglers = append(a.stragglers, rank)
+		}
+	}
+	slices.Sort(a.stragglers)
+}
+
+func (a *activity) findSlowLinks() {
+	var worst, busiest float64
+	for _, l := range a.links {
+		worst, busiest = max(worst, l.heldBack), max(busiest, l.bytesPerSecond)
+	}
+	carrying := 0
+	for way, l := range a.links {
+		slow := l.heldBack >= max(slowShare, worst/2)
+		if slow {
+			a.slowLinks = append(a.slowLinks, way)
+		}
+		// A link that carries only small calls says nothing about the network.
+		if slow || l.bytesPerSecond >= busiest/10 {
+			carrying++
+		}
+	}
+	slices.SortFunc(a.slowLinks, compareDirections)
+	if len(a.slowLinks) > 1 && 4*len(a.slowLinks) >= 3*carrying {
+		a.slowLinks, a.networkBound = nil, true
+	}
+}
+
+func compareDirections(a, b direction) int { return cmp.Or(a.from-b.from, a.to-b.to) }
