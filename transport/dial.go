@@ -139,6 +139,7 @@ func (e *Endpoint) pursue(ctx context.Context, boot uint64, addr netip.AddrPort,
 		socket, err := (&net.Dialer{Timeout: connectTimeout}).DialContext(ctx, "tcp", addr.String())
 		if err == nil {
 			tell(progress{})
+			avoidPacing(socket)
 			conn, err = e.callWithin(ctx, socket, boot, answerTimeout)
 			answerTimeout = min(2*answerTimeout, maxAnswerTimeout)
 		}

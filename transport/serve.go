@@ -43,6 +43,7 @@ func (e *Endpoint) Serve(listener net.Listener, accept func(*Conn)) {
 				return
 			}
 			e.book.sawCaller(conn.Peer, socket.RemoteAddr())
+			avoidPacing(socket)
 			accept(conn)
 		}()
 	}
