@@ -129,8 +129,7 @@ func (r rank) agree(answer bool) error {
 	return nil
 }
 
-// usesStandingDaemon looks at who listens behind this process's sockets. The socket of a step's own daemon
-// was bound by one of the step's tasks.
+// usesStandingDaemon looks at who listens behind this process's sockets. A step's own daemon has --spawned.
 func usesStandingDaemon() bool {
 	for descriptor := range 64 {
 		if peer, err := unix.GetsockoptUcred(descriptor, unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
