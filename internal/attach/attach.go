@@ -38,7 +38,7 @@ func Ask(ctx context.Context, socket string, request wire.Request) (*wire.Conn, 
 	request.Version = wire.Version
 	var reply wire.Reply
 	var files []*os.File
-	if err = conn.Send(request, SendWithin); err == nil {
+	if err = errors.Join(conn.AskForPid(), conn.Send(request, SendWithin)); err == nil {
 		files, err = conn.Receive(&reply, 0)
 		wire.CloseFiles(files)
 	}

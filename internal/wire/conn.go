@@ -22,6 +22,8 @@ type Conn struct {
 
 	socket *net.UnixConn
 	files  []*os.File
+	// wantsPid is set from AskForPid until the next bytes have arrived.
+	wantsPid bool
 	// sending keeps frames whole.
 	sending sync.Mutex
 }
@@ -46,6 +48,18 @@ func credentials(socket *net.UnixConn) (peer *unix.Ucred, err error) {
 	}
 	controlErr := raw.Control(func(fd uintptr) { peer, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
 	return peer, errors.Join(controlErr, err)
+}
+
+// AskForPid makes Pid that of the process which sends the next message. The end that dialled needs this: at first
+// it knows only who bound the socket, and that is the task which started the daemon.
+func (c *Conn) AskForPid() error {
+	raw, err := c.socket.SyscallConn()
+	if err != nil {
+		return err
+	}
+	c.wantsPid = true
+	controlErr := raw.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_PASSCRED, 1) })
+	return errors.Join(controlErr, err)
 }
 
 // Send writes a message with some descriptors. A zero limit waits until the connection closes.
@@ -112,13 +126,16 @@ func (c *Conn) Receive(message any, limit time.Duration) ([]*os.File, error) {
 type rightsReader struct{ *Conn }
 
 func (r rightsReader) Read(data []byte) (int, error) {
-	control := make([]byte, unix.CmsgSpace(4*maxFiles))
+	control := make([]byte, unix.CmsgSpace(unix.SizeofUcred)+unix.CmsgSpace(4*maxFiles))
 	n, controlBytes, _, _, err := r.socket.ReadMsgUnix(data, control)
 	if err != nil {
 		return 0, err
 	}
 	messages, err := unix.ParseSocketControlMessage(control[:controlBytes])
 	for i := range messages {
+		if sender, err := unix.ParseUnixCredentials(&messages[i]); err == nil && r.wantsPid {
+			r.Pid, r.wantsPid = int(sender.Pid), false
+		}
 		fds, _ := unix.ParseUnixRights(&messages[i]) // other kinds carry nothing to close
 		for _, fd := range fds {
 			r.files = append(r.files, os.NewFile(uintptr(fd), "ringd shared memory"))
