@@ -74,6 +74,9 @@ func (faults Faults) Ending() *Fault {
 	return faults.first(func(fault Fault) bool { return !fault.Latent })
 }
 
+// First returns the first fault, a latent one too, or nil.
+func (faults Faults) First() *Fault { return faults.Stopping(math.MaxUint64) }
+
 // Blaming returns the first fault that names a rank, or nil.
 func (faults Faults) Blaming(id int) *Fault {
 	return faults.first(func(fault Fault) bool { return slices.Contains(fault.Ranks, id) })

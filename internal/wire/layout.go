@@ -52,6 +52,9 @@ func (l *Layout) NodeIndex(boot uint64) int {
 func (l *Layout) Topology(self int) (*plan.Topology, error) {
 	nodeOf := make([]int, len(l.Members))
 	for rank, member := range l.Members {
+		if l.MinRanks > 0 && (member.ID < 0 || member.ID >= l.Size || l.Size > plan.MaxRanks) {
+			return nil, fmt.Errorf("there is no rank %d in an elastic group of %d", member.ID, l.Size)
+		}
 		nodeOf[rank] = member.Node
 	}
 	topology, err := plan.NewTopology(nodeOf, self, l.Streams)

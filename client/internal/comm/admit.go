@@ -15,21 +15,21 @@ func (c *Comm) Admit(ctx context.Context) ([]int, error) {
 	if e == nil {
 		return nil, nil
 	}
-	e.takeTurn()
+	e.takeTurn(ctx)
 	defer e.turn.Unlock()
-	if !e.newcomer {
+	if !e.newcomer.Load() {
 		if opened, err := e.openDoor(ctx); !opened || err != nil {
 			return nil, err
 		}
 	}
 	flags := make([]byte, c.Size())
-	if e.newcomer {
+	if e.newcomer.Load() {
 		flags[c.Rank()] = 1
 	}
 	if _, err := e.run(ctx, anyOf(flags)); err != nil {
 		return nil, err
 	}
-	e.newcomer = false
+	e.newcomer.Store(false)
 	var newcomers []int
 	for id, flag := range flags {
 		if flag != 0 {

@@ -32,7 +32,8 @@ func newComm(first *epoch) *Comm {
 	c := &Comm{session: first.session, subgroups: map[string]int{}}
 	c.current.Store(first)
 	if first.layout.MinRanks > 0 {
-		c.elastic = &elastic{comm: c, newcomer: first.layout.Epoch > 0}
+		c.elastic = &elastic{comm: c}
+		c.elastic.newcomer.Store(first.layout.Epoch > 0)
 		c.elastic.contributors.Store(&first.ids)
 	}
 	return c
@@ -142,7 +143,7 @@ func (c *Comm) Recover(ctx context.Context) (*Comm, error) {
 	}
 	recovered := newComm(next)
 	if c.elastic != nil {
-		recovered.elastic.newcomer = c.elastic.newcomer
+		recovered.elastic.newcomer.Store(c.elastic.newcomer.Load())
 	}
 	return recovered, nil
 }

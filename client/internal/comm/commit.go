@@ -3,7 +3,6 @@ package comm
 import (
 	"context"
 	"errors"
-	"time"
 
 	"github.com/ringd/ringd/client/internal/engine"
 	"github.com/ringd/ringd/internal/kernel"
@@ -15,16 +14,34 @@ import (
 // and only then is the caller's buffer written. So after a loss either all survivors hold the result,
 // or no input has been overwritten. run reports whether it finished the call in a later epoch than it made it in.
 func (e *elastic) run(ctx context.Context, spec *engine.Spec) (bool, error) {
+	if spec.Device != nil {
+		defer spec.Device.Discard()
+	}
 	for {
-		current := e.comm.current.Load()
-		err := e.attempt(ctx, current, spec)
-		if err == nil {
-			e.committed++
-			return false, e.conclude(current, spec)
-		}
-		if !e.survives(current, err) {
+		if err := e.comm.session.failure(); err != nil {
 			return false, err
 		}
+		current := e.comm.current.Load()
+		placed, err := e.place(current, spec)
+		if err != nil {
+			return false, err
+		}
+		// Only these mean the same for fewer ranks, and leave their input intact when they fail.
+		if spec.Kind != plan.AllReduce && spec.Kind != plan.Barrier && spec.Kind != plan.Broadcast {
+			if loss := e.loss.Swap(nil); loss != nil {
+				return false, loss
+			}
+		}
+		if err = e.attempt(ctx, current, &placed); err == nil {
+			e.committed++
+			e.loss.Store(nil)
+			return false, e.conclude(current, spec)
+		}
+		loss := e.survivable(current, err)
+		if loss == nil {
+			return false, err
+		}
+		e.loss.Store(loss)
 		call := e.committed
 		next, recoverErr := e.advance(ctx, current, false)
 		if recoverErr != nil {
@@ -36,20 +53,20 @@ func (e *elastic) run(ctx context.Context, spec *engine.Spec) (bool, error) {
 		if closeErr := current.close(); closeErr != nil {
 			return false, closeErr
 		}
-		// Only these mean the same for fewer ranks.
-		if spec.Kind != plan.AllReduce && spec.Kind != plan.Barrier && spec.Kind != plan.Broadcast {
-			return false, err
-		}
 	}
 }
 
-// survives reports whether an error is a loss, rather than a mistake that the caller must hear of.
-func (e *elastic) survives(current *epoch, err error) bool {
+// survivable returns an error's fault if that is a loss, rather than a mistake that the caller must hear of.
+func (e *elastic) survivable(current *epoch, err error) *wire.Fault {
 	fault, ok := errors.AsType[*wire.Fault](err)
 	if !ok || e.retired.Load() || current.engine.Err() == nil {
-		return false
+		return nil
 	}
-	return fault.Cause == wire.RankLost || fault.Cause == wire.NodeLost || fault.Cause == wire.LinkBroken || fault.Cause == wire.Regroup
+	switch fault.Cause {
+	case wire.RankLost, wire.NodeLost, wire.LinkBroken, wire.Regroup:
+		return fault
+	}
+	return nil
 }
 
 // advance moves to the next epoch. The caller closes the old one.
@@ -63,16 +80,12 @@ func (e *elastic) advance(ctx context.Context, old *epoch, admit bool) (*epoch, 
 }
 
 func (e *elastic) attempt(ctx context.Context, current *epoch, spec *engine.Spec) error {
-	placed, err := e.place(current, spec)
-	if err != nil {
-		return err
-	}
-	if err := prepare(ctx, current, &placed); err != nil {
+	if err := prepare(ctx, current, spec); err != nil {
 		return err
 	}
 	if !current.engine.MarkHeld(e.committed + 1) {
 		fault := current.layout.Blame(current.rank, wire.Regroup, "saw another rank give up")
-		if known := current.engine.AwaitFault(); known != nil {
+		if known := current.engine.AwaitFault(wire.Faults.First); known != nil {
 			fault = *known
 		}
 		return current.engine.Stop(fault)
@@ -81,9 +94,6 @@ func (e *elastic) attempt(ctx context.Context, current *epoch, spec *engine.Spec
 }
 
 func prepare(ctx context.Context, current *epoch, spec *engine.Spec) (err error) {
-	if spec.Kind == plan.Barrier {
-		return nil
-	}
 	if spec.Kind == plan.AllReduce {
 		if _, err := spec.Check(current.rank, len(current.ids)); err != nil {
 			return err
@@ -116,7 +126,7 @@ func (e *elastic) conclude(made *epoch, spec *engine.Spec) error {
 		return err
 	}
 	if spec.Device != nil {
-		return storeOnDevice(spec.Device, spec.Out, result)
+		return e.storeOnDevice(made, spec)
 	}
 	copyOut(spec.Out, result)
 	return nil
@@ -133,16 +143,4 @@ func copyOut(out, result []byte) {
 		end := min(start+stride, len(out))
 		kernel.CopyStreaming(out[start:end], result[start:end])
 	}
-}
-
-func storeOnDevice(device engine.Device, out, result []byte) error {
-	const poll, limit = 50 * time.Microsecond, time.Minute
-	device.Store(out, result)
-	ticket := device.Mark()
-	for start := time.Now(); time.Since(start) < limit; time.Sleep(poll) {
-		if done, err := device.Reached(ticket); done || err != nil {
-			return err
-		}
-	}
-	return &wire.Fault{Cause: wire.DeviceError, Message: "the result did not reach the GPU within " + limit.String()}
 }

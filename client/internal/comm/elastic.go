@@ -15,13 +15,16 @@ import (
 type elastic struct {
 	comm         *Comm
 	contributors atomic.Pointer[[]int]
+	// loss is what ended the epoch before, until this epoch's first collective has ended. Some ranks were
+	// in that call already. If they cannot repeat it, it fails for the others too, and so does mail until then.
+	loss atomic.Pointer[wire.Fault]
 
-	// turn is held by whoever runs a call, and guards committed and newcomer.
+	// turn is held by whoever runs a call, and guards committed.
 	turn sync.Mutex
 	// committed counts the calls that this rank has finished in the present epoch.
 	committed uint64
 	// newcomer is set until this rank's first Admit.
-	newcomer bool
+	newcomer atomic.Bool
 	retired  atomic.Bool
 
 	mu sync.Mutex
@@ -54,7 +57,13 @@ func (c *elasticCall) wait(limit time.Duration) (bool, error) {
 }
 
 func (e *elastic) submit(ctx context.Context, spec *engine.Spec, patience time.Duration) Request {
+	if e.newcomer.Load() {
+		return Failed(engine.Invalid(spec.Kind, "this rank has joined a running group, so its first call must be Admit"))
+	}
 	if spec.Kind >= plan.Send {
+		if loss := e.loss.Load(); loss != nil {
+			return Failed(loss)
+		}
 		current := e.comm.current.Load()
 		placed, err := e.place(current, spec)
 		if err != nil {
@@ -63,7 +72,7 @@ func (e *elastic) submit(ctx context.Context, spec *engine.Spec, patience time.D
 		return Request{plain: current.engine.Submit(ctx, &placed, patience)}
 	}
 	if patience == engine.Forever {
-		e.takeTurn()
+		e.takeTurn(ctx)
 		defer e.turn.Unlock()
 		_, err := e.run(ctx, spec)
 		return Failed(err)
@@ -74,9 +83,7 @@ func (e *elastic) submit(ctx context.Context, spec *engine.Spec, patience time.D
 	e.last = call
 	e.mu.Unlock()
 	go func() {
-		if before != nil {
-			<-before.done
-		}
+		e.follow(ctx, before)
 		e.turn.Lock()
 		defer e.turn.Unlock()
 		_, call.err = e.run(ctx, &copied)
@@ -86,14 +93,26 @@ func (e *elastic) submit(ctx context.Context, spec *engine.Spec, patience time.D
 	return Request{elastic: call}
 }
 
-// takeTurn waits for the calls that were submitted earlier, each of which has its own way out.
-func (e *elastic) takeTurn() {
+// follow waits for an earlier call, which fails too if the context of the waiting one ends.
+func (e *elastic) follow(ctx context.Context, earlier *elasticCall) {
+	if earlier == nil {
+		return
+	}
+	select {
+	case <-earlier.done:
+	case <-ctx.Done():
+		running := e.comm.current.Load().engine
+		_ = running.Stop(running.GaveUp("a call that was waiting for its turn", ctx.Err())) // the calls return it
+		<-earlier.done
+	}
+}
+
+// takeTurn waits for the calls that were submitted earlier.
+func (e *elastic) takeTurn(ctx context.Context) {
 	e.mu.Lock()
 	last := e.last
 	e.mu.Unlock()
-	if last != nil {
-		<-last.done
-	}
+	e.follow(ctx, last)
 	e.turn.Lock()
 }
 
@@ -102,7 +121,7 @@ func (e *elastic) retire() {
 	e.retired.Store(true)
 	current := e.comm.current.Load()
 	_ = current.engine.Stop(current.layout.Blame(current.rank, wire.Regroup, "called Recover")) // the calls return it
-	e.takeTurn()
+	e.takeTurn(context.Background())
 	defer e.turn.Unlock()
 }
 

@@ -117,9 +117,19 @@ func (s *session) epoch() *epoch {
 	return s.current
 }
 
+// failure returns why there will be no further epoch, or nil.
+func (s *session) failure() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.err
+}
+
+// update ignores a daemon that has been given up, and has woken since.
 func (s *session) update(view *wire.View) {
-	if current := s.epoch(); current != nil {
-		current.engine.Update(view)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.current != nil && s.err == nil {
+		s.current.engine.Update(view)
 	}
 }
 

@@ -28,17 +28,18 @@ func (e *Engine) patrol() {
 		for _, c := range calls {
 			c.waited += elapsed
 			if err := c.ctx.Err(); err != nil || c.waited > e.timeout {
-				e.end(e.gaveUp(c, err))
+				e.end(e.GaveUp(e.describe(c)+c.where(), err))
 				return
 			}
 		}
 	}
 }
 
-func (e *Engine) gaveUp(c *call, err error) wire.Fault {
-	fault := e.layout.Blame(e.rank, wire.Timeout, "timed out in %s", e.describe(c))
+// GaveUp is the fault of a call whose context ended with err, or whose own deadline passed if that is nil.
+func (e *Engine) GaveUp(call string, err error) wire.Fault {
+	fault := e.layout.Blame(e.rank, wire.Timeout, "timed out in %s", call)
 	if errors.Is(err, context.Canceled) {
-		fault = e.layout.Blame(e.rank, wire.Canceled, "canceled %s", e.describe(c))
+		fault = e.layout.Blame(e.rank, wire.Canceled, "canceled %s", call)
 	}
 	fault.Local = err
 	return fault
@@ -72,7 +73,7 @@ func (e *Engine) end(fault wire.Fault) {
 	}
 	e.raise(fault)
 	if fault.Cause == wire.Mismatch || fault.Cause == wire.Timeout {
-		if explained := e.AwaitFault(); explained != nil {
+		if explained := e.AwaitFault(wire.Faults.Ending); explained != nil {
 			explained.Local = fault.Local
 			fault = *explained
 		}
@@ -80,12 +81,12 @@ func (e *Engine) end(fault wire.Fault) {
 	e.fail(&fault)
 }
 
-// AwaitFault gives the daemon a moment to say what has ended the epoch. It returns nil if no word comes.
-func (e *Engine) AwaitFault() *wire.Fault {
+// AwaitFault gives the daemon a moment to report a fault that pick accepts. It returns nil if no word comes.
+func (e *Engine) AwaitFault(pick func(wire.Faults) *wire.Fault) *wire.Fault {
 	expired := time.NewTimer(explainWithin)
 	defer expired.Stop()
 	for {
-		if fault := e.View().Faults.Ending(); fault != nil {
+		if fault := pick(e.View().Faults); fault != nil {
 			return fault
 		}
 		select {
@@ -112,17 +113,14 @@ func (e *Engine) fail(err error) {
 	}
 	e.self.Withdrawn.Store(1)
 	pending := slices.Concat(e.calls.all(), e.post.calls)
-	for _, c := range pending {
-		if c.Device != nil {
-			c.Device.Settle()
-		}
-	}
+	e.settle(pending)
 	e.failed, e.calls, e.begun = err, fifo[*call]{}, 0
 	e.issued, e.posted, e.reduced, e.collected = e.released, e.released, e.released, e.released
 	e.post.clear()
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	for _, c := range append(pending, e.incoming...) {
+		e.abandon(&c.Spec)
 		c.err = err
 	}
 	e.failure, e.incoming = err, nil
@@ -134,17 +132,4 @@ func (e *Engine) corrupt(what string) {
 }
 
 // reached polls a device copy.
-func (e *Engine) reached(s *step) bool {
-	if s.ticket == 0 {
-		return true
-	}
-	done, err := s.call.Device.Reached(s.ticket)
-	if err != nil {
-		e.end(e.layout.Blame(e.rank, wire.DeviceError, "failed in %s: %v", e.describe(s.call), err))
-		return false
-	}
-	if done {
-		s.ticket = 0
-	}
-	return done
-}
+func (e *Engine) reached(s *step) bool { return s.ticket == 0 || e.passed(s.call, &s.ticket) }
