@@ -116,7 +116,7 @@ func (e *epoch) investigate(node int, seq uint64, cause error) {
 
 func (e *epoch) linkFault(node int, how string) wire.Fault {
 	return wire.Fault{Cause: wire.LinkBroken, Message: fmt.Sprintf("the link between %s and %s broke (%s); both daemons are alive",
-		e.local.Host, e.layout.Nodes[node].Host, how)}
+		e.layout.Nodes[min(node, e.node)].Host, e.layout.Nodes[max(node, e.node)].Host, how)}
 }
 
 func (e *epoch) giveUp(node int, verdict mesh.Verdict) {
@@ -133,10 +133,11 @@ func (e *epoch) giveUp(node int, verdict mesh.Verdict) {
 }
 
 // neighbours are the nodes that this one watches and tells its news: those beside it in the ring, whoever is
-// left, and its relatives in a binary tree, which carry news everywhere in a logarithmic number of hops.
+// left; its relatives in a binary tree, which carry news everywhere in a logarithmic number of hops; and those
+// opposite, so that every node of a rack that vanishes is watched from outside it.
 func (e *epoch) neighbours() []int {
 	count := len(e.layout.Nodes)
-	nodes := []int{(e.node - 1) / 2, 2*e.node + 1, 2*e.node + 2}
+	nodes := []int{(e.node - 1) / 2, 2*e.node + 1, 2*e.node + 2, (e.node + count/2) % count, (e.node + count - count/2) % count}
 	for _, direction := range []int{1, count - 1} {
 		next := (e.node + direction) % count
 		for next != e.node && e.gone(next) {
