@@ -71,9 +71,7 @@ class Gloo(Contender):
 
     def command(self, hosts: Hosts, layout: str, sizes: list[int], idle_ms: int) -> list[str] | None:
         # The wrapper only supplies RANK and MASTER_ADDR.
-        return (
-            None if idle_ms else [*hosts.ringd_run(layout), self.python, str(HERE / "gloobench.py"), *map(str, sizes)]
-        )
+        return None if idle_ms else [*hosts.ringd_run(layout), self.python, str(HERE / "gloobench.py"), *map(str, sizes)]
 
 
 def compile_mpibench(peer: str, mpicc: str) -> str:

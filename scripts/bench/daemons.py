@@ -56,9 +56,7 @@ class Job:
 def start(command: list[str], env: dict[str, str]) -> Iterator[Job]:
     with (
         tempfile.TemporaryFile("a+") as errors,
-        subprocess.Popen(
-            command, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors, text=True
-        ) as p,
+        subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors, text=True) as p,
     ):
         try:
             yield Job(p, errors)

@@ -50,9 +50,7 @@ def ranks_per_node(layout: str) -> list[int]:
     elif re.fullmatch(r"[1-9][0-9]?(\+[1-9][0-9]?)+", layout):
         ranks = [int(count) for count in layout.split("+")]
     if not ranks or len(ranks) > len(NODES) or max(ranks) > MAX_RANKS_PER_NODE:
-        raise ValueError(
-            f"bad layout {layout!r}; write 2x2 or 3+1+1, with up to {len(NODES)} nodes of {MAX_RANKS_PER_NODE} ranks"
-        )
+        raise ValueError(f"bad layout {layout!r}; write 2x2 or 3+1+1, with up to {len(NODES)} nodes of {MAX_RANKS_PER_NODE} ranks")
     return ranks
 
 

@@ -34,9 +34,7 @@ def speedups(results: Results) -> str | None:
         return BOTTOM - (math.log2(speedup) - low) / (high - low) * (BOTTOM - TOP)
 
     shapes = [box(0, 0, WIDTH, HEIGHT, "white")]
-    shapes.append(
-        text(LEFT, 22, "All-reduce: the fastest peer's time ÷ ringd's (above 1, ringd is faster)", 15, "start")
-    )
+    shapes.append(text(LEFT, 22, "All-reduce: the fastest peer's time ÷ ringd's (above 1, ringd is faster)", 15, "start"))
     for power in range(low, high + 1):
         shapes.append(box(LEFT, y_of(2**power), RIGHT - LEFT, 1, "#ddd" if power else "black"))
         shapes.append(text(LEFT - 6, y_of(2**power) + 4, f"{2**power:g}×", anchor="end"))

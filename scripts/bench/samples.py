@@ -68,6 +68,5 @@ def table(header: list[str], rows: Iterable[list[str]], labels: int = 1) -> str:
     widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * (width - 1) + ("-" if i < labels else ":") for i, width in enumerate(widths)])
     return "\n".join(
-        "| " + " | ".join(c.ljust(widths[i]) if i < labels else c.rjust(widths[i]) for i, c in enumerate(line)) + " |"
-        for line in lines
+        "| " + " | ".join(c.ljust(widths[i]) if i < labels else c.rjust(widths[i]) for i, c in enumerate(line)) + " |" for line in lines
     )

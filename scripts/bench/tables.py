@@ -26,9 +26,7 @@ def against_peers(results: Results) -> str:
     for layout in results.layouts:
         cells = [results.speedup(layout, size) for size in results.sizes]
         if known := [cell for cell in cells if cell]:
-            speedups.append(
-                [show_layout(layout), *map(show_ratio, cells), show_ratio(statistics.geometric_mean(known))]
-            )
+            speedups.append([show_layout(layout), *map(show_ratio, cells), show_ratio(statistics.geometric_mean(known))])
     times = by_layout(results, {layout: time_rows(results, layout) for layout in results.layouts})
     if not speedups:
         return times
@@ -65,16 +63,11 @@ def steps(results: Results) -> str:
         row = [show_size(size)]
         for layout in results.layouts:
             time = results.cell(layout, "ringd", size)
-            row.append(
-                show_number(time) + show_ratio(ratio(time, results.cell(layout, "ringd", smaller)), " ({:.1f}×)")
-            )
+            row.append(show_number(time) + show_ratio(ratio(time, results.cell(layout, "ringd", smaller)), " ({:.1f}×)"))
         rows.append(row)
     return table(["µs per call (× the row above)", *map(show_layout, results.layouts)], rows)
 
 
 def quantities(results: Results) -> str:
-    rows = (
-        [show_layout(layout), *(show_number(results.cell(layout, name, 0)) for name in results.series)]
-        for layout in results.layouts
-    )
+    rows = ([show_layout(layout), *(show_number(results.cell(layout, name, 0)) for name in results.series)] for layout in results.layouts)
     return table(["Layout", *results.series], rows)
