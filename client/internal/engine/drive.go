@@ -108,7 +108,7 @@ func (e *Engine) attend() {
 		e.fail(ErrClosed)
 	case stop != nil:
 		e.end(*stop)
-	default:
+	case e.failed == nil:
 		e.post.tending = true
 	}
 }
