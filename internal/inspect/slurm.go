@@ -94,7 +94,7 @@ func (a Allocation) Step(ctx context.Context, node int, terminal bool, args ...s
 		return nil, err
 	}
 	options := []string{"--jobid=" + a.ID, "--overlap", "--nodes=1", "--ntasks=1", "--relative=" + strconv.Itoa(node), "--cpus-per-task=1",
-		"--gres=none", "--mpi=none", "--cpu-bind=none", "--chdir=/", "--quiet", "--job-name=ringd-" + args[0]}
+		"--gres=none", "--mpi=none", "--chdir=/", "--quiet", "--job-name=ringd-" + args[0]}
 	if terminal {
 		options = append(options, "--pty")
 	}

@@ -82,10 +82,12 @@ func (g Group) write(line func(...string), job string) {
 		line("fault: " + g.Fault.Message)
 	}
 	const mostWaits = 8
-	for _, wait := range g.Waits[:min(len(g.Waits), mostWaits)] {
+	// A healthy job is always in some wait that has only just begun.
+	waits := slices.DeleteFunc(slices.Clone(g.Waits), func(w Wait) bool { return w.Seconds == 0 })
+	for _, wait := range waits[:min(len(waits), mostWaits)] {
 		line("wait: " + wait.Message)
 	}
-	if more := len(g.Waits) - mostWaits; more > 0 {
+	if more := len(waits) - mostWaits; more > 0 {
 		line(fmt.Sprintf("wait: and %d more", more))
 	}
 	type point struct{ state, last, pending string }

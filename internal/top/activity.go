@@ -12,8 +12,8 @@ import (
 )
 
 const (
-	// A straggler waits less than half as much as the typical rank, and stragglerGap of all time less.
-	stragglerGap = 0.2
+	// A straggler waits less than the typical rank, by stragglerGap of all time.
+	stragglerGap = 0.15
 	// A slow link holds data back for slowShare of the time, over at least fewestSamples.
 	slowShare, fewestSamples = 0.3, 10
 	// hungAfter is when a wait counts for more than the averages do.
@@ -42,9 +42,9 @@ type direction struct{ from, to int }
 
 type link struct {
 	bytesPerSecond float64
-	// heldBack is the share of the time in which the sender had a backlog and the receiver none.
-	heldBack  float64
-	roundTrip time.Duration
+	// These are shares of the time. heldBack is the one in which the link itself kept data waiting.
+	queued, unacknowledged, heldBack float64
+	roundTrip                        time.Duration
 }
 
 // measure compares two surveys of one epoch.
@@ -60,15 +60,7 @@ func measure(before, after *wire.GroupStatus) *activity {
 			a.measureLinks(then, now, unread)
 		}
 	}
-	for way, l := range a.links {
-		// Unless the receiver has answered, it may be the one that takes nothing.
-		if share, known := unread[way]; known {
-			l.heldBack = max(l.heldBack-share, 0)
-		} else {
-			l.heldBack = 0
-		}
-		a.links[way] = l
-	}
+	a.judgeLinks(unread)
 	a.hung = slices.DeleteFunc(diagnose.New(after).Waits(), func(w diagnose.Wait) bool { return w.For < hungAfter })
 	if a.fault == nil {
 		a.findStragglers()
@@ -104,12 +96,29 @@ func (a *activity) measureLinks(then, now wire.NodeReport, unread map[direction]
 		was := earlier[report.Peer]
 		l := link{bytesPerSecond: growth(was.Sent, report.Sent) / (now.Clock - then.Clock).Seconds(), roundTrip: report.RoundTrip}
 		if samples := growth(was.Samples, report.Samples); samples >= fewestSamples {
-			l.heldBack = growth(was.Backlogged, report.Backlogged) / samples
+			l.queued = growth(was.Queued, report.Queued) / samples
+			l.unacknowledged = growth(was.Unacknowledged, report.Unacknowledged) / samples
 			unread[direction{report.Peer, now.Node}] = growth(was.Unread, report.Unread) / samples
 		}
-		if l.bytesPerSecond > 0 || l.heldBack > 0 {
+		if l.bytesPerSecond > 0 || l.unacknowledged > 0 {
 			a.links[direction{now.Node, report.Peer}] = l
 		}
+	}
+}
+
+// judgeLinks trusts a queue on the sender most. Missing acknowledgements also show a queue further along, but
+// they may only be stuck behind the receiver's own slow way out. So they count where no sender has a queue.
+func (a *activity) judgeLinks(unread map[direction]float64) {
+	anyQueue := slices.ContainsFunc(slices.Collect(maps.Values(a.links)), func(l link) bool { return l.queued >= slowShare })
+	for way, l := range a.links {
+		switch share, receiverAnswered := unread[way]; {
+		case !receiverAnswered:
+		case anyQueue:
+			l.heldBack = l.queued
+		default:
+			l.heldBack = max(l.unacknowledged-share, l.queued)
+		}
+		a.links[way] = l
 	}
 }
 
@@ -123,11 +132,14 @@ func (a *activity) typicalWait() float64 {
 	return slices.Sorted(maps.Values(a.waiting))[len(a.waiting)*3/4]
 }
 
-// findStragglers looks for the ranks that everyone else waits for: they are the ones that never wait.
+// findStragglers looks for the ranks that everyone else waits for: they are the ones that wait least.
 func (a *activity) findStragglers() {
-	typical := a.typicalWait()
+	typical, least := a.typicalWait(), 1.0
+	for _, share := range a.waiting {
+		least = min(least, share)
+	}
 	for rank, share := range a.waiting {
-		if share < typical/2 && share < typical-stragglerGap {
+		if typical-share >= max(stragglerGap, (typical-least)/2) {
 			a.stragglers = append(a.stragglers, rank)
 		}
 	}

@@ -70,9 +70,11 @@ type LinkReport struct {
 	Address       string        `msgpack:"address"`
 	RoundTrip     time.Duration `msgpack:"round_trip"`
 	Retransmitted uint64        `msgpack:"retransmitted"`
-	// Samples counts looks at the sockets, which are taken only while somebody watches. In Backlogged of them
-	// data for the peer was waiting to be delivered, and in Unread data from it was waiting to be read.
-	Samples    uint64 `msgpack:"samples"`
-	Backlogged uint64 `msgpack:"backlogged"`
-	Unread     uint64 `msgpack:"unread"`
+	// Samples counts looks at the sockets, which are taken only while somebody watches. In Queued of them data
+	// had yet to leave this node although the peer had room, in Unacknowledged it had yet to be confirmed, and in
+	// Unread the peer's data had yet to be read.
+	Samples        uint64 `msgpack:"samples"`
+	Queued         uint64 `msgpack:"queued"`
+	Unacknowledged uint64 `msgpack:"unacknowledged"`
+	Unread         uint64 `msgpack:"unread"`
 }

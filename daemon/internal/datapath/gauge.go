@@ -8,6 +8,7 @@ import (
 	"sync"
 	"syscall"
 	"time"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -32,7 +33,11 @@ type gauge struct {
 	byPeer  map[int]samples
 }
 
-type samples struct{ taken, backlogged, unread uint64 }
+type samples struct {
+	taken, queued, unacknowledged, unread uint64
+	// windowClosed is for how long the peer has had no room, in microseconds.
+	windowClosed uint64
+}
 
 // Gauge has the links sampled for the next few seconds. It must not overlap with Close.
 func (p *Path) Gauge() {
@@ -57,17 +62,17 @@ func (p *Path) sample() bool {
 	found := map[int]samples{}
 	p.visitSockets(func(peer, fd int, info *unix.TCPInfo) {
 		// Up to two segments may only be waiting for a delayed acknowledgement.
-		holds := func(queue uint) bool {
-			bytes, err := unix.IoctlGetUint32(fd, queue)
-			return err == nil && bytes > 2*info.Snd_mss
+		holds := func(bytes uint32) uint64 {
+			if bytes > 2*info.Snd_mss {
+				return 1
+			}
+			return 0
 		}
 		now := found[peer]
-		if holds(unix.SIOCOUTQ) {
-			now.backlogged = 1
-		}
-		if holds(unix.SIOCINQ) {
-			now.unread = 1
-		}
+		now.queued |= holds(queueBytes(fd, unix.SIOCOUTQNSD) + deviceQueueBytes(fd))
+		now.unacknowledged |= holds(queueBytes(fd, unix.SIOCOUTQ))
+		now.unread |= holds(queueBytes(fd, unix.SIOCINQ))
+		now.windowClosed += info.Rwnd_limited
 		found[peer] = now
 	})
 	g := &p.gauge
@@ -75,10 +80,27 @@ func (p *Path) sample() bool {
 	defer g.mu.Unlock()
 	for peer, now := range found {
 		sum := g.byPeer[peer]
-		g.byPeer[peer] = samples{sum.taken + 1, sum.backlogged + now.backlogged, sum.unread + now.unread}
+		if now.windowClosed != sum.windowClosed {
+			now.queued = 0
+		}
+		g.byPeer[peer] = samples{sum.taken + 1, sum.queued + now.queued, sum.unacknowledged + now.unacknowledged, sum.unread + now.unread, now.windowClosed}
 	}
 	g.running = p.ctx.Err() == nil && time.Now().Before(g.until)
 	return g.running
+}
+
+func queueBytes(fd int, queue uint) uint32 {
+	bytes, _ := unix.IoctlGetUint32(fd, queue) // a socket that was reset holds nothing
+	return bytes
+}
+
+// deviceQueueBytes is what TCP has sent and the network device has not.
+func deviceQueueBytes(fd int) uint32 {
+	var memory [unix.SK_MEMINFO_WMEM_ALLOC + 1]uint32
+	size := uint32(unsafe.Sizeof(memory))
+	// A kernel that cannot say leaves zero.
+	_, _, _ = unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(fd), unix.SOL_SOCKET, unix.SO_MEMINFO, uintptr(unsafe.Pointer(&memory)), uintptr(unsafe.Pointer(&size)), 0)
+	return memory[unix.SK_MEMINFO_WMEM_ALLOC]
 }
 
 // Links reports the traffic so far, by peer. It must not overlap with Close.
@@ -100,7 +122,7 @@ func (p *Path) Links() []wire.LinkReport {
 	for peer, counts := range p.traffic {
 		link, sampled := sockets[peer], p.gauge.byPeer[peer]
 		link.Peer, link.Sent, link.Received = peer, counts.sent.Load(), counts.received.Load()
-		link.Samples, link.Backlogged, link.Unread = sampled.taken, sampled.backlogged, sampled.unread
+		link.Samples, link.Queued, link.Unacknowledged, link.Unread = sampled.taken, sampled.queued, sampled.unacknowledged, sampled.unread
 		links = append(links, link)
 	}
 	slices.SortFunc(links, func(a, b wire.LinkReport) int { return a.Peer - b.Peer })
