@@ -98,7 +98,7 @@ func JoinRequest(j job.Job, s settings.Settings) wire.Join {
 		hosts = j.AllocationHosts
 	}
 	return wire.Join{Job: j.ID, Rank: j.Rank, Size: j.Size, LocalSize: j.LocalSize, OneNode: j.OneNode,
-		Hosts: j.Hosts, Needs: hosts, MinRanks: s.MinRanks, Timeout: s.StartTimeout}
+		Hosts: j.Hosts, Needs: hosts, MinRanks: s.MinRanks, Timeout: s.StartTimeout, Trace: tracePath(s)}
 }
 
 // StandingSocket is where daemons in a Slurm step of their own would listen. It is empty outside Slurm.

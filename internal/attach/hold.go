@@ -12,20 +12,23 @@ import (
 
 // Held is a wrapper's connection, which keeps the node's daemon running between trainers.
 type Held struct {
-	conn *wire.Conn
-	join wire.Join
+	conn     *wire.Conn
+	join     wire.Join
+	socket   string
+	settings settings.Settings
 }
 
 // Hold finds the daemon that the job will probably use, or starts it while the trainer loads.
 func Hold(ctx context.Context, j job.Job, s settings.Settings) (*Held, error) {
-	held := &Held{join: JoinRequest(j, s)}
+	held := &Held{join: JoinRequest(j, s), socket: StandingSocket(j, s), settings: s}
 	var err error
-	if standing := StandingSocket(j, s); standing != "" {
+	if held.socket != "" {
 		askCtx, cancel := context.WithTimeout(ctx, s.DeadAfter)
-		held.conn, _, err = Ask(askCtx, standing, wire.Request{Hold: true})
+		held.conn, _, err = Ask(askCtx, held.socket, wire.Request{Hold: true})
 		cancel()
 	}
 	if held.conn == nil {
+		held.socket = job.SocketName(j.ID, s.NodeName)
 		held.conn, err = Own(ctx, j, s, wire.Request{Hold: true})
 	}
 	if err != nil {
@@ -62,4 +65,7 @@ func (h *Held) Exited(rank, pid int, status syscall.WaitStatus) {
 }
 
 // Close lets the daemon go.
-func (h *Held) Close() { h.conn.Close() }
+func (h *Held) Close() {
+	AwaitTrace(h.socket, h.join.Job, h.settings)
+	h.conn.Close()
+}

@@ -103,6 +103,8 @@ type Common struct {
 	Results             [Cells]Result
 	// GPUAnnounced has a bit for each thing about the GPU path that some rank has logged.
 	GPUAnnounced Counter
+	// Traced asks the ranks for spans. The daemon sets it before they get the window.
+	Traced Counter
 }
 
 // Window is one group's shared memory on one node, for one epoch. Its size does not depend on any tensor.
@@ -119,9 +121,9 @@ type Window struct {
 // layout puts each rank's parts on pages of their own, so that they land on the NUMA node of the
 // rank, which touches them first.
 type layout struct {
-	locals, endpoints, slots                   int
-	chunkBytes, rankBytes, mailboxBytes        int
-	ranks, slotData, cursors, mailboxes, total int
+	locals, endpoints, slots                          int
+	chunkBytes, rankBytes, mailboxBytes               int
+	ranks, slotData, cursors, mailboxes, spans, total int
 }
 
 func roundUp(size, unit int) int { return (size + unit - 1) / unit * unit }
@@ -136,7 +138,8 @@ func layOut(t *plan.Topology) layout {
 	l.slotData = l.ranks + l.locals*l.rankBytes
 	l.cursors = l.slotData + l.endpoints*l.slots*l.chunkBytes
 	l.mailboxes = l.cursors + roundUp(l.endpoints*l.endpoints*int(unsafe.Sizeof(cursors{})), pageBytes)
-	l.total = roundUp(l.mailboxes+l.endpoints*l.endpoints*l.mailboxBytes, pageBytes)
+	l.spans = roundUp(l.mailboxes+l.endpoints*l.endpoints*l.mailboxBytes, pageBytes)
+	l.total = l.spans + l.locals*spansBytes
 	return l
 }
 
@@ -176,8 +179,8 @@ func (w *Window) Board(step uint64, small bool, slot, bytes int) []byte {
 	return w.Slot(w.layout.locals, slot, bytes)
 }
 
-// Memory spans the whole window, for a device to pin.
-func (w *Window) Memory() []byte { return w.memory }
+// Memory is all of the window that tensors pass through, for a device to pin.
+func (w *Window) Memory() []byte { return w.memory[:w.layout.spans] }
 
 // AllPosted reports whether every local rank has posted a step.
 func (w *Window) AllPosted(step uint64) bool {

@@ -11,6 +11,8 @@ type Request struct {
 	Status bool  `msgpack:"status"`
 	// Local, beside Status, asks no other node.
 	Local bool `msgpack:"local"`
+	// AwaitTrace names a launch, and is answered once this node has delivered its trace.
+	AwaitTrace string `msgpack:"await_trace"`
 
 	// Raise ends the epoch that Epoch names, and Recover asks for the one after it.
 	Epoch   int      `msgpack:"epoch"`
@@ -35,6 +37,8 @@ type Join struct {
 	Needs    []string      `msgpack:"needs"`
 	MinRanks int           `msgpack:"min_ranks"`
 	Timeout  time.Duration `msgpack:"timeout"`
+	// Trace is the absolute path of the trace that the rank asks for, if any.
+	Trace string `msgpack:"trace"`
 	// Subgroup is nil for the group of the whole job.
 	Subgroup *Subgroup `msgpack:"subgroup"`
 }

@@ -221,6 +221,9 @@ func (s *session) close() error {
 	}
 	s.send(wire.Request{Leave: true})
 	s.conn.Close()
+	if current != nil && current.layout.Name == "" {
+		attach.AwaitTrace(s.socket, current.layout.Job, s.settings)
+	}
 	if heap != nil {
 		heap.Release()
 	}

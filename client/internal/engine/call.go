@@ -47,6 +47,8 @@ type call struct {
 	// port is set once a call with a Device has one.
 	port Port
 
+	// submitted is set only in a job that is traced.
+	submitted time.Duration
 	// generation grows when the call succeeds and its memory is reused. A failed call is never reused.
 	generation uint64
 	err        error

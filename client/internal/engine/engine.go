@@ -50,6 +50,9 @@ type Engine struct {
 	window      *shm.Window
 	self        *shm.Rank
 	heap        *Heap
+	// tracer is nil unless the job is traced. Then every call takes the pipeline, and none may be quick.
+	tracer     *tracer
+	mayBeQuick bool
 
 	// attention tells the driver that something under mu has changed.
 	attention atomic.Bool
@@ -98,6 +101,8 @@ func New(config Config) (*Engine, error) {
 	e.changed.L, e.view, e.self = &e.mu, e.latest, window.Ranks[e.local]
 	// Between nodes every wait involves the daemon, which has no core of its own.
 	e.backoff.OwnCore = e.oneNode && topology.Locals() <= config.Epoch.Cores
+	e.tracer = newTracer(window, e.local)
+	e.mayBeQuick = e.oneNode && e.tracer == nil
 	e.pipeline.open(window)
 	e.post.open(window, e.local)
 	e.devices.ports.Host, e.devices.log, e.peer.wanted = window.Memory(), config.Log, config.PeerPath
@@ -127,7 +132,7 @@ func (e *Engine) Submit(ctx context.Context, spec *Spec, patience time.Duration)
 		e.mu.Unlock()
 		return Failed(err)
 	}
-	if e.oneNode && !e.driving && patience != Async && e.quick(ctx, spec, count) {
+	if e.mayBeQuick && !e.driving && patience != Async && e.quick(ctx, spec, count) {
 		e.mu.Unlock()
 		return Request{}
 	}
@@ -135,7 +140,7 @@ func (e *Engine) Submit(ctx context.Context, spec *Spec, patience time.Duration)
 	if last := len(e.spare) - 1; last >= 0 {
 		c, e.spare = e.spare[last], e.spare[:last]
 	} else {
-		c = new(call)
+		c = e.newCall()
 	}
 	c.Spec, c.ctx, c.signature.Count = *spec, ctx, uint64(count)
 	request := Request{engine: e, call: c, generation: c.generation}
@@ -185,9 +190,9 @@ func (e *Engine) finish(c *call, err error) {
 	e.mu.Lock()
 	if c.err = err; err == nil {
 		c.generation++
+		e.recycle(c)
 		c.Spec, c.ctx, c.issued, c.released, c.waited = Spec{}, nil, 0, 0, 0
 		c.port = nil
-		e.spare = append(e.spare, c)
 	}
 	e.changed.Broadcast()
 	e.mu.Unlock()

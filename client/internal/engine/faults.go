@@ -119,6 +119,7 @@ func (e *Engine) fail(err error) {
 	e.post.clear()
 	e.mu.Lock()
 	defer e.mu.Unlock()
+	e.traceFailed(pending)
 	for _, c := range append(pending, e.incoming...) {
 		e.abandon(&c.Spec)
 		c.err = err

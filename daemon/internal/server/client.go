@@ -84,6 +84,8 @@ func (s *Server) serve(socket *net.UnixConn) {
 			wire.Version, request.Version)
 	case request.Status:
 		reply.Status = s.status(request.Local)
+	case request.AwaitTrace != "":
+		s.settleTrace(request.AwaitTrace)
 	case request.Join == nil && !request.Hold:
 		reply.Refusal = "the first request must be join, hold or status"
 	default:

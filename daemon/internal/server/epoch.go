@@ -153,6 +153,7 @@ func (e *epoch) open(clients []*client) error {
 	if e.window, err = shm.OpenWindow(file, e.topology); err != nil {
 		return err
 	}
+	e.startTrace(clients)
 	cpus := processors(clients)
 	if e.topology.Nodes() > 1 {
 		e.path, err = datapath.Start(datapath.Config{Topology: e.topology, Window: e.window, CPUs: cpus,
@@ -209,6 +210,7 @@ func (e *epoch) retire() {
 	e.cancel()
 	delete(e.epochs, e.layout.Group)
 	e.past.bury(e)
+	e.stopTrace()
 	for _, stop := range e.watches {
 		stop()
 	}

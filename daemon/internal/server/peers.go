@@ -9,6 +9,7 @@ import (
 	"github.com/ringd/ringd/daemon/internal/agree"
 	"github.com/ringd/ringd/daemon/internal/mesh"
 	"github.com/ringd/ringd/daemon/internal/roster"
+	"github.com/ringd/ringd/daemon/internal/tracing"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -32,6 +33,7 @@ type question struct {
 	Fetch    bool                 `msgpack:"fetch"`
 	Exchange *state               `msgpack:"exchange"`
 	Survey   *surveyOrder         `msgpack:"survey"`
+	Trace    *tracing.Batch       `msgpack:"trace"`
 }
 
 type streamLabel struct {
@@ -192,6 +194,8 @@ func (s *Server) onCall(ctx context.Context, from wire.Node, payload []byte) []b
 		s.log.Warn("dropped a call", "from", from.Host, "error", err)
 	case q.Register != nil:
 		answer = s.answerRegistration(ctx, from, q.Register)
+	case q.Trace != nil:
+		answer = s.answerTrace(from, q.Trace)
 	case q.Survey != nil:
 		answer = s.answerSurvey(ctx, from, &q)
 	default:

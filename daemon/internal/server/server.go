@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/ringd/ringd/daemon/internal/mesh"
+	"github.com/ringd/ringd/daemon/internal/metrics"
 	"github.com/ringd/ringd/internal/job"
 	"github.com/ringd/ringd/internal/settings"
 	"github.com/ringd/ringd/internal/uptime"
@@ -57,6 +58,8 @@ type Server struct {
 	exits     map[int]exit
 	stillborn map[string]stillbirth
 	lastFault *wire.Fault
+	traces    map[string]*launchTrace
+	metrics   *metrics.Server
 	// chores counts the goroutines that owe somebody something.
 	chores int
 	closed bool
@@ -77,7 +80,7 @@ func New(j job.Job, s settings.Settings, standing bool) (*Server, error) {
 	server := &Server{job: j, settings: s, standing: standing, local: wire.Node{Boot: rand.Uint64() | 1, Host: host},
 		changed: make(chan struct{}, 1), clients: map[uint64]*client{}, formations: map[groupName]*formation{},
 		leading: map[groupName]*leading{}, epochs: map[uint64]*epoch{}, heaps: map[string]*heap{},
-		exits: map[int]exit{}, stillborn: map[string]stillbirth{}}
+		exits: map[int]exit{}, stillborn: map[string]stillbirth{}, traces: map[string]*launchTrace{}}
 	var logTo io.Writer = &server.logRelay
 	if standing {
 		logTo = os.Stderr
@@ -96,6 +99,7 @@ func (s *Server) Serve(ctx context.Context, listener *net.UnixListener) error {
 			return errors.Join(err, listener.Close())
 		}
 	}
+	s.serveMetrics()
 	go s.accept(listener)
 	ticker, clock := time.NewTicker(tickEvery), uptime.New(2*tickEvery)
 	defer ticker.Stop()
@@ -107,7 +111,7 @@ func (s *Server) Serve(ctx context.Context, listener *net.UnixListener) error {
 			s.tick(clock.Now(), ticks)
 		}
 	}
-	err := listener.Close()
+	err := errors.Join(s.metrics.Close(), listener.Close())
 	if s.mesh != nil {
 		s.mesh.Close(farewell)
 	}

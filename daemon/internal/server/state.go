@@ -155,6 +155,8 @@ func (e *epoch) logFault(fault *wire.Fault) {
 		return
 	}
 	e.lastFault = fault
+	e.metrics.CountFault(fault.Cause)
+	e.traceFault(fault)
 	var recent []any
 	for _, m := range e.members {
 		shared := e.window.Ranks[m.local]

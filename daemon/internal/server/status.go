@@ -6,13 +6,15 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/ringd/ringd/daemon/internal/metrics"
 	"github.com/ringd/ringd/internal/wire"
 )
 
 // status describes all groups of this daemon. A local one has only this node's reports, and waits for nobody.
 func (s *Server) status(local bool) *wire.Status {
 	s.mu.Lock()
-	status := &wire.Status{Host: s.local.Host, Pid: os.Getpid(), Job: s.job.ID, Allocation: s.job.Allocation, LastFault: s.lastFault}
+	status := &wire.Status{Host: s.local.Host, Pid: os.Getpid(), Job: s.job.ID, Allocation: s.job.Allocation, LastFault: s.lastFault,
+		Metrics: s.metrics.Address()}
 	for _, f := range s.formations {
 		status.Forming = append(status.Forming, f.describe())
 	}
@@ -29,4 +31,17 @@ func (s *Server) status(local bool) *wire.Status {
 	s.mu.Unlock()
 	asking.Wait()
 	return status
+}
+
+// serveMetrics lets the job go on if the port is taken, as it may be by another job on a shared node.
+func (s *Server) serveMetrics() {
+	if s.settings.Metrics == "" {
+		return
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	var err error
+	if s.metrics, err = metrics.Serve(s.settings.Metrics, func() *wire.Status { return s.status(true) }, s.log); err != nil {
+		s.log.Warn("cannot serve metrics; give --metrics another port, or port 0 and see ringd status", "error", err)
+	}
 }
