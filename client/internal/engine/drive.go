@@ -109,7 +109,7 @@ func (e *Engine) attend() {
 	case stop != nil:
 		e.end(*stop)
 	case e.failed == nil:
-		e.post.tending = e.failed == nil // a call that was accepted just now may have ended the epoch
+		e.post.tending = true
 	}
 }
 
