@@ -12,7 +12,7 @@ from samples import KIB, MIB, Results, Sample, show_number
 
 # A cell is measured only once if its calls are this long, or this many times the fastest peer's.
 LONG_CALL_MICROSECONDS = 100_000
-HOPELESS_FACTOR = 5
+HOPELESS_FACTOR = 10
 
 
 @dataclass(frozen=True)
