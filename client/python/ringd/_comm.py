@@ -234,7 +234,7 @@ class Comm:
         """Makes an array that the node's other ranks read in place, which saves a reduction one copy."""
         described = np.broadcast_to(np.zeros((), dtype), shape)
         _element_of(described.dtype)
-        return np.frombuffer(self._handle.alloc(described.nbytes), described.dtype).reshape(described.shape)
+        return np.frombuffer(memoryview(self._handle.alloc(described.nbytes)), described.dtype).reshape(described.shape)
 
     def subgroup(self, ranks: Sequence[int], *, timeout: float | None = None) -> "Comm":
         """Makes a group of the listed ranks, numbered in that order. Only they call it, with the same list."""

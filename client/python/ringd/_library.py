@@ -71,7 +71,7 @@ class _LastError(ctypes.Structure):
     )
 
 
-_TYPES = {"p": c_void_p, "i": c_int, "l": c_int64, "n": c_size_t, "s": c_char_p}
+_TYPES: dict[str, Any] = {"p": c_void_p, "i": c_int, "l": c_int64, "n": c_size_t, "s": c_char_p}
 _ARGUMENTS = {
     "request_wait": "pl",
     "request_test": "p",
@@ -147,6 +147,8 @@ def last_error() -> Exception:
     error = quick()["last_error"]().contents
     message, cause, host, reason = (text.decode(errors="replace") for text in (error.message, error.cause_name, error.host, error.reason))
     if error.status == FAULT:
+        if cause == "timeout":
+            message += "; if a rank is only slow, give a longer timeout or set RINGD_TIMEOUT"
         return Fault(message, cause, error.ranks[: error.rank_count], host, reason)
     return {INVALID: ValueError, FORKED: ForkError}.get(error.status, Error)(message)
 

@@ -5,6 +5,7 @@ import weakref
 import torch
 import torch.distributed as dist
 
+from ringd._errors import Error
 from ringd._torch import default_group
 from ringd._torch.group import ProcessGroup
 
@@ -17,6 +18,8 @@ def move_to_shared_memory(group: ProcessGroup, tensor: torch.Tensor) -> None:
     if not tensor.is_cpu or tensor.is_sparse:
         return
     storage = tensor.untyped_storage()
+    if not hasattr(storage, "_swap_data_ptr_"):
+        raise Error(f"torch {torch.__version__} cannot move a bucket into shared memory; upgrade it, or leave the hook out")
     if storage.data_ptr() in _moved or not storage.nbytes():
         return
     memory = group._handle.alloc(storage.nbytes())

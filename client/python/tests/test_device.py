@@ -1,0 +1,36 @@
+import os
+
+import pytest
+import torch
+
+import ringd
+from ranks import clean_environment, run_processes
+
+# CUDA_VISIBLE_DEVICES, the GPUs that CUDA counts, LOCAL_RANK, the list, the device
+CASES = [
+    ("1,3", 2, 1, None, "cuda:1"),
+    (None, 4, 1, "1,3", "cuda:3"),
+    (None, 4, 2, [1, 3], "cuda:1"),
+    ("GPU-8932f937-d72c-4106-c12f-20bd9faed9f6", 1, 0, None, "cuda:0"),
+    ("MIG-8932f937-d72c-4106-c12f-20bd9faed9f6", 1, 3, None, "cuda:0"),
+    ("", 0, 0, None, "cpu"),
+    ("-1", 0, 1, None, "cpu"),
+    (None, 0, 1, "1,3", "cpu"),
+]
+
+
+def check_mapping():
+    for visible, count, local_rank, listed, wanted in CASES:
+        os.environ.update(RANK=str(local_rank), WORLD_SIZE="8", LOCAL_RANK=str(local_rank), CUDA_VISIBLE_DEVICES=visible or "")
+        if visible is None:
+            del os.environ["CUDA_VISIBLE_DEVICES"]
+        torch.cuda.device_count = lambda count=count: count
+        assert ringd.device(listed) == torch.device(wanted), (visible, listed)
+    torch.cuda.device_count = lambda: 2
+    assert ringd.device(local_rank=0) == torch.device("cuda:0")
+    with pytest.raises(ValueError, match="names GPU 3, but this process sees 2"):
+        ringd.device("1,3")
+
+
+def test_device_mapping():
+    run_processes([(check_mapping, (), clean_environment())])
