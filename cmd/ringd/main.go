@@ -22,8 +22,10 @@ func commands() []command {
 		daemonCommand(),
 		statusCommand(),
 		topCommand(),
+		doctorCommand(),
 		benchCommand(),
 		envCommand(),
+		completionCommand(),
 		versionCommand(),
 	}
 }

@@ -89,13 +89,21 @@ func verbatim(text string) (string, error) { return text, nil }
 
 // choice takes one of the options; the first is the default.
 func choice(target *string, options ...string) value {
-	return field[string]{target, options[0], "string", verbatim, func(chosen string) error {
+	return choices{options, field[string]{target, options[0], "string", verbatim, func(chosen string) error {
 		if !slices.Contains(options, chosen) {
 			return errors.New("want one of " + strings.Join(options, ", "))
 		}
 		return nil
-	}}
+	}}}
 }
+
+type choices struct {
+	options []string
+	field[string]
+}
+
+// Choices is for shell completion.
+func (c choices) Choices() []string { return c.options }
 
 func text(target *string, check func(string) error) value {
 	return field[string]{target, "", "string", verbatim, func(given string) error {

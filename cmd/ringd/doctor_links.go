@@ -1,0 +1,157 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/ringd/ringd/client"
+	"github.com/ringd/ringd/internal/attach"
+	"github.com/ringd/ringd/internal/doctor"
+	"github.com/ringd/ringd/internal/inspect"
+	"github.com/ringd/ringd/internal/job"
+	"github.com/ringd/ringd/internal/settings"
+	"github.com/ringd/ringd/internal/wire"
+)
+
+const (
+	latencyRounds = 41
+	// Transfers double from fewestBytes until one takes longEnough or has mostBytes.
+	fewestBytes, mostBytes = 256 << 10, 64 << 20
+	longEnough             = 200 * time.Millisecond
+)
+
+// examineTogether measures the ring's links. It returns all ranks' facts on rank 0, and nil elsewhere.
+func examineTogether(ctx context.Context, comm *client.Comm, own doctor.Facts, j job.Job, s settings.Settings) ([]doctor.Facts, error) {
+	all, err := gatherFacts(ctx, comm, own)
+	if err != nil {
+		return nil, err
+	}
+	// Each node's first rank learns how many nodes there are, its place, and the first ranks before and after it.
+	const fields = 4
+	partners, mine := make([]int64, fields*len(all)), make([]int64, fields)
+	leaders := doctor.Leaders(all)
+	for place, leader := range leaders {
+		nodes := len(leaders)
+		copy(partners[fields*leader:], []int64{int64(nodes), int64(place), int64(leaders[(place+nodes-1)%nodes]), int64(leaders[(place+1)%nodes])})
+	}
+	if err := client.Scatter(ctx, comm, mine, partners, 0); err != nil {
+		return nil, err
+	}
+	if nodes, place, previous, next := int(mine[0]), int(mine[1]), int(mine[2]), int(mine[3]); nodes > 1 {
+		sockets := []string{job.SocketName(j.ID, s.NodeName), attach.StandingSocket(j, s)}
+		send := func() (err error) {
+			own.Link, err = measureLink(ctx, comm, []int{comm.Rank(), next}, sockets)
+			return err
+		}
+		receive := func() error {
+			_, err := measureLink(ctx, comm, []int{previous, comm.Rank()}, nil)
+			return err
+		}
+		// Even nodes send first, so half the links are measured at once and no node has two.
+		turns := []func() error{send, receive}
+		if place%2 == 1 {
+			slices.Reverse(turns)
+		}
+		for _, turn := range turns {
+			if err := turn(); err != nil {
+				return nil, err
+			}
+		}
+	}
+	return gatherFacts(ctx, comm, own)
+}
+
+// gatherFacts pads each rank's facts to the longest.
+func gatherFacts(ctx context.Context, comm *client.Comm, own doctor.Facts) ([]doctor.Facts, error) {
+	encoded, err := wire.Marshal(own)
+	if err != nil {
+		return nil, err
+	}
+	longest := []int64{int64(len(encoded))}
+	if err := client.AllReduce(ctx, comm, longest, client.Max); err != nil {
+		return nil, err
+	}
+	padded := make([]byte, min(longest[0], wire.MaxMessage))
+	copy(padded, encoded)
+	var gathered []byte
+	if comm.Rank() == 0 {
+		gathered = make([]byte, len(padded)*comm.Size())
+	}
+	if err := client.Gather(ctx, comm, gathered, padded, 0); err != nil {
+		return nil, err
+	}
+	var all []doctor.Facts
+	for piece := range slices.Chunk(gathered, len(padded)) {
+		var facts doctor.Facts
+		if err := wire.Unmarshal(piece, &facts); err != nil {
+			return nil, err
+		}
+		facts.Rank = len(all)
+		all = append(all, facts)
+	}
+	return all, nil
+}
+
+// measureLink times calls in a group of two, which takes the same way as the job's tensors.
+func measureLink(ctx context.Context, comm *client.Comm, ranks []int, sockets []string) (_ *doctor.Link, err error) {
+	pair, err := comm.Subgroup(ctx, ranks)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { err = errors.Join(err, pair.Close()) }()
+	barriers := make([]time.Duration, latencyRounds)
+	for round := range barriers {
+		start := time.Now()
+		if err := pair.Barrier(ctx); err != nil {
+			return nil, err
+		}
+		barriers[round] = time.Since(start)
+	}
+	slices.Sort(barriers)
+	link := &doctor.Link{Latency: barriers[latencyRounds/2]}
+	link.Address = peerAddress(ctx, sockets, ranks)
+	link.BytesPerSecond, err = measureBandwidth(ctx, pair)
+	return link, err
+}
+
+func measureBandwidth(ctx context.Context, pair *client.Comm) (bytesPerSecond float64, err error) {
+	data := make([]byte, mostBytes)
+	for bytes := fewestBytes; ; bytes *= 2 {
+		for i := 0; i < bytes; i += 4096 {
+			data[i] = 1 // page faults are not the link's
+		}
+		if err := pair.Barrier(ctx); err != nil {
+			return 0, err
+		}
+		start := time.Now()
+		if err := client.Broadcast(ctx, pair, data[:bytes], 0); err != nil {
+			return 0, err
+		}
+		// The receiver's clock has seen the data arrive, and both must agree on when to stop.
+		took := []int64{int64(time.Since(start))}
+		if err := client.AllReduce(ctx, pair, took, client.Max); err != nil {
+			return 0, err
+		}
+		if elapsed := time.Duration(took[0]); elapsed >= longEnough || bytes == mostBytes {
+			return float64(bytes) / elapsed.Seconds(), nil
+		}
+	}
+}
+
+// peerAddress asks the daemon, on whichever socket it is, what the pair's link is connected to.
+func peerAddress(ctx context.Context, sockets []string, ranks []int) string {
+	for _, socket := range slices.DeleteFunc(slices.Clone(sockets), func(socket string) bool { return socket == "" }) {
+		status, err := inspect.Ask(ctx, socket, true)
+		if err != nil {
+			continue
+		}
+		for _, group := range status.Groups {
+			if slices.Equal(group.Layout.IDs(), ranks) && group.Layout.Name != "" && len(group.Reports) > 0 && len(group.Reports[0].Links) > 0 {
+				return group.Reports[0].Links[0].Address
+			}
+		}
+	}
+	return "address unknown"
+}
