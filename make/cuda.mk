@@ -10,7 +10,14 @@ CUDA_ENV = CGO_ENABLED=1 CGO_CFLAGS="'-I$(CUDA_INCLUDE)' $(or $(CGO_CFLAGS),-O2 
 # Including this file must not choose the default target.
 cuda_saved_goal := $(.DEFAULT_GOAL)
 
-.PHONY: ptx check-ptx
+.PHONY: gpu gpu-check ptx check-ptx
+
+gpu: lib ## Build the C library, and a bin/ringd whose bench can use a GPU
+	GO_LDFLAGS='$(GO_LDFLAGS)' client/c/build bin ringd
+
+gpu-check: ## Build build/gpu-check, a folder that checks and times ringd on a machine with a GPU and PyTorch
+	@scripts/fetch-tool zig
+	ZIG='$(CACHE)/zig/ziglang/zig' GO_LDFLAGS='$(GO_LDFLAGS)' scripts/gpu-check/build build/gpu-check
 
 ptx: ## Regenerate the embedded PTX from the kernels' source
 	scripts/cuda-ptx write

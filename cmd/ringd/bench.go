@@ -20,6 +20,7 @@ type benchOptions struct {
 	bench.Options
 	sizes                 []string
 	collective, dtype, op string
+	device                string
 	shared, asJSON        bool
 }
 
@@ -39,6 +40,7 @@ func benchCommand() command {
 			flags.StringVar(&o.collective, "collective", string(bench.AllReduce), "the `name` of one of "+strings.Join(bench.Collectives(), ", "))
 			flags.StringVar(&o.dtype, "dtype", "float32", "the element `type`")
 			flags.StringVar(&o.op, "op", "sum", "the `reduction`")
+			flags.StringVar(&o.device, "device", "cpu", "`where` the buffers are: cpu or cuda")
 			flags.BoolVar(&o.shared, "shared", false, "allocate the buffers in shared memory")
 			flags.IntVar(&o.Async, "async", 0, "start `N` all-reduces, then wait for them; the time is per call")
 			flags.DurationVar(&o.Idle, "idle", 0, "sleep this `long` before each timed call")
@@ -54,13 +56,23 @@ func (o *benchOptions) run(s settings.Settings, _ []string) (err error) {
 	if err != nil {
 		return usageError{err}
 	}
+	var gpu bench.GPU
+	if o.device == "cuda" {
+		if gpu, err = bench.OpenGPU(s.Devices); err != nil {
+			return err
+		}
+		defer func() { err = errors.Join(err, gpu.Close()) }()
+	}
 	ctx := context.Background()
 	comm, err := connectWith(ctx, s)
 	if err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, comm.Close()) }()
-	device := bench.Host{Comm: comm, Shared: o.shared}
+	var device bench.Device = bench.Host{Comm: comm, Shared: o.shared}
+	if gpu != nil {
+		device = gpu.On(comm)
+	}
 	var wrong int64
 	for i, bytes := range sizes {
 		result, err := bench.Measure(ctx, comm, device, o.Options, bytes)
@@ -94,6 +106,10 @@ func (o *benchOptions) parse() (sizes []int, err error) {
 		sizes = append(sizes, bytes)
 	}
 	switch {
+	case o.device != "cpu" && o.device != "cuda":
+		return nil, fmt.Errorf("unknown device %.40q; use cpu or cuda", o.device)
+	case o.device == "cuda" && o.shared:
+		return nil, errors.New("--shared is host memory, so it does not go with --device cuda")
 	case len(sizes) == 0:
 		return nil, errors.New("--sizes is empty")
 	case o.Collective == bench.Barrier:

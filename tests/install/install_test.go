@@ -62,6 +62,7 @@ func checkProgram(t *testing.T, home, prefix string) {
 	if strings.Count(result.Stdout, `"wrong":0`) != 2 || !strings.HasPrefix(result.Stdout, "ringd v0.0.1-test,") {
 		t.Error(result)
 	}
+	asUser(t, home, `bash -ec '. "$0"; complete -p ringd' "$1/share/bash-completion/completions/ringd"`, prefix)
 }
 
 // checkLibrary builds a C program through pkg-config. The library must find the daemon's program without PATH.

@@ -13,7 +13,7 @@ from ringd._elements import Element, element
 from ringd._errors import Fault
 from ringd._handle import Handle
 from ringd._request import Request
-from ringd._torch import devices
+from ringd._torch import cuda, devices
 from ringd._torch.work import Completer, Work
 
 _OP_NAMES = {
@@ -135,6 +135,8 @@ class Call:
             if deliver is not None:
                 deliver()
             return
+        if deliver is not None and self._stream is not None:
+            deliver = functools.partial(cuda.finish, self._device, deliver)
         try:
             self._requests.append(
                 self._handle.start(

@@ -43,7 +43,7 @@ class ProcessGroup(dist.ProcessGroup):
     supports_splitting = supports_coalescing = supports_time_estimate = supports_shrinking = False
 
     def __init__(self, handle: Handle, store: dist.Store) -> None:
-        super().__init__(handle.rank, handle.size)  # type: ignore[call-arg, arg-type]
+        super().__init__(handle.rank, handle.size)  # type: ignore[call-arg, arg-type, unused-ignore]
         self._handle, self._store, self._completer = handle, store, Completer()
         self._name, self._description = "", ""
         # DDP's join counts ranks with a scalar all-reduce, and keeps only the C++ half of its Work, which would hang.

@@ -45,7 +45,7 @@ def _by_launcher(url: str, **options: Any) -> Iterator[Any]:
     yield meet_by_launcher(url, options.get("timeout", dist.default_pg_timeout))
 
 
-def _create_group(options: Any, _backend_options: object) -> dist.ProcessGroup:
+def _create_group(options: Any, backend_options: object) -> dist.ProcessGroup:
     from ringd._torch.rendezvous import create_group
 
-    return create_group(options)
+    return create_group(options, backend_options)

@@ -15,7 +15,7 @@ from ringd import _library
 from ringd._errors import Error
 from ringd._handle import Handle
 from ringd._launcher import identity, unique_id
-from ringd._torch import default_group
+from ringd._torch import default_group, mixed
 from ringd._torch.group import ProcessGroup
 from ringd._torch.store import SpareStore
 
@@ -79,13 +79,18 @@ def meet_by_launcher(url: str, timeout: timedelta) -> tuple[dist.Store, int, int
     return store, handle.rank, handle.size
 
 
-def create_group(options: Any) -> ProcessGroup:
+def create_group(options: Any, backend_options: object) -> ProcessGroup:
+    others = mixed.others(options, backend_options)
+
+    def group_of(handle: Handle) -> ProcessGroup:
+        return mixed.MixedGroup(handle, options.store, others) if others else ProcessGroup(handle, options.store)
+
     ranks, world = list(options.global_ranks_in_group), default_group()
     if ranks and isinstance(world, ProcessGroup):
-        return ProcessGroup(world._handle.subgroup(ranks, _timeout_ms("RINGD_TIMEOUT", options.timeout)), options.store)
+        return group_of(world._handle.subgroup(ranks, _timeout_ms("RINGD_TIMEOUT", options.timeout)))
     if _met and not ranks:
         handle, spare = _met.pop()
-        group = ProcessGroup(handle, options.store)
+        group = group_of(handle)
         # torch holds only the C++ half of a Python store.
         group.spare_store = spare
         return group
@@ -96,7 +101,7 @@ def create_group(options: Any) -> ProcessGroup:
     if not (launched and _is_elastic()):
         # RANK and WORLD_SIZE bring no secret that all hosts share, whereas a unique id does.
         local_rank = _meet_by_store(options, config, launched and found.launcher != b"plain")
-    group = ProcessGroup(Handle.connect(config), options.store)
+    group = group_of(Handle.connect(config))
     if not launched or found.local_rank < 0:
         group.stated_local_rank = local_rank
     return group

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from ringd._errors import Error
 from ringd._request import Request
-from ringd._torch import devices
+from ringd._torch import cuda, devices
 
 
 class Completer:
@@ -129,8 +129,8 @@ class Work(dist.Work):
     def get_future(self) -> "torch.futures.Future[Any]":
         if self._future is not None:
             return self._future
-        requests, result, error = self._requests, self._result, self._error
-        ended = devices.new_future(self._device)
+        requests, result, error, device = self._requests, self._result, self._error, self._device
+        ended = devices.new_future(device)
 
         def outcome(_: object = None) -> list[torch.Tensor]:
             for request in requests:
@@ -142,7 +142,8 @@ class Work(dist.Work):
         def complete() -> None:
             for request in requests:
                 request._ends_within(None)
-            ended.set_result(None)
+            with cuda.selected(device):
+                ended.set_result(None)
 
         # Only a callback can fail a future in a way that C++ sees; DDP crashes on set_exception.
         self._future = ended.then(outcome)
@@ -154,5 +155,5 @@ class Work(dist.Work):
             self._completer.in_order(complete)
         if not self.is_message and torch._C._current_graph_task_id() != -1:
             # DDP would wait in C++, deaf to Ctrl-C, and turn a fault into text. This runs just before it does.
-            torch.autograd.Variable._execution_engine.queue_callback(outcome)
+            torch.autograd.Variable._execution_engine.queue_callback(outcome)  # type: ignore[arg-type]
         return self._future

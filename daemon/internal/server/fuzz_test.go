@@ -1,0 +1,167 @@
+package server
+
+import (
+	"context"
+	"io"
+	"log/slog"
+	"net"
+	"os"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ringd/ringd/daemon/internal/agree"
+	"github.com/ringd/ringd/daemon/internal/mesh"
+	"github.com/ringd/ringd/daemon/internal/roster"
+	"github.com/ringd/ringd/internal/job"
+	"github.com/ringd/ringd/internal/settings"
+	"github.com/ringd/ringd/internal/wire"
+)
+
+var (
+	peers   = []wire.Node{{Boot: 2, Host: "second"}, {Boot: 3, Host: "third"}}
+	running = epochID{Group: 7}
+)
+
+func must[T any](value T, err error) func(testing.TB) T {
+	return func(t testing.TB) T {
+		t.Helper()
+		if err != nil {
+			t.Fatal(err)
+		}
+		return value
+	}
+}
+
+// fuzzServer gives each input to a daemon that is the first node of a running elastic group. Afterwards
+// that daemon must be able to exit.
+func fuzzServer(f *testing.F, feed func(s *Server, rank *client, input []byte), seeds ...any) {
+	// The mesh is closed, so that no address in an input is ever dialled.
+	network := must(mesh.Open(mesh.Config{JobID: "fuzz", Secret: []byte("secret"), Interface: "lo"}))(f)
+	network.Close(0)
+	for _, seed := range seeds {
+		f.Add(must(wire.Marshal(seed))(f))
+	}
+	f.Fuzz(func(t *testing.T, input []byte) {
+		s := must(New(job.Job{ID: "fuzz"}, settings.Default(), false))(t)
+		s.mesh, s.log = network, slog.New(slog.DiscardHandler)
+		rank := connect(t, s, &wire.Join{Job: "fuzz", Size: 3, MinRanks: 1, OneNode: true, Timeout: time.Minute})
+		layout := &wire.Layout{Group: running.Group, Job: "fuzz", Size: 4, MinRanks: 1, Streams: 1}
+		layout.Seat(0, s.local, rank.ticket)
+		layout.Seat(1, peers[0], 0)
+		layout.Seat(2, peers[1], 0)
+		s.locked(func() {
+			s.install(layout)
+			s.handle(rank, &wire.Request{Recover: &wire.Recover{Admit: true}})
+		})
+
+		feed(s, rank, input)
+
+		var clients []*client
+		s.locked(func() {
+			for _, c := range s.clients {
+				clients = append(clients, c)
+			}
+		})
+		s.tick(time.Second, 0)
+		for _, c := range clients {
+			s.part(c, true)
+		}
+		for start, now := time.Now(), time.Second; !s.closeIfIdle(t.Context()); now += time.Minute {
+			if time.Since(start) > 8*time.Second {
+				t.Fatalf("the daemon stays for %d epochs, %d formations and %d chores", len(s.epochs), len(s.formations), s.chores)
+			}
+			s.tick(now, 0)
+			time.Sleep(100 * time.Microsecond)
+		}
+	})
+}
+
+func connect(t testing.TB, s *Server, join *wire.Join) *client {
+	pair := must(unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0))(t)
+	near, far := os.NewFile(uintptr(pair[0]), "near"), os.NewFile(uintptr(pair[1]), "far")
+	conn := must(wire.NewConn(must(net.FileConn(near))(t).(*net.UnixConn)))(t)
+	go func() {
+		_, _ = io.Copy(io.Discard, far)
+		wire.CloseFiles([]*os.File{near, far})
+	}()
+	t.Cleanup(conn.Close)
+	c := &client{conn: conn, ticket: uint64(pair[0]), join: join, outbox: outbox{conn: conn}}
+	s.admit(c)
+	return c
+}
+
+func FuzzPeerMessage(f *testing.F) {
+	news := &state{Faults: wire.Faults{{Cause: wire.NodeLost, Ranks: []int{2}}}, Dead: []int{2}, Left: []int{1}, Resigned: []int{1},
+		Applicants: []agree.Applicant{{Rank: 3, Node: wire.Node{Boot: 4}}}}
+	const report, decided = 1, 10
+	fuzzServer(f, func(s *Server, _ *client, input []byte) {
+		for _, peer := range peers {
+			s.onMessage(peer, input)
+		}
+	}, message{ID: running, State: news, WantState: true}, message{ID: running, Outdated: true},
+		message{ID: running, Vote: &agree.Message{Kind: report, Version: 1, Report: agree.Report{Ranks: []int{1}, Held: 1}}},
+		message{ID: running, Vote: &agree.Message{Kind: decided, Decision: agree.Decision{
+			Survivors: []agree.Survivor{{Node: 0, Ranks: []int{0}}}, Admitted: news.Applicants}}},
+		message{ID: running, Vote: &agree.Message{Kind: decided, Decision: agree.Decision{
+			Survivors: []agree.Survivor{{Node: 0, Ranks: []int{0}}}, Admitted: []agree.Applicant{{Rank: 9}}}}})
+}
+
+func FuzzPeerCall(f *testing.F) {
+	entries := []roster.Entry{{Rank: 3, ID: 3, Ticket: 1}}
+	fuzzServer(f, func(s *Server, _ *client, input []byte) {
+		ctx, cancel := context.WithCancel(context.Background())
+		cancel()
+		for _, peer := range peers {
+			s.onCall(ctx, peer, input)
+		}
+	}, question{ID: running, Fetch: true}, question{ID: running, Exchange: &state{Dead: []int{0}}},
+		question{ID: running, Survey: &surveyOrder{Nodes: []int{0, 2}, Within: time.Millisecond, Watcher: 1}},
+		question{Register: &roster.Registration{Job: "fuzz", Size: 4, Entries: entries}},
+		question{Register: &roster.Registration{Job: "fuzz", Name: "pair", Size: 4, Streams: 1, Entries: entries}})
+}
+
+func FuzzLayout(f *testing.F) {
+	next := wire.Layout{Group: running.Group, Epoch: 1, Job: "fuzz", Size: 4, MinRanks: 1, Streams: 2}
+	next.Seat(0, wire.Node{Boot: 1}, 1)
+	next.Seat(1, wire.Node{Boot: 1}, 0)
+	next.Seat(2, peers[0], 0)
+	fuzzServer(f, func(s *Server, rank *client, input []byte) {
+		var layout wire.Layout
+		if wire.Unmarshal(input, &layout) != nil {
+			return
+		}
+		// An input cannot guess these random numbers, so 1 stands for them.
+		for i, node := range layout.Nodes {
+			if node.Boot == 1 {
+				layout.Nodes[i] = s.local
+			}
+		}
+		for i, member := range layout.Members {
+			if member.Ticket == 1 {
+				layout.Members[i].Ticket = rank.ticket
+			}
+		}
+		s.locked(func() { s.install(&layout) })
+	}, next)
+}
+
+func FuzzLocalRequest(f *testing.F) {
+	join := wire.Join{Job: "other", Size: 1, OneNode: true}
+	fuzzServer(f, func(s *Server, rank *client, input []byte) {
+		var request wire.Request
+		if wire.Unmarshal(input, &request) != nil {
+			return
+		}
+		if request.Join != nil && s.check(request.Join) == "" {
+			request.Join.Trace = "" // it names a file to write
+			second := &client{conn: rank.conn, ticket: rank.ticket + 1, join: request.Join, outbox: outbox{conn: rank.conn}}
+			s.admit(second)
+		}
+		s.locked(func() { s.handle(rank, &request) })
+	}, wire.Request{Join: &join}, wire.Request{Join: &wire.Join{Job: "fuzz", Rank: 3, Size: 4, MinRanks: 1}},
+		wire.Request{Join: &wire.Join{Job: "fuzz", Size: 2, Subgroup: &wire.Subgroup{Name: "pair", Leader: peers[0]}}},
+		wire.Request{Exited: &wire.Exit{Pid: 1, Status: 9, Join: join}},
+		wire.Request{Raise: &wire.Fault{Cause: wire.Timeout, Ranks: []int{0}, From: 1}})
+}

@@ -1,0 +1,25 @@
+package shm
+
+import "testing"
+
+// Both cursors and all bytes of a mailbox may be anything.
+func FuzzMailbox(f *testing.F) {
+	const size = 1024
+	packet := Packet{Kind: Data, Length: 200}
+	f.Add(packet.Bytes(), uint64(size+320), uint64(size), uint8(200))
+	f.Add([]byte{}, uint64(3), uint64(1<<64-PacketBytes), uint8(0))
+	f.Fuzz(func(t *testing.T, content []byte, written, taken uint64, length uint8) {
+		mailbox := Mailbox{cursors: new(cursors), data: make([]byte, size)}
+		copy(mailbox.data, content)
+		mailbox.written.Store(written)
+		mailbox.taken.Store(taken)
+		var packet Packet
+		if payload, err := mailbox.Peek(&packet); err == nil && len(payload[0])+len(payload[1]) != int(packet.Length) {
+			t.Fatalf("a packet of %d bytes has the parts %d and %d", packet.Length, len(payload[0]), len(payload[1]))
+		}
+		if payload, room := mailbox.Reserve(uint32(length)); room {
+			payload.Fill(make([]byte, length))
+			mailbox.Commit(&Packet{Length: uint32(length)})
+		}
+	})
+}

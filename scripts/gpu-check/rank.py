@@ -1,0 +1,175 @@
+"""One rank of a job that check.py starts. Usage: rank.py train|time cuda|cpu BACKEND"""
+
+import contextlib
+import functools
+import json
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.nn.parallel import DistributedDataParallel
+
+import ringd
+
+SIZES = (4 << 10, 1 << 20, 25 << 20, 100 << 20)
+WIDTH = 512
+
+
+def contexts() -> list[int]:
+    return [ordinal for ordinal in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(ordinal)]
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+@contextlib.contextmanager
+def on_a_side_stream(device: torch.device) -> Iterator[None]:
+    synchronize(device)
+    with torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else contextlib.nullcontext():
+        yield
+    synchronize(device)
+
+
+def late(values: Tensor) -> Tensor:
+    """A copy that the current stream makes only after some milliseconds."""
+    copy = torch.zeros_like(values)
+    if values.is_cuda:
+        torch.cuda._sleep(20_000_000)
+    return copy.copy_(values)
+
+
+def expect(what: str, got: Tensor, want: Tensor) -> None:
+    torch.testing.assert_close(got, want, rtol=0, atol=0, msg=lambda text: f"{what}: {text}")
+
+
+def check_collectives(device: torch.device, rank: int, size: int) -> None:
+    base = (torch.arange(WIDTH * WIDTH, device=device) % 3).float().view(WIDTH, WIDTH)
+    everyone = torch.stack([base + peer for peer in range(size)])
+    own, total = everyone[rank], everyone.sum(0)
+    for dtype in (torch.float32, torch.float16, torch.bfloat16, torch.int64):
+        dist.all_reduce(data := late(own.to(dtype)))
+        expect(f"all-reduce of {dtype}", data, total.to(dtype))
+
+    work: Any = dist.all_reduce(late(own), async_op=True)
+    doubled = work.get_future().then(lambda future: late(future.value()[0] * 2))
+    expect("a callback's result", doubled.wait(), 2 * total)
+    work = dist.all_gather(pieces := [torch.empty_like(own).T for _ in range(size)], late(own), async_op=True)
+    work.get_future().wait()
+    expect("all-gather into strided tensors", torch.stack(pieces), everyone)
+    dist.broadcast(data := late(own), size - 1)
+    expect("broadcast", data, everyone[-1])
+    dist.reduce_scatter(data := torch.empty_like(own), list(late(everyone)))
+    expect("reduce-scatter", data, size * own)
+    dist.all_to_all_single(data := torch.empty_like(everyone), late(own.repeat(size, 1, 1)))
+    expect("all-to-all", data, everyone)
+    if rank == 0:
+        dist.send(late(own), size - 1)
+    elif rank == size - 1:
+        dist.recv(data := torch.empty_like(own), 0)
+        expect("receive", data, everyone[0])
+
+
+def new_model(device: torch.device) -> nn.Module:
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, 1)).to(device)
+
+
+def train(model: nn.Module, device: torch.device, ranks: Sequence[int]) -> Tensor:
+    """Returns how far each weight has moved."""
+    start = nn.utils.parameters_to_vector(model.parameters()).detach()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    for step in range(6):
+        rows = torch.cat([torch.randn(16, WIDTH, generator=torch.Generator().manual_seed(100 * step + rank)) for rank in ranks]).to(device)
+        optimizer.zero_grad()
+        (model(rows) - rows[:, :1]).square().mean().backward()
+        optimizer.step()
+    return nn.utils.parameters_to_vector(model.parameters()).detach() - start
+
+
+def check_training(device: torch.device, rank: int, size: int) -> None:
+    want = train(new_model(device), device, range(size))
+    variants: list[tuple[dict[str, Any], Any, float]] = [
+        ({}, None, 1e-3),
+        ({"gradient_as_bucket_view": True, "find_unused_parameters": True}, None, 1e-3),
+        ({}, default_hooks.fp16_compress_hook, 2e-2),
+    ]
+    for options, hook, tolerance in variants:
+        model = DistributedDataParallel(new_model(device), bucket_cap_mb=1, **options)
+        if hook:
+            model.register_comm_hook(None, hook)
+        got = train(model, device, [rank])
+        error = float((got - want).norm() / want.norm())
+        assert error < tolerance, f"DDP with {options} and {hook} is off by {error:.1e} from one process"
+        dist.broadcast(first := got.clone(), 0)
+        expect("rank 0's weights", got, first)
+
+
+def microseconds(call: Callable[[], object], device: torch.device, repeats: int) -> float:
+    """The median, over some batches, of the slowest rank's mean."""
+    batches = torch.zeros(6, dtype=torch.float64)
+    for batch in range(len(batches)):
+        dist.barrier()
+        started = time.perf_counter()
+        for _ in range(repeats):
+            call()
+            synchronize(device)
+        batches[batch] = (time.perf_counter() - started) / repeats * 1e6
+    dist.all_reduce(batches, dist.ReduceOp.MAX)
+    return float(statistics.median(batches[1:].tolist()))
+
+
+def contenders(data: Tensor, groups: dict[str, Any]) -> Iterator[tuple[str, Callable[[], object]]]:
+    for name, group in groups.items():
+        yield name, functools.partial(dist.all_reduce, data, group=group)
+    if "staged" in groups:
+        host = torch.empty(data.shape, pin_memory=data.is_cuda)
+        yield "pinned copy", lambda: data.copy_(host.copy_(data, non_blocking=True), non_blocking=True)
+
+
+def time_all_reduce(device: torch.device, rank: int, size: int) -> None:
+    groups: dict[str, Any] = {os.environ["RINGD_GPU_PATH"]: None}
+    if "staged" in groups:
+        groups["gloo"] = dist.new_group(backend="gloo")
+        if size <= torch.cuda.device_count() and dist.is_nccl_available():
+            groups["nccl"] = dist.new_group(backend="nccl")
+    for nbytes in SIZES:
+        for name, call in contenders(torch.zeros(nbytes // 4, device=device), groups):
+            taken = microseconds(call, device, max(1, min(20, (64 << 20) // nbytes)))
+            if rank == 0:
+                sys.stdout.write(f"\nTIME {json.dumps([name, nbytes, taken])}\n")
+                sys.stdout.flush()
+
+
+def main(task: str, device_type: str, backend: str) -> None:
+    dist.init_process_group(backend)
+    rank, size = dist.get_rank(), dist.get_world_size()
+    dist.barrier()
+    dist.all_reduce(torch.ones(WIDTH))
+    assert not contexts(), f"import, init, barrier and a CPU tensor made a context on GPUs {contexts()}"
+    device = ringd.device(local_rank=rank) if device_type == "cuda" else torch.device("cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if task == "time":
+        time_all_reduce(device, rank, size)
+    else:
+        check_collectives(device, rank, size)
+        check_training(device, rank, size)
+        with on_a_side_stream(device):
+            check_collectives(device, rank, size)
+            check_training(device, rank, size)
+        assert backend != "ringd" or set(contexts()) <= {device.index}, f"a rank on {device} has contexts on GPUs {contexts()}"
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,126 @@
+package chaos
+
+import (
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/ringd/ringd/client"
+	"github.com/ringd/ringd/internal/plan"
+	"github.com/ringd/ringd/tests/internal/crew"
+	"github.com/ringd/ringd/tests/internal/puppet"
+)
+
+// ordinary strikes one job until a single rank is left.
+func (s *storm) ordinary() {
+	s.launch()
+	ranks := s.Ranks
+	for len(ranks) > 1 && s.left > 0 {
+		victim := ranks[s.random.IntN(len(ranks))]
+		weights := map[string]int{"abort": 6, "cancel": 4, "deadline": 3, "mismatch": 5, "kill trainer": 4, "close": 1, "freeze trainer": 1}
+		if s.hosts(ranks) > 1 {
+			weights["reset links"] = 5
+		}
+		if s.mayLoseNode(ranks, victim) {
+			weights["kill daemon"], weights["freeze daemon"] = 2, 1
+		}
+		kind := s.choose(weights)
+		s.note("%s: rank %d of %v", kind, victim.ID, ranks.IDs())
+		ranks = s.strikeOrdinary(kind, ranks, victim)
+		s.survived("ordinary: " + kind)
+	}
+	s.checkLeaks(ranks, false)
+	s.Ranks.Start("Exit", puppet.Order{})
+}
+
+// strikeOrdinary returns the ranks that are left, which have recovered.
+func (s *storm) strikeOrdinary(kind string, ranks crew.Ranks, victim *crew.Rank) crew.Ranks {
+	// A subgroup that the fault does not concern runs beside the group, and must notice nothing.
+	var beside crew.Batch
+	bystanders := ranks.Without(s.Node(victim.ID)...)
+	if len(bystanders) > 1 && kind != "reset links" && s.random.IntN(3) == 0 {
+		order := puppet.Order{Group: "beside", Seed: s.random.Uint64(), Count: 20}
+		for _, rank := range bystanders {
+			order.Ranks = append(order.Ranks, slices.Index(ranks, rank))
+		}
+		slices.Reverse(order.Ranks)
+		bystanders.Must("Subgroup", order)
+		beside = bystanders.Start("Work", order)
+	}
+
+	cause, blamed, lost, batch := s.inject(kind, ranks, victim)
+	for i, report := range batch.Wait() {
+		// A rank that has timed out may find that it was waiting for anybody, or for nobody.
+		if report.Cause != cause || cause != client.Timeout && !slices.Equal(report.Ranks, blamed) || cause == client.Mismatch && report.Touched {
+			s.Fatalf("rank %d got %v; want %s, blaming %v", batch[i].Rank.ID, report, cause, blamed)
+		}
+	}
+	if beside != nil {
+		beside.Must()
+		bystanders.Must("Close", puppet.Order{Group: "beside"})
+	}
+	left := ranks.Without(lost...)
+	for _, report := range left.Must("Recover", puppet.Order{}) {
+		if !slices.Equal(report.Members, left.IDs()) {
+			s.Fatalf("after Recover the members are %v, not %v", report.Members, left.IDs())
+		}
+	}
+	if kind == "freeze trainer" || kind == "freeze daemon" {
+		s.Signal(syscall.SIGCONT, victim.Process, victim.Daemon)
+	}
+	left.Must("Work", puppet.Order{Seed: s.random.Uint64(), Count: 3})
+	for _, rank := range ranks.Only(lost...) {
+		rank.Start("Exit", puppet.Order{})
+	}
+	return left
+}
+
+// inject returns what the ranks of the batch must be told.
+func (s *storm) inject(kind string, ranks crew.Ranks, victim *crew.Rank) (cause client.Cause, blamed, lost []int, batch crew.Batch) {
+	work, alone := puppet.Order{Seed: s.random.Uint64()}, []int{victim.ID}
+	odd := work
+	switch kind {
+	case "cancel", "deadline":
+		odd.Within, odd.Cancel = time.Duration(1+s.random.IntN(20))*time.Millisecond, kind == "cancel"
+	case "mismatch":
+		work.Count = 1 + s.random.IntN(5)
+		ranks.Must("Work", work)
+		work.Call = puppet.Call{Kind: plan.AllReduce, Op: client.Sum, Count: s.random.IntN(1 << s.random.IntN(19))}
+		odd.Call = work.Call
+		odd.Call.Count += 1 + s.random.IntN(1<<s.random.IntN(19))
+		batch = append(ranks.Without(victim.ID).Start("Call", work), victim.Start("Call", odd))
+		// With two ranks, or with some slow to arrive, either side may be the smaller one.
+		return client.Mismatch, batch[0].Wait().Ranks, nil, batch
+	}
+	batch = append(ranks.Without(victim.ID).Start("Work", work), victim.Start("Work", odd))
+	s.pause()
+	node := ranks.Only(s.Node(victim.ID)...).IDs()
+	switch kind {
+	case "abort":
+		victim.Do("Abort", puppet.Order{})
+		return client.Aborted, alone, nil, batch
+	case "cancel":
+		return client.Canceled, alone, nil, batch
+	case "deadline":
+		return client.Timeout, nil, nil, batch
+	case "reset links":
+		for !slices.ContainsFunc(batch, (*crew.Pending).Done) {
+			victim.ResetLinks()
+			time.Sleep(50 * time.Millisecond)
+		}
+		return client.LinkBroken, nil, nil, batch
+	case "kill daemon":
+		s.Signal(syscall.SIGKILL, victim.Daemon)
+		return client.NodeLost, node, node, batch
+	case "freeze daemon":
+		s.Signal(syscall.SIGSTOP, victim.Daemon)
+		return client.NodeLost, node, node, batch
+	case "close":
+		victim.Do("Close", puppet.Order{})
+	case "kill trainer":
+		s.Signal(syscall.SIGKILL, victim.Process)
+	case "freeze trainer":
+		s.Signal(syscall.SIGSTOP, victim.Process)
+	}
+	return client.RankLost, alone, alone, batch.Without(victim.ID)
+}

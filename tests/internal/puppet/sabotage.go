@@ -1,0 +1,112 @@
+package puppet
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"strconv"
+	"strings"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ringd/ringd/internal/attach"
+	"github.com/ringd/ringd/internal/wire"
+)
+
+func descriptors(pid int) (fds []int) {
+	entries, _ := os.ReadDir(fmt.Sprintf("/proc/%d/fd", pid)) // a process that is gone has none
+	for _, entry := range entries {
+		if fd, err := strconv.Atoi(entry.Name()); err == nil {
+			fds = append(fds, fd)
+		}
+	}
+	return fds
+}
+
+// daemonSocket looks at the other end of this process's own connection to its daemon.
+func daemonSocket() string {
+	for _, fd := range descriptors(os.Getpid()) {
+		address, _ := unix.Getpeername(fd) // most are no sockets
+		if named, ok := address.(*unix.SockaddrUnix); ok && strings.HasPrefix(named.Name, "@ringd/") {
+			return named.Name
+		}
+	}
+	return ""
+}
+
+// ResetLinks resets the TCP connections of this rank's daemon, and counts them in Steps. It needs the right to trace it.
+func (p *Puppet) ResetLinks(_ Order, report *Report) error {
+	conn, _, err := attach.Ask(context.Background(), daemonSocket(), wire.Request{Hold: true})
+	if err != nil {
+		return err
+	}
+	conn.Close()
+	daemon, err := unix.PidfdOpen(conn.Pid, 0)
+	if err != nil {
+		return err
+	}
+	for _, theirs := range descriptors(conn.Pid) {
+		fd, err := unix.PidfdGetfd(daemon, theirs, 0)
+		if err != nil {
+			continue
+		}
+		if info, err := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO); err == nil && info.State == unix.BPF_TCP_ESTABLISHED {
+			// Connecting to no address drops the connection with a reset.
+			nowhere := unix.RawSockaddr{Family: unix.AF_UNSPEC}
+			if _, _, errno := unix.Syscall(unix.SYS_CONNECT, uintptr(fd), uintptr(unsafe.Pointer(&nowhere)), unsafe.Sizeof(nowhere)); errno == 0 {
+				report.Steps++
+			}
+		}
+		if err := unix.Close(fd); err != nil {
+			return err
+		}
+	}
+	return unix.Close(daemon)
+}
+
+// Windows returns where a process has mapped the windows of its groups.
+func Windows(pid int) (spans [][2]int64, err error) {
+	maps, err := os.ReadFile(fmt.Sprintf("/proc/%d/maps", pid))
+	for line := range strings.Lines(string(maps)) {
+		if strings.Contains(line, "ringd-window") {
+			var span [2]int64
+			_, scanErr := fmt.Sscanf(line, "%x-%x", &span[0], &span[1])
+			spans, err = append(spans, span), errors.Join(err, scanErr)
+		}
+	}
+	return spans, err
+}
+
+// Scribble writes random bytes on this rank's windows, at the order's Count of places, or all over if that is zero.
+func (p *Puppet) Scribble(order Order, report *Report) error {
+	spans, err := Windows(os.Getpid())
+	if err != nil {
+		return err
+	}
+	memory, err := os.OpenFile("/proc/self/mem", os.O_WRONLY, 0)
+	if err != nil {
+		return err
+	}
+	source := rand.NewChaCha8([32]byte{byte(order.Seed), byte(order.Seed >> 8)})
+	random := rand.New(source)
+	write := func(at, length int64) {
+		noise := make([]byte, length)
+		_, _ = source.Read(noise) // never fails
+		_, writeErr := memory.WriteAt(noise, at)
+		err, report.Steps = errors.Join(err, writeErr), report.Steps+1
+	}
+	for _, span := range spans {
+		if order.Count == 0 {
+			write(span[0], span[1]-span[0])
+		}
+		for range order.Count {
+			// Counters and cells stand at the start of pages.
+			const page, reach = 64 << 10, 8 << 10
+			write(span[0]+random.Int64N((span[1]-span[0])/page)*page+random.Int64N(reach), 1+random.Int64N(256))
+		}
+	}
+	return errors.Join(err, memory.Close())
+}
