@@ -1,0 +1,95 @@
+package docs_test
+
+import (
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/ringd/ringd/internal/testbed"
+)
+
+const python = "client/python/tests/"
+
+// An excuse leaves a command to another test or to a step of CI, which the file must name. The command may have
+// a * for any text.
+type excuse struct{ command, file, name string }
+
+var elsewhere = []excuse{
+	{"make", ".ci/run", "demo test"},
+	{"make demo", ".ci/run", "demo"},
+	{"make test", ".ci/run", "test lint"},
+	{"make lint", ".ci/run", "test lint"},
+	{"go test *", "make/test.mk", "go-test:"},
+	{"make chaos *", "tests/chaos/chaos_test.go", "TestChaos"},
+
+	{"make install", "tests/install/install_test.go", "TestInstall"},
+	{"pip install .", python + "test_install.py", "test_the_installed_wheel_works"},
+	{"make wheel", python + "test_install.py", "def wheel"},
+	{"go build ./examples/trainer", "tests/launch/examples_test.go", "TestExampleTrainer"},
+
+	// These need a job to look at, or another shell.
+	{"ringd status 81234", "tests/observe/status_test.go", "TestFromALoginNode"},
+	{"ringd top", "tests/observe/top_test.go", "TestTopNamesASlowedRank"},
+	{"ringd completion fish | source", "cmd/ringd/completion_test.go", "TestBashAndFishComplete"},
+
+	// torch is slow to start. These tests run the same scripts under the same launchers, some with fewer ranks.
+	{"srun * python examples/pytorch/train.py", python + "test_users.py", "test_ddp_under_plain_srun"},
+	{"mpirun * python examples/pytorch/with_optuna.py", python + "test_users.py", "test_optuna_under_mpirun"},
+	{"srun * python examples/pytorch/with_lightning.py", python + "test_users.py", "test_lightning_under_srun"},
+	{"srun * python examples/pytorch/with_pot.py", python + "test_users.py", "test_pot_loss"},
+	{"srun * python examples/pytorch/with_taichi.py", python + "test_users.py", "test_taichi_kernel"},
+	{"sbatch * python examples/elastic/train.py", python + "test_elastic_slurm.py", "test_three_lines_make_the_example_elastic"},
+
+	// The wheel is built as make gpu builds, and cuda-test with the same header and -L.
+	{"make gpu", python + "test_install.py", "-tags=cuda"},
+	{"ringd=$(go list *", "make/test.mk", "cuda-test:"},
+	{"CGO_CFLAGS=* go build -tags cuda", "make/test.mk", "cuda-test:"},
+
+	// No test runs these: one needs a GPU, and the other an idle machine.
+	{"bin/ringd run * bench --device cuda *", "", ""},
+	{"make bench*", "", ""},
+}
+
+func (e excuse) covers(command string) bool {
+	return regexp.MustCompile("^" + strings.ReplaceAll(regexp.QuoteMeta(e.command), `\*`, ".*") + "$").MatchString(command)
+}
+
+func isExcused(command string) bool {
+	return slices.ContainsFunc(elsewhere, func(e excuse) bool { return e.covers(command) })
+}
+
+func TestExcusesHold(t *testing.T) {
+	var shown []string
+	for _, b := range blocks(t, "sh", "console") {
+		shown = append(shown, b.commands()...)
+	}
+	for _, e := range elsewhere {
+		if !slices.ContainsFunc(shown, e.covers) {
+			t.Errorf("no page shows %q any more", e.command)
+		}
+		if e.file != "" && !strings.Contains(read(t, e.file), e.name) {
+			t.Errorf("%q is left to %q, which is not in %s", e.command, e.name, e.file)
+		}
+	}
+}
+
+// This also covers the commands that are left to others, and those in running text.
+func TestNamedFilesAndTargetsExist(t *testing.T) {
+	help := "\n" + testbed.Command{Args: []string{testbed.Tool(t, "make"), "-s", "-C", testbed.Root(t), "help"}}.MustRun(t).Stdout
+	target := regexp.MustCompile("(?m)(?:^|`)make ([a-z][a-z-]*)(?:$|`| +[A-Z#])")
+	file := regexp.MustCompile("[\\s`](?:\\./)?((?:examples|scripts|tests|internal|client)/[\\w./-]*\\w)")
+	for _, p := range pages(t) {
+		text := read(t, p.name)
+		for _, match := range target.FindAllStringSubmatch(text, -1) {
+			if !strings.Contains(help, "\n"+match[1]+" ") {
+				t.Errorf("%s: make help lists no target %s", p.name, match[1])
+			}
+		}
+		for _, match := range file.FindAllStringSubmatch(text, -1) {
+			if !exists(t, match[1]) {
+				t.Errorf("%s: there is no %s", p.name, match[1])
+			}
+		}
+	}
+}
