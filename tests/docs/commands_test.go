@@ -40,9 +40,7 @@ func newDesk(t *testing.T) *desk {
 	must(t, os.Mkdir(d.path("bin"), 0o755))
 	must(t, os.Link(testbed.Ringd(t), d.path("bin/ringd")))
 	must(t, os.Link(testbed.Build(t, "./examples/trainer"), d.path("trainer")))
-	for _, name := range []string{"examples", "scripts"} {
-		must(t, os.Symlink(filepath.Join(testbed.Root(t), name), d.path(name)))
-	}
+	must(t, os.Symlink(filepath.Join(testbed.Root(t), "examples"), d.path("examples")))
 	return d
 }
 
@@ -88,11 +86,6 @@ func runScript(t *testing.T, script string) {
 	d, has := newDesk(t), func(pattern string) bool { return regexp.MustCompile("(?m)" + pattern).MatchString(script) }
 	if has(`pkg-config`) {
 		d.installLibrary(t)
-	}
-	if has(`^scripts/testcluster`) {
-		testbed.Up(t) // for its checks of this machine
-		d.env = append(d.env, "TC_DIR="+d.path("tc"), "HOME="+d.folder)
-		t.Cleanup(func() { d.shell(t, "scripts/testcluster down").MustRun(t) })
 	}
 	if has(`^mpirun`) {
 		// Debian's mpirun may be either MPI's.

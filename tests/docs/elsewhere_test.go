@@ -22,6 +22,7 @@ var elsewhere = []excuse{
 	{"make lint", ".ci/run", "test lint"},
 	{"go test *", "make/test.mk", "go-test:"},
 	{"make chaos *", "tests/chaos/chaos_test.go", "TestChaos"},
+	{"scripts/testcluster *", "tests/faults/cluster_test.go", "TestNetwork"},
 
 	{"make install", "tests/install/install_test.go", "TestInstall"},
 	{"pip install .", python + "test_install.py", "test_the_installed_wheel_works"},
