@@ -25,7 +25,7 @@ type Comm comm.Comm
 
 func (c *Comm) core() *comm.Comm { return (*comm.Comm)(c) }
 
-// An Option overrides what Connect would take from the launcher or from the RINGD_* variables.
+// An Option overrides what Connect would take from the launcher or from the RINGD_* variables. A zero states nothing.
 type Option struct{ apply func(*comm.Options) }
 
 // WithRank states this process's rank and the job's size. One rank gets the id from [NewUniqueID] and hands it round.
@@ -102,7 +102,8 @@ func (c *Comm) Admit(ctx context.Context) (newcomers []int, err error) {
 	return newcomers, public(err)
 }
 
-// Close leaves the group without waiting for anyone. Other ranks finish the calls that this one has finished.
+// Close leaves the group. Other ranks finish the calls that this one has finished. It waits for no other rank, but
+// gives the daemon up to 3 s to pass on what this one leaves behind.
 func (c *Comm) Close() error { return c.core().Close() }
 
 func (c *Comm) run(ctx context.Context, spec *engine.Spec) error {

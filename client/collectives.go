@@ -65,8 +65,11 @@ func Scatter[T Element](ctx context.Context, c *Comm, out, in []T, root int) err
 }
 
 // AllToAll sends the n-th piece of in to member n, and fills the n-th piece of out from it.
-// The counts give each piece's elements; nil means equal pieces.
+// The counts give each piece's elements; nil means equal pieces, except in an elastic group that lacks ranks.
 func AllToAll[T Element](ctx context.Context, c *Comm, out, in []T, outCounts, inCounts []int) error {
+	if err := c.core().CheckEven(outCounts, inCounts); err != nil {
+		return err
+	}
 	call := spec(plan.AllToAll, out, in, 0, 0)
 	call.OutCounts, call.InCounts = outCounts, inCounts
 	return c.run(ctx, &call)

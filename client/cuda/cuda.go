@@ -1,9 +1,9 @@
 // Package cuda runs the collectives of package client on CUDA memory.
 //
 //	gradients := cuda.Slice[float32]{Ptr: uintptr(devicePtr), Len: count}
-//	err := cuda.AllReduce(ctx, comm, gradients, gradients, client.Sum, stream).Wait()
+//	err := cuda.StartAllReduce(ctx, comm, gradients, gradients, client.Sum, stream).Wait()
 //
-// Each function does what its namesake in package client does, and matches it on other ranks, but returns at once.
+// Each function starts a call of package client, matches it on other ranks, and returns at once.
 // The call begins when the stream has done the work queued on it so far. Once the request has ended, any stream
 // sees the result; until then, the buffers must be left alone.
 //
@@ -32,55 +32,58 @@ type Slice[T client.Element] struct {
 // Stream is a CUstream or cudaStream_t of the buffers' GPU. Zero is the default stream.
 type Stream uintptr
 
-// AllReduce fills out, which may be in, with the reduction of all ranks' in.
-func AllReduce[T client.Element](ctx context.Context, c *client.Comm, out, in Slice[T], op client.Op, stream Stream) client.Request {
+// StartAllReduce fills out, which may be in, with the reduction of all ranks' in.
+func StartAllReduce[T client.Element](ctx context.Context, c *client.Comm, out, in Slice[T], op client.Op, stream Stream) client.Request {
 	return start(ctx, c, engine.Spec{Kind: plan.AllReduce, Op: kernel.Op(op)}, out, in, stream)
 }
 
-// Broadcast copies the root's data to all ranks.
-func Broadcast[T client.Element](ctx context.Context, c *client.Comm, data Slice[T], root int, stream Stream) client.Request {
+// StartBroadcast copies the root's data to all ranks.
+func StartBroadcast[T client.Element](ctx context.Context, c *client.Comm, data Slice[T], root int, stream Stream) client.Request {
 	return start(ctx, c, engine.Spec{Kind: plan.Broadcast, Root: root}, data, data, stream)
 }
 
-// Reduce gives the root the reduction of in. There out may be in; elsewhere it is ignored.
-func Reduce[T client.Element](ctx context.Context, c *client.Comm, out, in Slice[T], op client.Op, root int, stream Stream) client.Request {
+// StartReduce gives the root the reduction of in. There out may be in; elsewhere it is ignored.
+func StartReduce[T client.Element](ctx context.Context, c *client.Comm, out, in Slice[T], op client.Op, root int, stream Stream) client.Request {
 	return start(ctx, c, engine.Spec{Kind: plan.Reduce, Op: kernel.Op(op), Root: root}, onRoot(c, root, out), in, stream)
 }
 
-// AllGather fills out with every member's in, in rank order. in may be this rank's piece of out.
-func AllGather[T client.Element](ctx context.Context, c *client.Comm, out, in Slice[T], stream Stream) client.Request {
+// StartAllGather fills out with every member's in, in rank order. in may be this rank's piece of out.
+func StartAllGather[T client.Element](ctx context.Context, c *client.Comm, out, in Slice[T], stream Stream) client.Request {
 	return start(ctx, c, engine.Spec{Kind: plan.AllGather}, out, in, stream)
 }
 
-// ReduceScatter reduces in, and gives each member its piece. out may be this rank's piece of in.
-func ReduceScatter[T client.Element](ctx context.Context, c *client.Comm, out, in Slice[T], op client.Op, stream Stream) client.Request {
+// StartReduceScatter reduces in, and gives each member its piece. out may be this rank's piece of in.
+func StartReduceScatter[T client.Element](ctx context.Context, c *client.Comm, out, in Slice[T], op client.Op, stream Stream) client.Request {
 	return start(ctx, c, engine.Spec{Kind: plan.ReduceScatter, Op: kernel.Op(op)}, out, in, stream)
 }
 
-// Gather fills the root's out with every member's in, in rank order. Elsewhere out is ignored.
-func Gather[T client.Element](ctx context.Context, c *client.Comm, out, in Slice[T], root int, stream Stream) client.Request {
+// StartGather fills the root's out with every member's in, in rank order. Elsewhere out is ignored.
+func StartGather[T client.Element](ctx context.Context, c *client.Comm, out, in Slice[T], root int, stream Stream) client.Request {
 	return start(ctx, c, engine.Spec{Kind: plan.Gather, Root: root}, onRoot(c, root, out), in, stream)
 }
 
-// Scatter gives each member its piece of the root's in. Elsewhere in is ignored.
-func Scatter[T client.Element](ctx context.Context, c *client.Comm, out, in Slice[T], root int, stream Stream) client.Request {
+// StartScatter gives each member its piece of the root's in. Elsewhere in is ignored.
+func StartScatter[T client.Element](ctx context.Context, c *client.Comm, out, in Slice[T], root int, stream Stream) client.Request {
 	return start(ctx, c, engine.Spec{Kind: plan.Scatter, Root: root}, out, onRoot(c, root, in), stream)
 }
 
-// AllToAll sends the n-th piece of in to member n, and fills the n-th piece of out from it. The counts give each
+// StartAllToAll sends the n-th piece of in to member n, and fills the n-th piece of out from it. The counts give each
 // piece's elements; nil means equal pieces.
-func AllToAll[T client.Element](ctx context.Context, c *client.Comm, out, in Slice[T], outCounts, inCounts []int, stream Stream) client.Request {
+func StartAllToAll[T client.Element](ctx context.Context, c *client.Comm, out, in Slice[T], outCounts, inCounts []int, stream Stream) client.Request {
+	if err := (*comm.Comm)(c).CheckEven(outCounts, inCounts); err != nil {
+		return client.Request(comm.Failed(err))
+	}
 	return start(ctx, c, engine.Spec{Kind: plan.AllToAll, OutCounts: slices.Clone(outCounts), InCounts: slices.Clone(inCounts)}, out, in, stream)
 }
 
-// Send ends once the peer has called Receive with the same tag, and data may be reused.
-func Send[T client.Element](ctx context.Context, c *client.Comm, data Slice[T], to int, tag int64, stream Stream) client.Request {
+// StartSend ends once the peer has called Receive with the same tag, and data may be reused.
+func StartSend[T client.Element](ctx context.Context, c *client.Comm, data Slice[T], to int, tag int64, stream Stream) client.Request {
 	return start(ctx, c, engine.Spec{Kind: plan.Send, Root: to, Tag: tag}, Slice[T]{}, data, stream)
 }
 
-// Receive fills data from a message of exactly its type and length. from may be [client.AnyRank]. Unless sender
+// StartReceive fills data from a message of exactly its type and length. from may be [client.AnyRank]. Unless sender
 // is nil, it says where the message came from once the request has succeeded.
-func Receive[T client.Element](ctx context.Context, c *client.Comm, data Slice[T], from int, tag int64, sender *int, stream Stream) client.Request {
+func StartReceive[T client.Element](ctx context.Context, c *client.Comm, data Slice[T], from int, tag int64, sender *int, stream Stream) client.Request {
 	return start(ctx, c, engine.Spec{Kind: plan.Receive, Root: from, Tag: tag, Source: sender}, data, Slice[T]{}, stream)
 }
 

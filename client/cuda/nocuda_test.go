@@ -28,7 +28,7 @@ func TestABuildWithoutTheTagSaysSo(t *testing.T) {
 		t.Fatal(err)
 	}
 	tensor := cuda.Slice[float32]{Ptr: 1 << 20, Len: 1}
-	err = cuda.AllReduce(t.Context(), comm, tensor, tensor, client.Sum, 0).Wait()
+	err = cuda.StartAllReduce(t.Context(), comm, tensor, tensor, client.Sum, 0).Wait()
 	if !errors.Is(err, client.ErrInvalid) || !strings.Contains(err.Error(), advice) {
 		t.Errorf("all-reduce: %v", err)
 	}

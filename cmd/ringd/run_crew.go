@@ -14,10 +14,9 @@ import (
 	"syscall"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/ringd/ringd/internal/attach"
 	"github.com/ringd/ringd/internal/job"
+	"github.com/ringd/ringd/internal/process"
 	"github.com/ringd/ringd/internal/settings"
 )
 
@@ -134,7 +133,7 @@ func (c *crew) supervise(t *task) {
 			c.fail(code)
 			return
 		}
-		code, how := describeEnd(status)
+		code, how := shellCode(status), process.Fate(status)
 		again := code != 0 && restarts < c.maxRestarts && c.starting.Err() == nil
 		if code != 0 && !again {
 			c.fail(code)
@@ -186,10 +185,10 @@ func (c *crew) fail(code exitCode) {
 	c.failures = append(c.failures, code)
 }
 
-// describeEnd returns the exit code that a shell would give, and the same in words.
-func describeEnd(status syscall.WaitStatus) (exitCode, string) {
+// shellCode is the exit code that a shell would give.
+func shellCode(status syscall.WaitStatus) exitCode {
 	if status.Signaled() {
-		return exitCode(128 + status.Signal()), fmt.Sprintf("was killed by signal %d %s", status.Signal(), unix.SignalName(status.Signal()))
+		return exitCode(128 + status.Signal())
 	}
-	return exitCode(status.ExitStatus()), fmt.Sprint("exited with code ", status.ExitStatus())
+	return exitCode(status.ExitStatus())
 }

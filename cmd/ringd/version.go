@@ -8,6 +8,7 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"github.com/ringd/ringd/internal/kernel"
 	"github.com/ringd/ringd/internal/settings"
 	"github.com/ringd/ringd/internal/wire"
 )
@@ -28,7 +29,7 @@ func printVersion(settings.Settings, []string) error {
 	if build, ok := debug.ReadBuildInfo(); ok {
 		module = build.Main.Version
 	}
-	_, err := fmt.Printf("ringd %s, protocol %d, %s %s/%s\n",
-		cmp.Or(version, module), wire.Version, runtime.Version(), runtime.GOOS, runtime.GOARCH)
+	_, err := fmt.Printf("ringd %s, protocol %d, %s %s/%s, %s kernels\n",
+		cmp.Or(version, module), wire.Version, runtime.Version(), runtime.GOOS, runtime.GOARCH, kernel.Implementation())
 	return err
 }

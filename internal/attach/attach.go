@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"path/filepath"
 	"syscall"
 	"time"
 
@@ -50,8 +51,7 @@ func Ask(ctx context.Context, socket string, request wire.Request) (*wire.Conn, 
 	case reply.Refusal != "":
 		err = errors.New(wire.Printable(reply.Refusal))
 	case reply.Version != wire.Version:
-		err = fmt.Errorf("this node's daemon speaks protocol version %d and this program version %d; use one release of ringd",
-			reply.Version, wire.Version)
+		err = errors.New(wire.OtherVersion(reply.Version, wire.Version))
 	default:
 		return conn, &reply, nil
 	}
@@ -101,9 +101,27 @@ func JoinRequest(j job.Job, s settings.Settings) wire.Join {
 		Hosts: j.Hosts, Needs: hosts, MinRanks: s.MinRanks, Timeout: s.StartTimeout, Trace: tracePath(s)}
 }
 
-// StandingSocket is where daemons in a Slurm step of their own would listen. It is empty outside Slurm.
+// tracePath is absolute, because the daemon may work in another folder.
+func tracePath(s settings.Settings) string {
+	if path, err := filepath.Abs(s.Trace); err == nil && s.Trace != "" {
+		return path
+	}
+	return s.Trace
+}
+
+// AwaitSettled keeps a task alive after its goodbye, until the daemon hangs up or for a few seconds.
+// Slurm kills a node's daemon as soon as the last task there has ended.
+func AwaitSettled(hungUp <-chan struct{}) {
+	select {
+	case <-hungUp:
+	case <-time.After(3 * time.Second):
+	}
+}
+
+// StandingSocket is where daemons in a Slurm step of their own would listen. It is empty outside Slurm, and for an
+// elastic launch, whose restarted ranks could not tell which daemons it had formed on.
 func StandingSocket(j job.Job, s settings.Settings) string {
-	if j.Allocation == "" || j.Allocation == j.ID {
+	if j.Allocation == "" || j.Allocation == j.ID || s.MinRanks > 0 {
 		return ""
 	}
 	return job.SocketName(j.Allocation, s.NodeName)

@@ -12,23 +12,21 @@ import (
 
 // Held is a wrapper's connection, which keeps the node's daemon running between trainers.
 type Held struct {
-	conn     *wire.Conn
-	join     wire.Join
-	socket   string
-	settings settings.Settings
+	conn   *wire.Conn
+	join   wire.Join
+	hungUp chan struct{}
 }
 
 // Hold finds the daemon that the job will probably use, or starts it while the trainer loads.
 func Hold(ctx context.Context, j job.Job, s settings.Settings) (*Held, error) {
-	held := &Held{join: JoinRequest(j, s), socket: StandingSocket(j, s), settings: s}
+	held := &Held{join: JoinRequest(j, s), hungUp: make(chan struct{})}
 	var err error
-	if held.socket != "" {
+	if standing := StandingSocket(j, s); standing != "" {
 		askCtx, cancel := context.WithTimeout(ctx, s.DeadAfter)
-		held.conn, _, err = Ask(askCtx, held.socket, wire.Request{Hold: true})
+		held.conn, _, err = Ask(askCtx, standing, wire.Request{Hold: true})
 		cancel()
 	}
 	if held.conn == nil {
-		held.socket = job.SocketName(j.ID, s.NodeName)
 		held.conn, err = Own(ctx, j, s, wire.Request{Hold: true})
 	}
 	if err != nil {
@@ -39,6 +37,7 @@ func Hold(ctx context.Context, j job.Job, s settings.Settings) (*Held, error) {
 }
 
 func (h *Held) relayLog() {
+	defer close(h.hungUp)
 	for {
 		var reply wire.Reply
 		files, err := h.conn.Receive(&reply, 0)
@@ -66,6 +65,8 @@ func (h *Held) Exited(rank, pid int, status syscall.WaitStatus) {
 
 // Close lets the daemon go.
 func (h *Held) Close() {
-	AwaitTrace(h.socket, h.join.Job, h.settings)
+	if h.conn.Send(wire.Request{Leave: &wire.Leave{Launch: h.join.Job}}, SendWithin) == nil {
+		AwaitSettled(h.hungUp)
+	}
 	h.conn.Close()
 }

@@ -122,7 +122,7 @@ func bindCUDA[T client.Element](ctx context.Context, comm *client.Comm, call Cal
 		return func() (err error) {
 			for i := range requests {
 				data := cuda.Slice[T]{Ptr: in.Ptr + uintptr(i*call.Piece*call.DType.Size()), Len: call.Piece}
-				requests[i] = cuda.AllReduce(ctx, comm, data, data, op, 0)
+				requests[i] = cuda.StartAllReduce(ctx, comm, data, data, op, 0)
 			}
 			for _, request := range requests {
 				err = cmp.Or(err, request.Wait())
@@ -130,23 +130,23 @@ func bindCUDA[T client.Element](ctx context.Context, comm *client.Comm, call Cal
 			return err
 		}
 	case Broadcast:
-		return func() error { return cuda.Broadcast(ctx, comm, in, Root, 0).Wait() }
+		return func() error { return cuda.StartBroadcast(ctx, comm, in, Root, 0).Wait() }
 	case Reduce:
-		return func() error { return cuda.Reduce(ctx, comm, out, in, op, Root, 0).Wait() }
+		return func() error { return cuda.StartReduce(ctx, comm, out, in, op, Root, 0).Wait() }
 	case AllGather:
-		return func() error { return cuda.AllGather(ctx, comm, out, in, 0).Wait() }
+		return func() error { return cuda.StartAllGather(ctx, comm, out, in, 0).Wait() }
 	case ReduceScatter:
-		return func() error { return cuda.ReduceScatter(ctx, comm, out, in, op, 0).Wait() }
+		return func() error { return cuda.StartReduceScatter(ctx, comm, out, in, op, 0).Wait() }
 	case AllToAll:
-		return func() error { return cuda.AllToAll(ctx, comm, out, in, nil, nil, 0).Wait() }
+		return func() error { return cuda.StartAllToAll(ctx, comm, out, in, nil, nil, 0).Wait() }
 	case Gather:
-		return func() error { return cuda.Gather(ctx, comm, out, in, Root, 0).Wait() }
+		return func() error { return cuda.StartGather(ctx, comm, out, in, Root, 0).Wait() }
 	case Scatter:
-		return func() error { return cuda.Scatter(ctx, comm, out, in, Root, 0).Wait() }
+		return func() error { return cuda.StartScatter(ctx, comm, out, in, Root, 0).Wait() }
 	case SendReceive:
 		return func() error {
-			sent := cuda.Send(ctx, comm, in, (call.Rank+1)%call.Size, 0, 0)
-			return cmp.Or(cuda.Receive(ctx, comm, out, (call.Rank+call.Size-1)%call.Size, 0, nil, 0).Wait(), sent.Wait())
+			sent := cuda.StartSend(ctx, comm, in, (call.Rank+1)%call.Size, 0, 0)
+			return cmp.Or(cuda.StartReceive(ctx, comm, out, (call.Rank+call.Size-1)%call.Size, 0, nil, 0).Wait(), sent.Wait())
 		}
 	}
 	return func() error { return comm.Barrier(ctx) }

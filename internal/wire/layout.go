@@ -34,6 +34,14 @@ type Layout struct {
 	Committed uint64 `msgpack:"committed"`
 }
 
+// Finishes says whether a survivor that is still in an elastic call of the epoch before (counted from 0)
+// returns the result that its node holds. If not, it repeats the call in this epoch.
+//
+// A call returns only after a barrier that every node entered with the result in hand. So if anyone
+// has returned from it, every node's report counts it, and it is never repeated. This rests on one promise
+// from the daemon: a node enters no barrier of an epoch once it has reported.
+func (l *Layout) Finishes(call uint64) bool { return l.Committed > call }
+
 // Seat appends a member that is on the given node.
 func (l *Layout) Seat(id int, node Node, ticket uint64) {
 	index := l.NodeIndex(node.Boot)

@@ -11,14 +11,12 @@ type Request struct {
 	Status bool  `msgpack:"status"`
 	// Local, beside Status, asks no other node.
 	Local bool `msgpack:"local"`
-	// AwaitTrace names a launch, and is answered once this node has delivered its trace.
-	AwaitTrace string `msgpack:"await_trace"`
 
 	// Raise ends the epoch that Epoch names, and Recover asks for the one after it.
 	Epoch   int      `msgpack:"epoch"`
 	Raise   *Fault   `msgpack:"raise"`
 	Recover *Recover `msgpack:"recover"`
-	Leave   bool     `msgpack:"leave"`
+	Leave   *Leave   `msgpack:"leave"`
 	// Exited is a wrapper's word on how its trainer ended.
 	Exited *Exit `msgpack:"exited"`
 }
@@ -56,6 +54,12 @@ type Subgroup struct {
 type Recover struct {
 	// Admit lets waiting newcomers in.
 	Admit bool `msgpack:"admit"`
+}
+
+// Leave is a goodbye. The daemon hangs up once it has passed on what the node's departed ranks left behind.
+type Leave struct {
+	// Launch names the trace that is part of that, if there is one.
+	Launch string `msgpack:"launch"`
 }
 
 // Exit is how a trainer's process ended.

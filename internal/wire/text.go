@@ -66,3 +66,8 @@ func HostList(hosts []string) string {
 	}
 	return strings.Join(hosts, ", ")
 }
+
+// OtherVersion says that a node's daemon and a program do not understand each other.
+func OtherVersion(daemon, program int) string {
+	return fmt.Sprintf("this node's daemon speaks protocol version %d and this program version %d; use one release of ringd", daemon, program)
+}

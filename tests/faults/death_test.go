@@ -1,6 +1,11 @@
 package faults
 
 import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -162,4 +167,44 @@ func TestDeathDuringRecover(t *testing.T) {
 		waiting.Must()
 		c.Ranks.Only(1, 2).Must("Work", puppet.Order{Count: 20})
 	})
+}
+
+// Slurm kills a node's daemon as soon as the last task there has ended.
+func TestCloseLeavesTheDaemonNothingToDo(t *testing.T) {
+	t.Parallel()
+	c := crew.Launch(t, []int{1, 1})
+	gather := calling(puppet.Call{Kind: plan.Gather, Count: 1 << 20, Root: 1})
+	root := c.Ranks.Only(1).Start("Call", gather)
+	c.Ranks.Only(0).Must("Call", gather)
+	c.Ranks.Only(0).Must("Close", puppet.Order{})
+	_ = c.Ranks[0].Daemon.Kill() // it may have exited
+	root.Must()
+	fault{cause: client.RankLost, ranks: []int{0}, says: []string{"closed the group"}}.check(t, c.Ranks.Only(1).Start("Call", calling(small)))
+	recovers(t, c.Ranks.Only(1))
+}
+
+func TestBuffersOfARankThatClosedGoWithItsProcess(t *testing.T) {
+	t.Parallel()
+	const bytes = 1 << 20
+	c := crew.Launch(t, []int{2})
+	descriptors, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", c.Ranks[0].Daemon.Pid)) // the pattern is well formed
+	heap := slices.IndexFunc(descriptors, func(path string) bool {
+		target, _ := os.Readlink(path) // it may have been closed
+		return strings.Contains(target, "ringd-heap")
+	})
+	holds := func(want int64) func() string {
+		return func() string {
+			var heapFile syscall.Stat_t
+			if err := syscall.Stat(descriptors[heap], &heapFile); err != nil || heapFile.Blocks*512 != want {
+				return fmt.Sprintf("the heap holds %d bytes, not %d (error %v)", heapFile.Blocks*512, want, err)
+			}
+			return ""
+		}
+	}
+	c.Ranks.Must("Hoard", puppet.Order{Count: bytes})
+	c.Ranks.Only(1).Must("Close", puppet.Order{})
+	time.Sleep(5 * settle)
+	crew.Eventually(t, holds(2*bytes))
+	c.Signal(syscall.SIGKILL, c.Ranks[1].Process)
+	crew.Eventually(t, holds(bytes))
 }

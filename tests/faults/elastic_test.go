@@ -249,3 +249,40 @@ func TestElasticRestartsByTheWrapper(t *testing.T) {
 		}
 	}
 }
+
+// Rank 2 leaves. Rank 1 runs into that before rank 0 aborts, or after.
+func TestElasticAbortIsNotMaskedByALoss(t *testing.T) {
+	t.Parallel()
+	for _, lossFirst := range []bool{true, false} {
+		c := crew.Launch(t, []int{1, 1, 1}, elastic)
+		c.Ranks.Only(2).Must("Close", puppet.Order{})
+		var batch crew.Batch
+		if lossFirst {
+			batch = c.Ranks.Only(1).Start("Call", calling(average))
+		}
+		time.Sleep(3 * settle)
+		c.Ranks.Only(0).Must("Abort", puppet.Order{Reason: "the loss is NaN"})
+		if !lossFirst {
+			time.Sleep(3 * settle)
+			batch = c.Ranks.Only(1).Start("Call", calling(average))
+		}
+		recovering := c.Ranks.Only(0).Start("Recover", puppet.Order{})
+		fault{cause: client.Aborted, ranks: []int{0}, says: []string{"the loss is NaN"}, untouched: true}.check(t, batch)
+		append(recovering, c.Ranks[1].Start("Recover", puppet.Order{})).Must()
+		contributed(t, c.Ranks.Without(2).Start("Call", calling(average)), 0, 1)
+	}
+}
+
+func TestElasticCallBehindARecoveryKeepsItsDeadline(t *testing.T) {
+	t.Parallel()
+	c := crew.Launch(t, []int{3}, elastic)
+	first := c.Ranks[0].Start("Call", calling(average))
+	c.Signal(syscall.SIGKILL, c.Ranks[2].Process)
+	time.Sleep(5 * settle)
+	if report := c.Ranks[0].Do("Call", puppet.Order{Call: average, Within: settle}); !report.Expired {
+		t.Errorf("the second call gave %v", report)
+	}
+	if report := first.Wait(); report.Cause != client.Timeout {
+		t.Errorf("the first call gave %v", report)
+	}
+}

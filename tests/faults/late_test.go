@@ -139,3 +139,12 @@ func TestStalledSubgroupHoldsUpNoOther(t *testing.T) {
 		c.Ranks.Without(1).Must("Call", order)
 	})
 }
+
+func TestAbortEndsTheWaitForASubgroup(t *testing.T) {
+	t.Parallel()
+	c := crew.Launch(t, []int{1, 1})
+	forming := c.Ranks.Only(0).Start("Subgroup", puppet.Order{Group: "pair", Ranks: []int{0, 1}})
+	c.Ranks.Only(1).Must("Abort", puppet.Order{Reason: "no data"})
+	fault{cause: client.Aborted, ranks: []int{1}}.check(t, forming)
+	recovers(t, c.Ranks)
+}

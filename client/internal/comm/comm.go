@@ -32,9 +32,7 @@ func newComm(first *epoch) *Comm {
 	c := &Comm{session: first.session, subgroups: map[string]int{}}
 	c.current.Store(first)
 	if first.layout.MinRanks > 0 {
-		c.elastic = &elastic{comm: c}
-		c.elastic.newcomer.Store(first.layout.Epoch > 0)
-		c.elastic.contributors.Store(&first.ids)
+		c.elastic = newElastic(c, first)
 	}
 	return c
 }
@@ -123,7 +121,11 @@ func (c *Comm) Abort(reason string) {
 	current := c.current.Load()
 	fault := current.layout.Blame(current.rank, wire.Aborted, "aborted: %s", reason)
 	fault.Reason = reason
-	_ = current.engine.Stop(fault) // later calls return it
+	if c.elastic != nil {
+		c.elastic.abort(fault)
+	} else {
+		_ = current.engine.Stop(fault) // later calls return it
+	}
 }
 
 // Recover returns the group's next epoch, once every rank that is left has asked for it.
@@ -134,12 +136,12 @@ func (c *Comm) Recover(ctx context.Context) (*Comm, error) {
 	var flags plan.Flags
 	if c.elastic != nil {
 		flags = plan.Restarted
-		c.elastic.retire()
+		c.elastic.retire(ctx)
 	}
 	old := c.current.Load()
 	next, err := c.session.recover(ctx, old, false, flags)
 	if err = errors.Join(err, old.close()); err != nil {
-		return nil, errors.Join(err, c.session.close())
+		return nil, errors.Join(err, c.session.leave())
 	}
 	recovered := newComm(next)
 	if c.elastic != nil {
@@ -160,6 +162,15 @@ func (c *Comm) Close() error {
 		return nil
 	}
 	return errors.Join(c.session.close(), c.current.Load().close())
+}
+
+// CheckEven refuses to infer an all-to-all's pieces while ranks are missing: a buffer that was laid out for all
+// of them might divide among the rest as well.
+func (c *Comm) CheckEven(outCounts, inCounts []int) error {
+	if members := len(c.Members()); members != c.Size() && (outCounts == nil || inCounts == nil) {
+		return engine.Invalid(plan.AllToAll, "only %d of %d ranks are present, so give a count for each member", members, c.Size())
+	}
+	return nil
 }
 
 // index turns a rank as the caller names it into its place in an epoch.

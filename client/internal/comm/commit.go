@@ -3,6 +3,7 @@ package comm
 import (
 	"context"
 	"errors"
+	"slices"
 
 	"github.com/ringd/ringd/client/internal/engine"
 	"github.com/ringd/ringd/internal/kernel"
@@ -22,6 +23,9 @@ func (e *elastic) run(ctx context.Context, spec *engine.Spec) (bool, error) {
 			return false, err
 		}
 		current := e.comm.current.Load()
+		if fault := e.stopped.Load(); fault != nil {
+			_ = current.engine.Stop(*fault) // the attempt returns it
+		}
 		placed, err := e.place(current, spec)
 		if err != nil {
 			return false, err
@@ -37,8 +41,8 @@ func (e *elastic) run(ctx context.Context, spec *engine.Spec) (bool, error) {
 			e.loss.Store(nil)
 			return false, e.conclude(current, spec)
 		}
-		loss := e.survivable(current, err)
-		if loss == nil {
+		loss, err := e.survivable(current, err)
+		if err != nil {
 			return false, err
 		}
 		e.loss.Store(loss)
@@ -47,7 +51,7 @@ func (e *elastic) run(ctx context.Context, spec *engine.Spec) (bool, error) {
 		if recoverErr != nil {
 			return false, recoverErr
 		}
-		if next.layout.Committed > call {
+		if next.layout.Finishes(call) {
 			return true, errors.Join(e.conclude(current, spec), current.close())
 		}
 		if closeErr := current.close(); closeErr != nil {
@@ -56,21 +60,28 @@ func (e *elastic) run(ctx context.Context, spec *engine.Spec) (bool, error) {
 	}
 }
 
-// survivable returns an error's fault if that is a loss, rather than a mistake that the caller must hear of.
-func (e *elastic) survivable(current *epoch, err error) *wire.Fault {
+// survivable returns the fault that ended the epoch if that is a loss, and otherwise the mistake that the
+// caller must hear of. A rank that had left may be the call's first cause, and yet not be what ended the epoch.
+func (e *elastic) survivable(current *epoch, err error) (*wire.Fault, error) {
 	fault, ok := errors.AsType[*wire.Fault](err)
-	if !ok || e.retired.Load() || current.engine.Err() == nil {
-		return nil
+	if !ok || e.retired.Load() || current.engine.Err() == nil || !isLoss(fault) {
+		return nil, err
 	}
-	switch fault.Cause {
-	case wire.RankLost, wire.NodeLost, wire.LinkBroken, wire.Regroup:
-		return fault
+	if ending := current.engine.View().Faults.Ending(); ending != nil && !isLoss(ending) {
+		return nil, ending
 	}
-	return nil
+	return fault, nil
+}
+
+func isLoss(fault *wire.Fault) bool {
+	return slices.Contains([]wire.Cause{wire.RankLost, wire.NodeLost, wire.LinkBroken, wire.Regroup}, fault.Cause)
 }
 
 // advance moves to the next epoch. The caller closes the old one.
 func (e *elastic) advance(ctx context.Context, old *epoch, admit bool) (*epoch, error) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer context.AfterFunc(e.patient, func() { cancel(context.Cause(e.patient)) })()
 	next, err := old.session.recover(ctx, old, admit, 0)
 	if err == nil {
 		e.comm.current.Store(next)

@@ -18,6 +18,11 @@ type elastic struct {
 	// loss is what ended the epoch before, until this epoch's first collective has ended. Some ranks were
 	// in that call already. If they cannot repeat it, it fails for the others too, and so does mail until then.
 	loss atomic.Pointer[wire.Fault]
+	// stopped is this rank's own reason to end the group. If a loss ends the epoch first, it ends the next.
+	stopped atomic.Pointer[wire.Fault]
+	// patient ends when a call gives up waiting for its turn, and takes an earlier call's recovery with it.
+	patient context.Context
+	giveUp  context.CancelCauseFunc
 
 	// turn is held by whoever runs a call, and guards committed.
 	turn sync.Mutex
@@ -38,11 +43,30 @@ type elasticCall struct {
 	contributors []int
 }
 
-func (c *elasticCall) wait(limit time.Duration) (bool, error) {
+func newElastic(c *Comm, first *epoch) *elastic {
+	e := &elastic{comm: c}
+	e.patient, e.giveUp = context.WithCancelCause(context.Background())
+	e.newcomer.Store(first.layout.Epoch > 0)
+	e.contributors.Store(&first.ids)
+	return e
+}
+
+// ended is true of no call at all, too.
+func (c *elasticCall) ended() bool {
+	if c == nil {
+		return true
+	}
 	select {
 	case <-c.done:
-		return true, c.err
+		return true
 	default:
+		return false
+	}
+}
+
+func (c *elasticCall) wait(limit time.Duration) (bool, error) {
+	if c.ended() {
+		return true, c.err
 	}
 	var expired <-chan time.Time
 	if limit != engine.Forever {
@@ -84,7 +108,6 @@ func (e *elastic) submit(ctx context.Context, spec *engine.Spec, patience time.D
 	e.mu.Unlock()
 	go func() {
 		e.follow(ctx, before)
-		e.turn.Lock()
 		defer e.turn.Unlock()
 		_, call.err = e.run(ctx, &copied)
 		call.contributors = *e.contributors.Load()
@@ -93,18 +116,20 @@ func (e *elastic) submit(ctx context.Context, spec *engine.Spec, patience time.D
 	return Request{elastic: call}
 }
 
-// follow waits for an earlier call, which fails too if the context of the waiting one ends.
+// follow takes the turn after an earlier call, which fails too if the context of the waiting one ends.
 func (e *elastic) follow(ctx context.Context, earlier *elasticCall) {
-	if earlier == nil {
+	if earlier.ended() && e.turn.TryLock() {
 		return
 	}
-	select {
-	case <-earlier.done:
-	case <-ctx.Done():
-		running := e.comm.current.Load().engine
-		_ = running.Stop(running.GaveUp("a call that was waiting for its turn", ctx.Err())) // the calls return it
+	defer context.AfterFunc(ctx, func() {
+		fault := e.comm.current.Load().engine.GaveUp("a call that was waiting for its turn", ctx.Err())
+		e.stop(fault)
+		e.giveUp(&fault)
+	})()
+	if earlier != nil {
 		<-earlier.done
 	}
+	e.turn.Lock()
 }
 
 // takeTurn waits for the calls that were submitted earlier.
@@ -113,16 +138,29 @@ func (e *elastic) takeTurn(ctx context.Context) {
 	last := e.last
 	e.mu.Unlock()
 	e.follow(ctx, last)
-	e.turn.Lock()
 }
 
-// retire fails the pending calls, and keeps them from recovering by themselves.
-func (e *elastic) retire() {
-	e.retired.Store(true)
-	current := e.comm.current.Load()
-	_ = current.engine.Stop(current.layout.Blame(current.rank, wire.Regroup, "called Recover")) // the calls return it
-	e.takeTurn(context.Background())
+func (e *elastic) stop(fault wire.Fault) {
+	e.stopped.CompareAndSwap(nil, &fault)
+	_ = e.comm.current.Load().engine.Stop(fault) // the calls return it
+}
+
+// abort leaves a call behind that never meets its peers. It only carries the fault through a recovery.
+func (e *elastic) abort(fault wire.Fault) {
+	e.stop(fault)
+	e.submit(context.Background(), &engine.Spec{Kind: plan.Barrier}, engine.Async)
+}
+
+// retire fails the pending calls. They no longer recover by themselves, except to deliver an abort.
+func (e *elastic) retire(ctx context.Context) {
+	if e.stopped.Load() == nil {
+		e.retired.Store(true)
+		current := e.comm.current.Load()
+		_ = current.engine.Stop(current.layout.Blame(current.rank, wire.Regroup, "called Recover")) // the calls return it
+	}
+	e.takeTurn(ctx)
 	defer e.turn.Unlock()
+	e.retired.Store(true)
 }
 
 // place turns a call's root or peer from an id into a rank of the epoch.

@@ -41,6 +41,11 @@ func newEpoch(s *session, given *wire.Epoch, window *os.File) (*epoch, error) {
 	if err != nil {
 		return nil, errors.Join(err, window.Close())
 	}
+	// A forked loader worker would inherit the file, and keep the window alive.
+	if given.Layout.MinRanks == 0 {
+		wire.CloseFiles([]*os.File{window})
+		window = nil
+	}
 	return &epoch{session: s, layout: &given.Layout, rank: given.Rank, ids: given.Layout.IDs(), engine: running, window: window}, nil
 }
 
@@ -58,6 +63,7 @@ func (e *epoch) held(bytes int) ([]byte, error) {
 		if err != nil {
 			return nil, err
 		}
+		_ = unix.Madvise(larger, unix.MADV_DONTFORK) // it only saves memory
 		err = e.unmapHold()
 		if e.hold = larger; err != nil {
 			return nil, err

@@ -28,6 +28,8 @@ type session struct {
 	// placed gets each new epoch. ended closes when no more can come, and err then says why.
 	placed chan *epoch
 	ended  chan struct{}
+	// hungUp closes when the connection has ended.
+	hungUp chan struct{}
 
 	mu        sync.Mutex
 	current   *epoch
@@ -39,7 +41,8 @@ type session struct {
 
 // newSession takes over a connection on which the daemon has accepted a Join. A subgroup brings its parent's heap.
 func newSession(conn *wire.Conn, socket string, s settings.Settings, heap *engine.Heap) *session {
-	session := &session{conn: conn, socket: socket, settings: s, heap: heap, placed: make(chan *epoch, 1), ended: make(chan struct{})}
+	session := &session{conn: conn, socket: socket, settings: s, heap: heap, placed: make(chan *epoch, 1),
+		ended: make(chan struct{}), hungUp: make(chan struct{})}
 	go session.listen()
 	go session.watchDaemon()
 	return session
@@ -55,8 +58,9 @@ func (s *session) await(ctx context.Context) (*epoch, error) {
 		err = s.err
 	case <-ctx.Done():
 		err = context.Cause(ctx)
+		s.end(err)
 	}
-	return nil, errors.Join(err, s.close())
+	return nil, errors.Join(err, s.leave())
 }
 
 func (s *session) send(request wire.Request) {
@@ -65,6 +69,7 @@ func (s *session) send(request wire.Request) {
 }
 
 func (s *session) listen() {
+	defer close(s.hungUp)
 	for {
 		var reply wire.Reply
 		files, err := s.conn.Receive(&reply, 0)
@@ -205,8 +210,16 @@ func (s *session) recover(ctx context.Context, old *epoch, admit bool, flags pla
 	return s.await(ctx)
 }
 
-// close leaves the group without waiting for anyone.
+// leave leaves the group at once.
+func (s *session) leave() error { return s.finish(false) }
+
+// close also lets the daemon pass on what this rank leaves behind, unless the daemon has been given up.
 func (s *session) close() error {
+	fault, failed := errors.AsType[*wire.Fault](s.failure())
+	return s.finish(!failed || fault.Cause != wire.NodeLost)
+}
+
+func (s *session) finish(settle bool) error {
 	s.end(engine.ErrClosed)
 	s.mu.Lock()
 	closed, current, heap := s.closed, s.current, s.heap
@@ -219,11 +232,15 @@ func (s *session) close() error {
 	if current != nil {
 		err = current.close()
 	}
-	s.send(wire.Request{Leave: true})
-	s.conn.Close()
+	var leave wire.Leave
 	if current != nil && current.layout.Name == "" {
-		attach.AwaitTrace(s.socket, current.layout.Job, s.settings)
+		leave.Launch = current.layout.Job
 	}
+	s.send(wire.Request{Leave: &leave})
+	if current != nil && settle {
+		attach.AwaitSettled(s.hungUp)
+	}
+	s.conn.Close()
 	if heap != nil {
 		heap.Release()
 	}

@@ -67,13 +67,13 @@ func (c *Comm) TimedSubgroup(ctx context.Context, ranks []int, timeout time.Dura
 	return newComm(first), nil
 }
 
-// watchMembers gives up on a subgroup whose member has left the parent, or called Recover. It allows one period more,
-// since that member may have joined the subgroup first.
+// watchMembers gives up on a subgroup whose member has left the parent, or whose parent's epoch has ended. It allows
+// one period more, since that member may have joined the subgroup first.
 func watchMembers(ctx context.Context, parent *epoch, places []int, giveUp context.CancelCauseFunc) {
 	const period = 300 * time.Millisecond
 	for pause(ctx, period) {
 		view := parent.engine.View()
-		if fault := view.Faults.Ending(); fault != nil && fault.Cause == wire.Regroup {
+		if fault := view.Faults.Ending(); fault != nil {
 			if pause(ctx, period) {
 				giveUp(fault)
 			}

@@ -31,7 +31,7 @@ func allReduce[T client.Element](r *rank, count int, op client.Op, inPlace bool)
 	return twin[T]{fmt.Sprintf("all-reduce (%v) of %T", op, *new(T)), count, count, inPlace,
 		func(out, in []T) error { return client.AllReduceInto(r.ctx, r.comm, out, in, op) },
 		func(out, in cuda.Slice[T]) wait {
-			return cuda.AllReduce(r.ctx, r.comm, out, in, op, cuda.Stream(r.stream)).Wait
+			return cuda.StartAllReduce(r.ctx, r.comm, out, in, op, cuda.Stream(r.stream)).Wait
 		}}
 }
 
@@ -51,25 +51,25 @@ func everyCall(r *rank, count int) []twin[float32] {
 		allReduce[float32](r, count, client.Avg, false),
 		{"broadcast", count, count, true,
 			func(data, _ []float32) error { return client.Broadcast(ctx, c, data, root) },
-			func(data, _ floats) wait { return cuda.Broadcast(ctx, c, data, root, s).Wait }},
+			func(data, _ floats) wait { return cuda.StartBroadcast(ctx, c, data, root, s).Wait }},
 		{"reduce", count, count, false,
 			func(out, in []float32) error { return client.Reduce(ctx, c, out, in, client.Avg, root) },
-			func(out, in floats) wait { return cuda.Reduce(ctx, c, out, in, client.Avg, root, s).Wait }},
+			func(out, in floats) wait { return cuda.StartReduce(ctx, c, out, in, client.Avg, root, s).Wait }},
 		{"all-gather", count, whole, false,
 			func(out, in []float32) error { return client.AllGather(ctx, c, out, in) },
-			func(out, in floats) wait { return cuda.AllGather(ctx, c, out, in, s).Wait }},
+			func(out, in floats) wait { return cuda.StartAllGather(ctx, c, out, in, s).Wait }},
 		{"reduce-scatter", whole, count, false,
 			func(out, in []float32) error { return client.ReduceScatter(ctx, c, out, in, client.Avg) },
-			func(out, in floats) wait { return cuda.ReduceScatter(ctx, c, out, in, client.Avg, s).Wait }},
+			func(out, in floats) wait { return cuda.StartReduceScatter(ctx, c, out, in, client.Avg, s).Wait }},
 		{"gather", count, whole, false,
 			func(out, in []float32) error { return client.Gather(ctx, c, out, in, root) },
-			func(out, in floats) wait { return cuda.Gather(ctx, c, out, in, root, s).Wait }},
+			func(out, in floats) wait { return cuda.StartGather(ctx, c, out, in, root, s).Wait }},
 		{"scatter", whole, count, false,
 			func(out, in []float32) error { return client.Scatter(ctx, c, out, in, root) },
-			func(out, in floats) wait { return cuda.Scatter(ctx, c, out, in, root, s).Wait }},
+			func(out, in floats) wait { return cuda.StartScatter(ctx, c, out, in, root, s).Wait }},
 		{"all-to-all", total, total, false,
 			func(out, in []float32) error { return client.AllToAll(ctx, c, out, in, counts, counts) },
-			func(out, in floats) wait { return cuda.AllToAll(ctx, c, out, in, counts, counts, s).Wait }},
+			func(out, in floats) wait { return cuda.StartAllToAll(ctx, c, out, in, counts, counts, s).Wait }},
 		{"send and receive", count, count, false,
 			func(out, in []float32) error {
 				sent := client.StartSend(ctx, c, in, next, 7)
@@ -78,7 +78,7 @@ func everyCall(r *rank, count int) []twin[float32] {
 			},
 			func(out, in floats) wait {
 				sender := -1
-				sent, received := cuda.Send(ctx, c, in, next, 7, s), cuda.Receive(ctx, c, out, client.AnyRank, 7, &sender, s)
+				sent, received := cuda.StartSend(ctx, c, in, next, 7, s), cuda.StartReceive(ctx, c, out, client.AnyRank, 7, &sender, s)
 				return func() error {
 					if err := cmp.Or(sent.Wait(), received.Wait()); err != nil || sender == previous {
 						return err

@@ -51,7 +51,7 @@ func TestMismatchWritesNoBuffer(t *testing.T) {
 				allReduce[float32](r.useGPU(), large, client.Sum, true).check(r)
 				data := values[float32](r, large+r.id/2)
 				tensor := upload(r, 0, data)
-				wantFault(r, cuda.AllReduce(r.ctx, r.comm, tensor, tensor, client.Sum, 0).Wait(), client.Mismatch, "rank 2")
+				wantFault(r, cuda.StartAllReduce(r.ctx, r.comm, tensor, tensor, client.Sum, 0).Wait(), client.Mismatch, "rank 2")
 				wantSame(r, "tensor", download(r, tensor), data)
 				r.recover()
 				allReduce[float32](r, large, client.Sum, true).check(r)
@@ -105,7 +105,7 @@ func TestARuinedContextFailsTheGroup(t *testing.T) {
 				if r.id == 1 {
 					testdriver.Fail(t, "work", 3, illegalAddress)
 				}
-				err := cuda.AllReduce(r.ctx, r.comm, tensor, tensor, client.Sum, 0).Wait()
+				err := cuda.StartAllReduce(r.ctx, r.comm, tensor, tensor, client.Sum, 0).Wait()
 				wantFault(r, err, client.DeviceError, "rank 1 (node0)", culprit, "CUDA_ERROR_ILLEGAL_ADDRESS")
 				r.recover()
 				must(t, client.AllReduce(r.ctx, r.comm, make([]float32, large), client.Sum))
@@ -126,7 +126,7 @@ func TestADeadPeerIsNamedWithItsGPU(t *testing.T) {
 				}
 				var err error
 				for err == nil {
-					err = cuda.AllReduce(r.ctx, r.comm, tensor, tensor, client.Sum, 0).Wait()
+					err = cuda.StartAllReduce(r.ctx, r.comm, tensor, tensor, client.Sum, 0).Wait()
 				}
 				wantFault(r, err, client.RankLost, "rank 1 (node0)", culprit)
 				r.recover()
@@ -144,7 +144,7 @@ func TestAnElasticGroupRepeatsTheCall(t *testing.T) {
 			settle()
 			r.die()
 		}
-		request := cuda.AllReduce(r.ctx, r.comm, tensor, tensor, client.Avg, 0)
+		request := cuda.StartAllReduce(r.ctx, r.comm, tensor, tensor, client.Avg, 0)
 		must(t, request.Wait())
 		wantSame(r, fmt.Sprint("the mean of ", request.Contributors()), download(r, tensor), slices.Repeat([]float32{2}, large))
 		allReduce[float32](r, blocks, client.Sum, false).check(r)
@@ -162,7 +162,7 @@ func TestAFailedCallWaitsForItsCopies(t *testing.T) {
 		tensor := upload(r.useGPU(), 0, []float32{0})
 		ctx, cancel := context.WithCancel(r.ctx)
 		thaw := testdriver.Freeze(t)
-		request := cuda.Broadcast(ctx, r.comm, tensor, 0, 0)
+		request := cuda.StartBroadcast(ctx, r.comm, tensor, 0, 0)
 		time.Sleep(200 * time.Millisecond)
 		cancel()
 		if time.Sleep(100 * time.Millisecond); request.Done() {
@@ -185,7 +185,7 @@ func TestAHungGPUTimesOutAndCloses(t *testing.T) {
 			defer cancel()
 			thaw = testdriver.Freeze(t)
 		}
-		wantFault(r, cuda.AllReduce(ctx, r.comm, tensor, tensor, client.Sum, 0).Wait(), client.Timeout, "rank 1", culprit)
+		wantFault(r, cuda.StartAllReduce(ctx, r.comm, tensor, tensor, client.Sum, 0).Wait(), client.Timeout, "rank 1", culprit)
 		must(t, r.comm.Close())
 		thaw()
 		wantResources(t, before)

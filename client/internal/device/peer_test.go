@@ -83,7 +83,7 @@ func TestHalfTypesAreRoundedOnce(t *testing.T) {
 					own = client.NewBFloat16(256)
 				}
 				tensor := upload(r.useGPU(), 0, slices.Repeat([]client.BFloat16{own}, large))
-				must(t, cuda.AllReduce(r.ctx, r.comm, tensor, tensor, client.Sum, 0).Wait())
+				must(t, cuda.StartAllReduce(r.ctx, r.comm, tensor, tensor, client.Sum, 0).Wait())
 				wantSame(r, "sum", download(r, tensor), slices.Repeat([]client.BFloat16{client.NewBFloat16(260)}, large))
 			})
 		})
@@ -146,7 +146,7 @@ func TestCountBeyond32Bits(t *testing.T) {
 				r.Fill(0, p, size-1, 1)
 				r.Fill(0, p+size-1, 1, 7)
 				tensor := cuda.Slice[uint8]{Ptr: uintptr(p), Len: size}
-				must(t, cuda.AllReduce(r.ctx, r.comm, tensor, tensor, client.Sum, 0).Wait())
+				must(t, cuda.StartAllReduce(r.ctx, r.comm, tensor, tensor, client.Sum, 0).Wait())
 				wantSame(r, "the start", r.Read(p, 2), []byte{2, 2})
 				wantSame(r, "the end", r.Read(p+gpu.Ptr(size-2), 2), []byte{2, 14})
 			})

@@ -106,9 +106,9 @@ func TestARequestEndsOnlyWithItsCopies(t *testing.T) {
 					wantSame(r, "output", download(r, tensor), data)
 				}
 				for _, start := range []func() client.Request{
-					func() client.Request { return cuda.Broadcast(r.ctx, r.comm, tensor, 0, 0) },
-					func() client.Request { return cuda.Receive(r.ctx, r.comm, tensor, 0, 0, nil, 0) },
-					func() client.Request { return cuda.Scatter(r.ctx, r.comm, tensor, floats{}, 0, 0) },
+					func() client.Request { return cuda.StartBroadcast(r.ctx, r.comm, tensor, 0, 0) },
+					func() client.Request { return cuda.StartReceive(r.ctx, r.comm, tensor, 0, 0, nil, 0) },
+					func() client.Request { return cuda.StartScatter(r.ctx, r.comm, tensor, floats{}, 0, 0) },
 				} {
 					upload(r, 0, make([]float32, 3))
 					thaw := testdriver.Freeze(t)
@@ -116,7 +116,7 @@ func TestARequestEndsOnlyWithItsCopies(t *testing.T) {
 				}
 				// The input leaves before the freeze, and the other rank's comes after it.
 				must(t, r.comm.Barrier(r.ctx))
-				request := cuda.AllReduce(r.ctx, r.comm, tensor, tensor, client.Sum, 0)
+				request := cuda.StartAllReduce(r.ctx, r.comm, tensor, tensor, client.Sum, 0)
 				time.Sleep(10 * time.Millisecond)
 				if thaw := testdriver.Freeze(t); !request.Done() {
 					ends(request, thaw)
@@ -134,15 +134,15 @@ func TestABusyStreamHoldsUpNoOtherCall(t *testing.T) {
 			third := []int32{0}
 			_, err := client.Receive(r.ctx, r.comm, third, 1, 2)
 			must(t, errors.Join(err, r.comm.Barrier(r.ctx)))
-			must(t, cuda.Receive(r.ctx, r.comm, first, 1, 1, nil, 0).Wait())
-			must(t, cuda.Receive(r.ctx, r.comm, second, 1, 1, nil, 0).Wait())
+			must(t, cuda.StartReceive(r.ctx, r.comm, first, 1, 1, nil, 0).Wait())
+			must(t, cuda.StartReceive(r.ctx, r.comm, second, 1, 1, nil, 0).Wait())
 			wantSame(r, "messages", slices.Concat(download(r, first), download(r, second), third), []int32{10, 30, 20})
 			return
 		}
 		idle, resume := cuda.Stream(r.NewStream()), r.Stall(r.stream)
-		held := cuda.Send(r.ctx, r.comm, first, 0, 1, cuda.Stream(r.stream))
+		held := cuda.StartSend(r.ctx, r.comm, first, 0, 1, cuda.Stream(r.stream))
 		behind := client.StartSend(r.ctx, r.comm, []int32{30}, 0, 1)
-		must(t, cuda.Send(r.ctx, r.comm, second, 0, 2, idle).Wait())
+		must(t, cuda.StartSend(r.ctx, r.comm, second, 0, 2, idle).Wait())
 		must(t, r.comm.Barrier(r.ctx))
 		resume()
 		must(t, errors.Join(held.Wait(), behind.Wait()))
@@ -166,7 +166,7 @@ func TestManyCallsInFlight(t *testing.T) {
 					for i := range 40 {
 						start, count := span(i)
 						part := cuda.Slice[int32]{Ptr: tensor.Ptr + uintptr(4*start), Len: count}
-						requests = append(requests, cuda.AllReduce(r.ctx, r.comm, part, part, client.Sum, 0))
+						requests = append(requests, cuda.StartAllReduce(r.ctx, r.comm, part, part, client.Sum, 0))
 					}
 					for _, request := range requests {
 						must(t, request.Wait())
@@ -241,7 +241,7 @@ func TestBadArgumentsAreRefused(t *testing.T) {
 		tensor, host := upload(r.useGPU(), 0, []float32{1, 2}), make([]float32, 2)
 		refused := func(out floats, stream gpu.Stream, part string) {
 			t.Helper()
-			err := cuda.AllReduce(r.ctx, r.comm, out, tensor, client.Sum, cuda.Stream(stream)).Wait()
+			err := cuda.StartAllReduce(r.ctx, r.comm, out, tensor, client.Sum, cuda.Stream(stream)).Wait()
 			if wantText(r, err, part); !errors.Is(err, client.ErrInvalid) {
 				t.Errorf("%v is no ErrInvalid", err)
 			}

@@ -37,7 +37,7 @@ func TestVisibleDevices(t *testing.T) {
 				must(t, err)
 				if r.onHost = picked.Ordinal < 0; r.onHost {
 					tensor := floats{Ptr: 1 << 20, Len: 1}
-					err := cuda.AllReduce(r.ctx, r.comm, tensor, tensor, client.Sum, 0).Wait()
+					err := cuda.StartAllReduce(r.ctx, r.comm, tensor, tensor, client.Sum, 0).Wait()
 					if wantText(r, err, "CUDA_VISIBLE_DEVICES"); !errors.Is(err, gpu.ErrUnavailable) || test.want[r.id] != "" {
 						t.Errorf("got no GPU and %v, want %q", err, test.want[r.id])
 					}
@@ -56,7 +56,7 @@ func TestExclusiveProcessMode(t *testing.T) {
 	job{layout: "2+2", env: env, logs: logged(map[string]int{"path=peer": 2})}.run(t, func(r *rank) {
 		must(t, r.comm.Barrier(r.ctx))
 		must(t, client.AllReduce(r.ctx, r.comm, make([]float32, large), client.Sum))
-		must(t, cuda.AllReduce(r.ctx, r.comm, floats{}, floats{}, client.Sum, 0).Wait())
+		must(t, cuda.StartAllReduce(r.ctx, r.comm, floats{}, floats{}, client.Sum, 0).Wait())
 		if inits := testdriver.Count(t, "inits"); inits != 0 {
 			t.Errorf("calls on no GPU memory started the driver %d times", inits)
 		}

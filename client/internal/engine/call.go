@@ -42,7 +42,9 @@ type call struct {
 	loan shm.Loan
 	// issued and released count steps.
 	issued, released int
-	waited           time.Duration
+	// waited counts from the first patrol that saw the call.
+	waited    time.Duration
+	patrolled bool
 	mail
 	// port is set once a call with a Device has one.
 	port Port

@@ -192,7 +192,7 @@ func (e *Engine) finish(c *call, err error) {
 		c.generation++
 		e.recycle(c)
 		c.Spec, c.ctx, c.issued, c.released, c.waited = Spec{}, nil, 0, 0, 0
-		c.port = nil
+		c.port, c.patrolled = nil, false
 	}
 	e.changed.Broadcast()
 	e.mu.Unlock()

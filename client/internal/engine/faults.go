@@ -26,7 +26,10 @@ func (e *Engine) patrol() {
 	e.lastPatrol = now
 	for _, calls := range [...][]*call{e.calls.all(), e.post.calls} {
 		for _, c := range calls {
-			c.waited += elapsed
+			if c.patrolled {
+				c.waited += elapsed
+			}
+			c.patrolled = true
 			if err := c.ctx.Err(); err != nil || c.waited > e.timeout {
 				e.end(e.GaveUp(e.describe(c)+c.where(), err))
 				return
@@ -65,9 +68,9 @@ func (e *Engine) end(fault wire.Fault) {
 	e.self.Withdrawn.Store(1)
 	fault.From, fault.Latent = e.finished, false
 	fault.Clean()
-	first := e.View().Faults.Stopping(e.finished)
-	// A rank that merely left is no cause until a collective needs it.
-	if first != nil && (!first.Latent || e.calls.len() > 0) {
+	// A rank that merely left is no cause until a collective needs it, here or elsewhere.
+	known := e.View().Faults
+	if first := known.Stopping(e.finished); first != nil && (known.Ending() != nil || e.calls.len() > 0) {
 		e.stopAt(first)
 		return
 	}

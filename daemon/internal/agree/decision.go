@@ -57,16 +57,6 @@ type Decision struct {
 	Admitted []Applicant `msgpack:"admitted"`
 }
 
-// Finishes says whether a surviving rank that is still in the given elastic call (counted from 0)
-// returns the result that its node holds. If not, it repeats the call in the next epoch.
-//
-// A call returns only after a barrier that every node entered with the result in hand. So if anyone
-// has returned from it, every report counts it, and it is never repeated. This rests on one promise
-// from the daemon: a node enters no barrier of the epoch once it has called Ready.
-func (d Decision) Finishes(call uint64) bool {
-	return d.Committed > call
-}
-
 // merge makes a decision of the given nodes' reports. Where two name one rank, the lower node wins.
 func merge(nodes []int, reports map[int]versionedReport) Decision {
 	var decision Decision

@@ -3,6 +3,8 @@ package agree
 import (
 	"slices"
 	"testing"
+
+	"github.com/ringd/ringd/internal/wire"
 )
 
 func TestWithoutFaultsItTakesFourHopsAndNoTick(t *testing.T) {
@@ -70,7 +72,7 @@ func TestACallFinishesOnlyIfEverySurvivorHoldsIt(t *testing.T) {
 	want := survivors(0, 1)
 	want.Committed = 7
 	c.expect(want, 0, 1, 2)
-	if !want.Finishes(6) || want.Finishes(7) {
+	if next := (wire.Layout{Committed: want.Committed}); !next.Finishes(6) || next.Finishes(7) {
 		t.Error("of 7 committed calls, call 6 must finish and call 7 must be repeated")
 	}
 }

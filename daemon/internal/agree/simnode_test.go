@@ -232,7 +232,7 @@ func (s *simulation) moveOn(m *member, decision Decision) {
 	}
 	for _, rank := range m.ranks {
 		s.require(slices.Contains(decision.Survivors[place].Ranks, rank.id), "live rank %d is left out", rank.id)
-		if call := uint64(rank.step - m.epoch.firstStep); decision.Finishes(call) {
+		if call := uint64(rank.step - m.epoch.firstStep); (&wire.Layout{Committed: decision.Committed}).Finishes(call) {
 			s.seen["call finished by decision"]++
 			s.finish(m, rank)
 		} else if m.held > call {

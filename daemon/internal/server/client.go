@@ -2,7 +2,6 @@ package server
 
 import (
 	"errors"
-	"fmt"
 	"math/rand/v2"
 	"net"
 	"os"
@@ -80,12 +79,9 @@ func (s *Server) serve(socket *net.UnixConn) {
 	reply := wire.Reply{Version: wire.Version}
 	switch {
 	case request.Version != wire.Version:
-		reply.Refusal = fmt.Sprintf("this node's daemon speaks protocol version %d and this program version %d; use one release of ringd",
-			wire.Version, request.Version)
+		reply.Refusal = wire.OtherVersion(wire.Version, request.Version)
 	case request.Status:
 		reply.Status = s.status(request.Local)
-	case request.AwaitTrace != "":
-		s.settleTrace(request.AwaitTrace)
 	case request.Join == nil && !request.Hold:
 		reply.Refusal = "the first request must be join, hold or status"
 	default:
@@ -112,8 +108,13 @@ func (s *Server) converse(conn *wire.Conn, join *wire.Join) {
 	}
 	for {
 		request, err := receive(conn, 0)
-		if err != nil || request.Leave {
-			s.part(c, err == nil)
+		if err != nil {
+			s.part(c, false)
+			return
+		}
+		if request.Leave != nil {
+			s.part(c, true)
+			s.settle(request.Leave.Launch)
 			return
 		}
 		s.locked(func() { s.handle(c, request) })

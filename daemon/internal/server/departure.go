@@ -3,10 +3,12 @@ package server
 import (
 	"context"
 	"fmt"
+	"slices"
 	"syscall"
 	"time"
 
 	"github.com/ringd/ringd/internal/process"
+	"github.com/ringd/ringd/internal/shm"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -88,8 +90,7 @@ func (s *Server) part(c *client, saidGoodbye bool) {
 	if m := c.member; m != nil {
 		m.epoch.lose(m, fate)
 	}
-	s.releaseHeap(c, c.process.State() == process.Exited)
-	c.process.Close()
+	s.releaseHeap(c)
 	s.poke()
 }
 
@@ -113,10 +114,41 @@ func (e *epoch) lose(m *member, fate string) {
 	if shared.MailKind.Load() != 0 || shared.Started.Load() > fault.From {
 		limit = unfinishedMailWithin
 	}
-	e.chore(func() {
+	e.owe(func() {
 		ctx, cancel := context.WithTimeout(e.ctx, limit)
 		defer cancel()
 		e.path.Flush(ctx, m.local)
 		e.locked(func() { e.merge(state{Left: []int{m.rank}}) })
 	})
+}
+
+// owe is chore for work that other nodes depend on.
+func (s *Server) owe(work func()) {
+	s.debts++
+	s.chore(func() {
+		work()
+		s.locked(func() { s.debts-- })
+	})
+}
+
+// settle waits a moment for the mail, the news and the trace that departed ranks have left behind to get out.
+func (s *Server) settle(launch string) {
+	start := shm.Now()
+	s.waitUntil(func() bool {
+		waited := shm.Now() - start
+		return waited > farewell || (s.traceSettled(launch, waited) && !s.inDebt())
+	})
+}
+
+func (s *Server) inDebt() bool {
+	if s.debts > 0 {
+		return true
+	}
+	for _, e := range s.epochs {
+		unnoticed := func(m *member) bool { return m.client != nil && m.client.process.State() == process.Exited }
+		if e.path != nil && (e.flooding || slices.ContainsFunc(e.members, unnoticed)) {
+			return true
+		}
+	}
+	return false
 }

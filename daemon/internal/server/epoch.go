@@ -163,18 +163,20 @@ func (e *epoch) open(clients []*client) error {
 		}
 		e.reserveThreads()
 	}
-	for _, m := range e.members {
-		if m.client == nil {
-			continue
-		}
+	// A rank that had its place would wait for those that were refused theirs, so all get one or none.
+	var files []*os.File
+	for _, c := range clients {
 		window, windowErr := duplicate(file)
-		heap, heapErr := duplicate(m.client.heap.file)
+		heap, heapErr := duplicate(c.heap.file)
+		files = append(files, window, heap)
 		if err := errors.Join(windowErr, heapErr); err != nil {
-			wire.CloseFiles([]*os.File{window, heap})
+			wire.CloseFiles(files)
 			return err
 		}
-		given := &wire.Epoch{Layout: *e.layout, Rank: m.rank, HeapRange: m.client.heapRange, Cores: cpus.Count()}
-		m.client.outbox.push(wire.Reply{Epoch: given}, window, heap)
+	}
+	for i, c := range clients {
+		given := &wire.Epoch{Layout: *e.layout, Rank: c.member.rank, HeapRange: c.heapRange, Cores: cpus.Count()}
+		c.outbox.push(wire.Reply{Epoch: given}, files[2*i], files[2*i+1])
 	}
 	return nil
 }

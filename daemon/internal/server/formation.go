@@ -197,12 +197,15 @@ func (f *formation) tick() {
 		f.review()
 	}
 	for _, c := range f.waiting {
-		limit := c.join.Timeout
+		limit, flag := c.join.Timeout, "--start-timeout"
 		if f.applied {
 			limit = max(limit, f.settings.Timeout) // a step of the running ranks may take as long as a call
 		}
+		if limit > c.join.Timeout || c.join.Subgroup != nil {
+			flag = "--timeout"
+		}
 		if f.now-c.joinedAt > limit {
-			f.fail(fmt.Sprintf("the group did not form within %v (--start-timeout): %s", limit, f.describe()))
+			f.fail(fmt.Sprintf("the group did not form within %v (%s): %s", limit, flag, f.describe()))
 			return
 		}
 	}

@@ -5,6 +5,7 @@ import (
 	"os"
 	"slices"
 
+	"github.com/ringd/ringd/internal/process"
 	"github.com/ringd/ringd/internal/shm"
 )
 
@@ -15,6 +16,13 @@ type heap struct {
 	// ranges counts those given out. None is given out twice, since a buffer may outlive its group.
 	ranges int
 	users  []*client
+	// leavers holds, by pid, the processes that have left a group but may still use their buffers.
+	leavers map[int]*leaver
+}
+
+type leaver struct {
+	process *process.Watcher
+	ranges  []int
 }
 
 func (s *Server) joinHeap(c *client) error {
@@ -27,7 +35,7 @@ func (s *Server) joinHeap(c *client) error {
 				return err
 			}
 		}
-		h = &heap{job: c.join.Job, file: file}
+		h = &heap{job: c.join.Job, file: file, leavers: map[int]*leaver{}}
 		s.heaps[h.job] = h
 	}
 	c.heap, c.heapRange, h.users = h, -1, append(h.users, c)
@@ -42,29 +50,56 @@ func (s *Server) joinHeap(c *client) error {
 	return nil
 }
 
-// releaseHeap frees a dead process's buffers, once no group can mistake the zeros for its data.
-func (s *Server) releaseHeap(c *client, dead bool) {
+// releaseHeap takes over the watcher of a client that has gone.
+func (s *Server) releaseHeap(c *client) {
 	h := c.heap
 	if h == nil {
+		c.process.Close()
 		return
 	}
 	h.users = slices.DeleteFunc(h.users, func(user *client) bool { return user == c })
+	s.reclaim(h) // so that a pid that is used again is not taken for its last owner
+	left := h.leavers[c.conn.Pid]
+	if left == nil {
+		left = &leaver{process: c.process}
+		h.leavers[c.conn.Pid] = left
+	} else {
+		c.process.Close()
+	}
+	if c.heapRange >= 0 {
+		left.ranges = append(left.ranges, c.heapRange)
+	}
 	if len(h.users) == 0 {
+		for _, left := range h.leavers {
+			left.process.Close()
+		}
 		delete(s.heaps, h.job)
 		_ = h.file.Close() // nothing to flush
-		return
 	}
-	if !dead || c.heapRange < 0 {
-		return
-	}
-	for _, user := range h.users {
-		if m := user.member; m != nil && user.conn.Pid == c.conn.Pid {
-			m.epoch.window.Ranks[m.local].Withdrawn.Store(1)
+}
+
+// reclaim frees the buffers of dead processes, once no group can mistake the zeros for their data.
+func (s *Server) reclaim(h *heap) {
+	for pid, left := range h.leavers {
+		if left.process.State() != process.Exited {
+			continue
 		}
-	}
-	if file, err := duplicate(h.file); err == nil {
+		left.process.Close()
+		delete(h.leavers, pid)
+		for _, user := range h.users {
+			if m := user.member; m != nil && user.conn.Pid == pid {
+				m.epoch.window.Ranks[m.local].Withdrawn.Store(1)
+			}
+		}
+		file, err := duplicate(h.file)
+		if err != nil {
+			continue // at worst they go with the job
+		}
 		s.chore(func() {
-			_, _ = shm.Discard(file, int64(c.heapRange)*shm.HeapRangeBytes, shm.HeapRangeBytes), file.Close() // at worst they go with the job
+			for _, index := range left.ranges {
+				_ = shm.Discard(file, int64(index)*shm.HeapRangeBytes, shm.HeapRangeBytes) // likewise
+			}
+			_ = file.Close()
 		})
 	}
 }

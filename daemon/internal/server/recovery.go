@@ -116,7 +116,7 @@ func (e *epoch) resign() {
 	e.machine.Outbox() // it would tell every node itself, which is quadratic when a job ends
 	final, neighbours := e.state, e.neighbours()
 	e.retire()
-	e.chore(func() {
+	e.owe(func() {
 		ctx, cancel := context.WithTimeout(context.Background(), farewell)
 		defer cancel()
 		var telling sync.WaitGroup

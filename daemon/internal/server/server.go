@@ -60,9 +60,9 @@ type Server struct {
 	lastFault *wire.Fault
 	traces    map[string]*launchTrace
 	metrics   *metrics.Server
-	// chores counts the goroutines that owe somebody something.
-	chores int
-	closed bool
+	// chores counts the goroutines that the daemon must outlive, and debts those that other nodes depend on.
+	chores, debts int
+	closed        bool
 }
 
 // groupName identifies a group until it has formed.
@@ -152,6 +152,18 @@ func (s *Server) locked(work func()) {
 	work()
 }
 
+// waitUntil polls a condition under the lock.
+func (s *Server) waitUntil(condition func() bool) {
+	const pollEvery = 3 * time.Millisecond
+	for {
+		var met bool
+		if s.locked(func() { met = condition() }); met {
+			return
+		}
+		time.Sleep(pollEvery)
+	}
+}
+
 func (s *Server) tick(now time.Duration, ticks int) {
 	// Reading /proc is most of what an idle daemon costs.
 	const processEvery = 3
@@ -161,6 +173,9 @@ func (s *Server) tick(now time.Duration, ticks int) {
 	if ticks%processEvery == 0 {
 		for _, c := range s.clients {
 			c.inspect(now)
+		}
+		for _, h := range s.heaps {
+			s.reclaim(h)
 		}
 		s.forgetExits()
 	}

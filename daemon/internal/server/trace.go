@@ -12,11 +12,8 @@ import (
 	"github.com/ringd/ringd/internal/wire"
 )
 
-const (
-	// traceWithin is how long the writing node waits for others that have gone quiet, once its own ranks are gone.
-	traceWithin = time.Second
-	tracePoll   = 5 * time.Millisecond
-)
+// traceWithin is how long the writing node waits for others that have gone quiet, once its own ranks are gone.
+const traceWithin = time.Second
 
 // launchTrace is this node's part in a launch's trace. It is kept, so that a program which connects again adds to the file.
 type launchTrace struct {
@@ -128,17 +125,6 @@ func (s *Server) record(t *launchTrace, recorder *tracing.Recorder) {
 	s.locked(func() { t.recording-- })
 }
 
-// waitUntil polls a condition under the lock.
-func (s *Server) waitUntil(condition func() bool) {
-	for {
-		var met bool
-		if s.locked(func() { met = condition() }); met {
-			return
-		}
-		time.Sleep(tracePoll)
-	}
-}
-
 func (s *Server) deliverTrace(t *launchTrace, batch *tracing.Batch) (clock time.Duration, err error) {
 	var writer wire.Node
 	var own bool
@@ -186,13 +172,9 @@ func (s *Server) answerTrace(from wire.Node, batch *tracing.Batch) time.Duration
 	return shm.NodeClock()
 }
 
-// settleTrace gives a launch's last spans a moment to reach the file.
-func (s *Server) settleTrace(launch string) {
-	start := shm.Now()
-	s.waitUntil(func() bool {
-		t := s.traces[launch]
-		// A rank that leaves early does not wait for the others: the last one will.
-		staying := t != nil && t.recorder != nil && shm.Now()-start > fateWithin+tickEvery
-		return t == nil || t.recording == 0 || staying || shm.Now()-start > farewell
-	})
+// traceSettled reports whether a launch's last spans have reached the file. A rank that leaves early does not
+// wait for the others: the last one will.
+func (s *Server) traceSettled(launch string, waited time.Duration) bool {
+	t := s.traces[launch]
+	return t == nil || t.recording == 0 || (t.recorder != nil && waited > fateWithin+tickEvery)
 }

@@ -190,6 +190,15 @@ func (p *Puppet) Abort(order Order, report *Report) error {
 	})
 }
 
+// Hoard allocates the order's Count of bytes in shared memory, touches them, and never frees them.
+func (p *Puppet) Hoard(order Order, report *Report) error {
+	return p.obey(order, report, func(_ context.Context, comm *client.Comm) (*client.Comm, error) {
+		memory, err := client.Alloc[uint8](comm, order.Count)
+		clear(memory)
+		return nil, err
+	})
+}
+
 // Close leaves the group.
 func (p *Puppet) Close(order Order, report *Report) error {
 	return p.obey(order, report, func(_ context.Context, comm *client.Comm) (*client.Comm, error) { return nil, comm.Close() })
