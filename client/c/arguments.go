@@ -16,7 +16,8 @@ func missing(call, what string) error { return engine.Invalid(call, "%s is NULL"
 const maxStructBytes = 4096
 
 // readSized copies a struct that starts with its size. NULL reads as zero, and so do the fields that an older
-// caller lacks. A newer caller's are refused unless they are zero.
+// caller lacks. A newer caller's are refused unless they are zero. An older caller's padding may hold anything, so a
+// new field must start beyond the struct's old size.
 func readSized[T any](name string, given *T) (T, error) {
 	var known T
 	if given == nil {

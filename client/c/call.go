@@ -32,15 +32,7 @@ var (
 
 //export goCall
 func goCall(call *C.struct_call) C.ringd_status_t {
-	return guard(func() error {
-		m, err := readOptions(call.options)
-		if err != nil {
-			return err
-		}
-		g, err := groups.get(uintptr(call.comm))
-		if err != nil {
-			return err
-		}
+	return callOn(call.comm, call.options, func(g *group, m manner) error {
 		c := g.comm.Load()
 		spec, err := readCall(c, call)
 		if err != nil {

@@ -27,28 +27,28 @@ type group struct {
 
 var groups = newTable[*group]("communicator")
 
-func withGroup(handle C.uintptr_t, body func(*group) error) C.ringd_status_t {
-	return guard(func() error {
+func callOn(handle C.uintptr_t, options *C.ringd_options_t, body func(*group, manner) error) C.ringd_status_t {
+	return withOptions(options, func(m manner) error {
 		g, err := groups.get(uintptr(handle))
 		if err != nil {
 			return err
 		}
-		return body(g)
+		return body(g, m)
 	})
 }
 
 func withComm(handle C.uintptr_t, body func(*comm.Comm) error) C.ringd_status_t {
-	return withGroup(handle, func(g *group) error { return body(g.comm.Load()) })
+	return callOn(handle, nil, func(g *group, _ manner) error { return body(g.comm.Load()) })
 }
 
 // open runs a call that makes a group.
-func open(out *C.uintptr_t, options *C.ringd_options_t, join func(context.Context) (*comm.Comm, error)) error {
+func (m manner) open(out *C.uintptr_t, join func(context.Context) (*comm.Comm, error)) error {
 	if out == nil {
 		return missing("connect", "the place for the new communicator")
 	}
 	*out = 0
 	g := new(group)
-	return runTask(options, func(ctx context.Context) error {
+	return m.runTask(func(ctx context.Context) error {
 		joined, err := join(ctx)
 		g.comm.Store(joined)
 		return err
@@ -57,7 +57,7 @@ func open(out *C.uintptr_t, options *C.ringd_options_t, join func(context.Contex
 
 //export goConnect
 func goConnect(out *C.uintptr_t, given *C.ringd_config_t, options *C.ringd_options_t) C.ringd_status_t {
-	return guard(func() error {
+	return withOptions(options, func(m manner) error {
 		config, err := readSized("ringd_config_t", given)
 		if err = errors.Join(err, syncEnviron()); err != nil {
 			return err
@@ -71,13 +71,14 @@ func goConnect(out *C.uintptr_t, given *C.ringd_config_t, options *C.ringd_optio
 		if config.unique_id != nil {
 			chosen.UniqueID, _, _ = strings.Cut(C.GoStringN(&config.unique_id.text[0], C.RINGD_UNIQUE_ID_BYTES), "\x00")
 		}
-		return open(out, options, func(ctx context.Context) (*comm.Comm, error) { return comm.Connect(ctx, chosen) })
+		return m.open(out, func(ctx context.Context) (*comm.Comm, error) { return comm.Connect(ctx, chosen) })
 	})
 }
 
 //export goSubgroup
 func goSubgroup(handle C.uintptr_t, listed *C.int, count C.size_t, timeout C.int64_t, out *C.uintptr_t, options *C.ringd_options_t) C.ringd_status_t {
-	return withComm(handle, func(c *comm.Comm) error {
+	return callOn(handle, options, func(g *group, m manner) error {
+		c := g.comm.Load()
 		if listed == nil || count > C.size_t(c.Size()) {
 			return engine.Invalid("subgroup", "list from 1 to %d ranks", c.Size())
 		}
@@ -85,7 +86,7 @@ func goSubgroup(handle C.uintptr_t, listed *C.int, count C.size_t, timeout C.int
 		for i, rank := range unsafe.Slice(listed, count) {
 			ranks[i] = int(rank)
 		}
-		return open(out, options, func(ctx context.Context) (*comm.Comm, error) {
+		return m.open(out, func(ctx context.Context) (*comm.Comm, error) {
 			return c.TimedSubgroup(ctx, ranks, milliseconds(timeout))
 		})
 	})
@@ -158,8 +159,8 @@ func goAbort(handle C.uintptr_t, reason *C.char) C.ringd_status_t {
 
 //export goRecover
 func goRecover(handle C.uintptr_t, options *C.ringd_options_t) C.ringd_status_t {
-	return withGroup(handle, func(g *group) error {
-		return runTask(options, func(ctx context.Context) error {
+	return callOn(handle, options, func(g *group, m manner) error {
+		return m.runTask(func(ctx context.Context) error {
 			next, err := g.comm.Load().Recover(ctx)
 			if err != nil {
 				return err
@@ -174,13 +175,13 @@ func goRecover(handle C.uintptr_t, options *C.ringd_options_t) C.ringd_status_t 
 
 //export goAdmit
 func goAdmit(handle C.uintptr_t, ranks *C.int, capacity C.size_t, count *C.size_t, options *C.ringd_options_t) C.ringd_status_t {
-	return withComm(handle, func(c *comm.Comm) error {
-		list := rankList{ranks, capacity, count}
+	return callOn(handle, options, func(g *group, m manner) error {
+		c, list := g.comm.Load(), rankList{ranks, capacity, count}
 		if err := list.check("admit"); err != nil {
 			return err
 		}
 		var newcomers []int
-		return runTask(options, func(ctx context.Context) (err error) {
+		return m.runTask(func(ctx context.Context) (err error) {
 			newcomers, err = c.Admit(ctx)
 			return err
 		}, func() { list.fill(newcomers) })

@@ -65,6 +65,17 @@ func readOptions(given *C.ringd_options_t) (manner, error) {
 	return m, nil
 }
 
+// withOptions reads the options first, so that a call that is refused has cleared the caller's request.
+func withOptions(given *C.ringd_options_t, body func(manner) error) C.ringd_status_t {
+	return guard(func() error {
+		m, err := readOptions(given)
+		if err != nil {
+			return err
+		}
+		return body(m)
+	})
+}
+
 func milliseconds(count C.int64_t) time.Duration {
 	if count < 0 || time.Duration(count) > engine.Forever/time.Millisecond {
 		return engine.Forever
@@ -113,11 +124,7 @@ type task struct {
 	err  error
 }
 
-func runTask(options *C.ringd_options_t, body func(context.Context) error, deliver func()) error {
-	m, err := readOptions(options)
-	if err != nil {
-		return err
-	}
+func (m manner) runTask(body func(context.Context) error, deliver func()) error {
 	return m.follow(func(ctx context.Context) pending {
 		t := &task{done: make(chan struct{})}
 		go func() {

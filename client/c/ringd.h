@@ -79,7 +79,8 @@ typedef struct {
     /* If set, the call may return RINGD_IN_PROGRESS and store a request here; with any other status it stores
      * NULL. The buffers and results are then the library's until a wait or test has seen the request end. */
     ringd_request_t *request;
-    /* With a request: how long this thread works on the call before it leaves it to the background. */
+    /* With a request: how long this thread works on the call before it leaves it to the background.
+     * With 0, the call returns RINGD_IN_PROGRESS or an error, never RINGD_SUCCESS. */
     int64_t patience_ms;
     /* A deadline for this call, where that is to be shorter than the group's. */
     int64_t timeout_ms;

@@ -98,8 +98,13 @@ static void refusals(void) {
     REFUSED(ringd_broadcast(data, 1, RINGD_INT32, SIZE, comm, NULL), "no rank 3");
     REFUSED(ringd_all_reduce(data, data, 1, RINGD_INT32, (ringd_op_t)0, comm, NULL), "ringd_op_t");
     REFUSED(ringd_all_to_all_v(data, (size_t[]){SIZE_MAX, 1, 1}, data, NULL, RINGD_INT32, comm, NULL), "more than memory");
-    REFUSED(ringd_barrier(comm, &(ringd_options_t){0}), "struct_size is 0");
 
+    ringd_comm_t subgroup;
+    ringd_request_t stale = (ringd_request_t)data;
+    ringd_options_t background = in_background(&stale);
+    EXPECT(ringd_comm_subgroup(comm, NULL, 1, 0, &subgroup, &background) == RINGD_ERROR_INVALID && stale == NULL);
+
+    REFUSED(ringd_barrier(comm, &(ringd_options_t){0}), "struct_size is 0");
     pthread_t thread;
     EXPECT(pthread_create(&thread, NULL, fail_on_another_thread, NULL) == 0 && pthread_join(thread, NULL) == 0);
     EXPECT(strstr(ringd_last_error()->message, "struct_size") != NULL);
