@@ -6,6 +6,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -50,12 +51,17 @@ func (d *desk) shell(t *testing.T, script string) testbed.Command {
 	return testbed.Command{Args: []string{"env", "-C", d.folder, testbed.Tool(t, "bash"), "-exo", "pipefail", "-c", script}, Env: d.env}
 }
 
-// builtLibrary is the folder of libringd.so.1, once a test has needed it.
-var builtLibrary string
+var (
+	libraryMutex sync.Mutex
+	// builtLibrary is the folder of libringd.so.1, once a test has needed it.
+	builtLibrary string
+)
 
 func library(t *testing.T) string {
 	t.Helper()
 	testbed.Tool(t, "cc")
+	libraryMutex.Lock()
+	defer libraryMutex.Unlock()
 	if builtLibrary == "" {
 		folder := testbed.Folder(t)
 		testbed.Command{Args: []string{testbed.Root(t) + "/client/c/build", folder}, Env: []string{"GPU=0"}, Timeout: buildTimeout}.MustRun(t)
@@ -75,6 +81,7 @@ func (d *desk) installLibrary(t *testing.T) {
 
 // A block is one script, so that its lines can depend on each other. Whatever has no excuse must succeed.
 func TestCommands(t *testing.T) {
+	t.Parallel()
 	for _, b := range blocks(t, "sh", "console") {
 		if commands := slices.DeleteFunc(b.commands(), isExcused); len(commands) > 0 {
 			t.Run(strings.TrimPrefix(b.String(), "docs/"), func(t *testing.T) { runScript(t, strings.Join(commands, "\n")) })

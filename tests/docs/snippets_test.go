@@ -39,6 +39,7 @@ func (d *desk) runOnTwoRanks(t *testing.T, program string, snippets []block) {
 }
 
 func TestGoSnippets(t *testing.T) {
+	t.Parallel()
 	d := newDesk(t)
 	snippets := d.frame(t, "go")
 	testbed.Command{Args: []string{"go", "build", "-C", testbed.Root(t), "-o", d.path("snippets"), d.path("snippets.go")},
@@ -47,6 +48,7 @@ func TestGoSnippets(t *testing.T) {
 }
 
 func TestCSnippets(t *testing.T) {
+	t.Parallel()
 	d := newDesk(t)
 	d.installLibrary(t)
 	snippets := d.frame(t, "c")
@@ -55,6 +57,7 @@ func TestCSnippets(t *testing.T) {
 }
 
 func TestPythonSnippets(t *testing.T) {
+	t.Parallel()
 	root := testbed.Root(t)
 	// make test comes to this before the Python tests, which then find the packages installed.
 	if result := (testbed.Command{Args: []string{testbed.Tool(t, "make"), "-C", root, "venv"}, Timeout: buildTimeout}).Run(t); result.Code != 0 {
