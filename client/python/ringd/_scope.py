@@ -1,8 +1,7 @@
 """A block of code that all ranks leave the same way."""
 
-import contextlib
 import ctypes
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from ringd import _library, _relay
@@ -20,30 +19,44 @@ if TYPE_CHECKING:
 _ENTER, _LEAVE = 13, 17
 
 
-@contextlib.contextmanager
-def scope(group: "Comm | ProcessGroup | None" = None) -> Iterator[None]:
+def scope(group: "Comm | ProcessGroup | None" = None) -> AbstractContextManager[None]:
     """Raises on all ranks what one rank raises in the block, and leaves the group and its subgroups working.
 
     Entering and leaving are collective. A rank that raised keeps its exception. The others raise the same class
     if it is already imported, else RemoteError. The group is torch's default one, or this process's only one.
     """
-    handle = _handle_of(group)
-    _meet(handle, _ENTER)
-    try:
-        yield
-        _meet(handle, _LEAVE)
-    except Exception as own:
-        if not handle.is_ours():
+    return _Scope(_handle_of(group))
+
+
+class _Scope:
+    """Not a generator, which could not raise another rank's StopIteration."""
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+
+    def __enter__(self) -> None:
+        _meet(self._handle, _ENTER)
+
+    def __exit__(self, kind: object, own: BaseException | None, traceback: object) -> None:
+        if own is not None:
+            self._fail(own)
+            return
+        try:
+            _meet(self._handle, _LEAVE)
+        except BaseException as error:
+            self._fail(error)
             raise
-        relayed = _regroup(handle, own)
-        if relayed is None:
-            raise
-        raise relayed from relayed.__cause__
-    except BaseException as own:
-        # Ctrl-C and sys.exit must not wait for anyone.
-        for member in handle.family() if handle.is_ours() else []:
-            member.abort(f"left a scope with {type(own).__name__}")
-        raise
+
+    def _fail(self, own: BaseException) -> None:
+        """Returns if this rank is to keep its own exception."""
+        if not self._handle.is_ours():
+            return
+        if not isinstance(own, Exception):
+            # Ctrl-C and sys.exit must not wait for anyone.
+            for member in self._handle.family():
+                member.abort(f"left a scope with {type(own).__name__}")
+        elif (relayed := _regroup(self._handle, own)) is not None:
+            raise relayed from relayed.__cause__
 
 
 def _handle_of(group: object) -> Handle:

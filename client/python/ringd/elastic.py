@@ -17,7 +17,6 @@ from torch.utils.data import DataLoader, DistributedSampler
 from ringd._errors import Error, Fault
 from ringd._torch import default_group
 from ringd._torch.group import ProcessGroup
-from ringd._torch.hook import move_to_shared_memory
 from ringd._torch.work import Work
 
 __all__ = ["DistributedDataParallel"]
@@ -290,8 +289,11 @@ class _Bucket:
     def __init__(self, group: ProcessGroup, parameters: list[Tensor]) -> None:
         self.group, self.parameters = group, parameters
         sizes = [parameter.numel() for parameter in parameters]
-        self.flat = parameters[0].new_zeros(sum(sizes) + len(sizes))
-        move_to_shared_memory(group, self.flat)
+        like, count = parameters[0], sum(sizes) + len(sizes)
+        if like.is_cpu:
+            self.flat = torch.frombuffer(group._handle.alloc(count * like.element_size()), dtype=like.dtype)
+        else:
+            self.flat = like.new_zeros(count)
         *pieces, self.marks = self.flat.split([*sizes, len(sizes)])
         self.views = [piece.view(parameter.shape) for piece, parameter in zip(pieces, parameters, strict=True)]
         self.ready: set[int] = set()

@@ -1,6 +1,7 @@
 import datetime
 import itertools
 import time
+import weakref
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch.distributed import ReduceOp
 
+import ringd._torch.work
 from ranks import on_ranks
 
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
@@ -160,6 +162,8 @@ def test_refusals_leave_the_group_working(rank, size):
         (ValueError, "expanded", lambda: dist.all_reduce(torch.ones(1).expand(3))),
         (ValueError, "need 4 in all, not 5", lambda: dist.all_gather_single(torch.ones(5), one)),
         (ValueError, "must be alike", lambda: dist.all_gather_single(torch.ones(4).double(), one)),
+        (ValueError, "must be alike", lambda: dist.group.WORLD.allgather([one, torch.ones(3).int()][:: 1 - 2 * rank], one)),
+        (ValueError, "on one device", lambda: dist.group.WORLD.all_gather_single_coalesced([one, one], [one, one.to("meta")])),
         (ValueError, "each of 2 ranks", lambda: dist.all_gather([one], one)),
         (ValueError, "cannot split 3 rows", lambda: dist.all_to_all_single(torch.ones(3), torch.ones(3))),
         (ValueError, "no rank 7", lambda: dist.group.WORLD.broadcast(one, 7)),
@@ -189,6 +193,15 @@ def test_work_is_asynchronous(rank, size):
     dist.all_gather(listed := [torch.zeros(1), torch.zeros(1)], torch.ones(1), async_op=True)
     dist.barrier()
     same(listed, [torch.ones(1)] * 2)
+
+
+@on_ranks("1")
+def test_an_old_torch_gets_its_work_kept_until_it_waits(rank, size):
+    ringd._torch.work._DROPS_WORK = True
+    for claim in "wait", "get_future":
+        alive = weakref.ref(dist.all_reduce(torch.ones(2), async_op=True))
+        getattr(alive(), claim)()
+        assert alive() is None
 
 
 @on_ranks("2+1")

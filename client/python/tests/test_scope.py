@@ -57,6 +57,8 @@ def test_unknown_classes_and_several_exceptions(rank, size):
         if rank == 1:
             os.stat("/no/such/file")
     assert caught.value.filename == "/no/such/file"
+    with pytest.raises(StopIteration), ringd.scope():
+        next(iter(range(rank)))
 
 
 @on_ranks("2")
@@ -138,10 +140,12 @@ def test_exit_waits_for_nobody(rank, size):
 
 
 def check_numpy_scope(comm):
-    with pytest.raises(ValueError, match="bad batch"), ringd.scope():
-        if comm.rank == 1:
-            raise ValueError("bad batch")
-        comm.all_reduce(np.ones(1))
+    # One rank raises while the others may still be entering.
+    for trial in range(60):
+        with pytest.raises(ValueError, match="bad batch"), ringd.scope():
+            if comm.rank == trial % comm.size:
+                raise ValueError("bad batch")
+            comm.all_reduce(np.ones(1))
     assert comm.all_reduce(np.ones(1)) == comm.size
 
 

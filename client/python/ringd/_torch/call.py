@@ -113,6 +113,14 @@ def check_alike(tensor: Tensor, like: Tensor) -> None:
         )
 
 
+def device_of(tensors: Sequence[Tensor]) -> torch.device:
+    """The library takes all addresses of a call for one kind of memory."""
+    found = {tensor.device for tensor in tensors}
+    if len(found) != 1:
+        raise ValueError(f"a coalesced call needs some tensors, all on one device, but they are on {sorted(map(str, found))}")
+    return found.pop()
+
+
 class Call:
     """Runs the library's calls for one of torch's."""
 
@@ -130,13 +138,13 @@ class Call:
     def run(self, name: str, inputs: object, output: Buffer | None, *arguments: Any) -> None:
         """Runs ringd_NAME(arguments...), which reads the inputs and writes the output."""
         deliver: Callable[[], None] | None = output.store if output is not None and output.stores else None
+        if deliver is not None and self._stream is not None:
+            deliver = functools.partial(cuda.finish, self._device, deliver)
         if self._blocking:
             self._handle.call(name, *arguments, timeout_ms=self._timeout_ms, stream=self._stream)
             if deliver is not None:
                 deliver()
             return
-        if deliver is not None and self._stream is not None:
-            deliver = functools.partial(cuda.finish, self._device, deliver)
         try:
             self._requests.append(
                 self._handle.start(

@@ -4,7 +4,7 @@ import collections
 import ctypes
 import gc
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ringd import _library
 from ringd._handle import Handle
 from ringd._torch import devices, sparse
-from ringd._torch.call import Buffer, Call, check_alike, joined, op_name, source, target
+from ringd._torch.call import Buffer, Call, check_alike, device_of, joined, op_name, source, target
 from ringd._torch.register import NAME
 from ringd._torch.work import Completer, Work
 
@@ -76,8 +76,12 @@ class ProcessGroup(dist.ProcessGroup):
             raise ValueError(f"each tensor in the list needs {piece.numel()} elements, but they have {[t.numel() for t in listed]}")
         return joined(listed, piece, written=written)
 
-    def _ranks(self) -> Sequence[int]:
-        return self._handle.members() if self._handle.elastic else range(self._handle.size)
+    def _by_rank(self, buffers: Iterable[Buffer], like: Tensor) -> dict[int, Buffer]:
+        ranks = self._handle.members() if self._handle.elastic else range(self._handle.size)
+        placed = dict(zip(ranks, buffers, strict=True))
+        for buffer in placed.values():
+            check_alike(buffer.tensor, like)
+        return placed
 
     # Collectives
 
@@ -94,11 +98,7 @@ class ProcessGroup(dist.ProcessGroup):
         return work
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
-        if not tensors:
-            raise ValueError("allreduce_coalesced needs at least one tensor")
-        if any(tensor.device != tensors[0].device for tensor in tensors):
-            raise ValueError("the tensors of allreduce_coalesced must be on one device")
-        call, op = self._call(opts, tensors[0]), op_name(opts)
+        call, op = Call(self._handle, self._completer, opts, device_of(tensors)), op_name(opts)
         buffers = [target(tensor, read=True) for tensor in tensors]
         for data, code in [(data, data.element.op(op)) for data in buffers]:
             call.run("all_reduce", None, data, data.address, data.address, data.count, data.dtype, code)
@@ -123,9 +123,8 @@ class ProcessGroup(dist.ProcessGroup):
             whole = joined(outputs, tensor, written=True)
             call.run("all_gather", piece, whole, piece.address, whole.address, piece.count, piece.dtype)
             return
-        buffers = dict(zip(self._ranks(), map(target, outputs), strict=True))
+        buffers = self._by_rank(map(target, outputs), tensor)
         own = buffers[self._handle.rank].tensor
-        check_alike(own, tensor)
         if own.numel() != tensor.numel():
             raise ValueError(f"this rank's place in the list has {own.numel()} elements, but its input has {tensor.numel()}")
         devices.copy(own, piece.tensor)
@@ -150,7 +149,7 @@ class ProcessGroup(dist.ProcessGroup):
         return call.work(outputs)
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
-        call = self._call(opts, inputs[0])
+        call = Call(self._handle, self._completer, opts, device_of(inputs))
         pairs = [(target(output), source(tensor)) for output, tensor in zip(outputs, inputs, strict=True)]
         for whole, piece in pairs:
             self._check_whole(whole, piece)
@@ -169,9 +168,8 @@ class ProcessGroup(dist.ProcessGroup):
             whole = joined(inputs, output, written=False)
             call.run("reduce_scatter", whole, piece, whole.address, piece.address, piece.count, piece.dtype, op)
             return call.work([output])
-        buffers = dict(zip(self._ranks(), map(source, inputs), strict=True))
+        buffers = self._by_rank(map(source, inputs), output)
         own = buffers[self._handle.rank]
-        check_alike(own.tensor, output)
         if own.count != piece.count:
             raise ValueError(f"this rank's place in the list has {own.tensor.numel()} elements, but its output has {output.numel()}")
         for root, data in buffers.items():
@@ -179,7 +177,7 @@ class ProcessGroup(dist.ProcessGroup):
         return call.work([output])
 
     def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
-        call, op = self._call(opts, inputs[0]), op_name(opts)
+        call, op = Call(self._handle, self._completer, opts, device_of(inputs)), op_name(opts)
         pairs = [(target(output), source(tensor)) for output, tensor in zip(outputs, inputs, strict=True)]
         for piece, whole in pairs:
             self._check_whole(whole, piece)

@@ -13,7 +13,7 @@ from ringd._torch.group import ProcessGroup
 _moved: "weakref.WeakValueDictionary[int, object]" = weakref.WeakValueDictionary()
 
 
-def move_to_shared_memory(group: ProcessGroup, tensor: torch.Tensor) -> None:
+def _move_to_shared_memory(group: ProcessGroup, tensor: torch.Tensor) -> None:
     """Moves the storage under a CPU tensor and all its views. It cannot be resized afterwards."""
     if not tensor.is_cpu or tensor.is_sparse:
         return
@@ -38,5 +38,5 @@ def shared_memory_hook(group: dist.ProcessGroup | None, bucket: dist.GradBucket)
     if not isinstance(chosen, ProcessGroup):
         raise TypeError("ringd.shared_memory_hook needs a process group of the ringd backend")
     gradients = bucket.buffer()
-    move_to_shared_memory(chosen, gradients)
+    _move_to_shared_memory(chosen, gradients)
     return chosen.allreduce([gradients], dist.ReduceOp.AVG).get_future().then(lambda future: future.value()[0])

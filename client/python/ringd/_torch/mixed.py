@@ -69,7 +69,10 @@ class MixedGroup(ProcessGroup):
         return self._others.backends.get(torch.device(device).type, self)
 
     def _start_coalescing(self, device: torch.device) -> None:
-        (self._others.group if device.type in self._others.backends else super())._start_coalescing(device)
+        if device.type in self._others.backends:
+            self._others.group._start_coalescing(device)
+        else:
+            super()._start_coalescing(device)
 
     def _end_coalescing(self, device: torch.device) -> Any:
         return self._others.group._end_coalescing(device)

@@ -80,7 +80,13 @@ def meet_by_launcher(url: str, timeout: timedelta) -> tuple[dist.Store, int, int
 
 
 def create_group(options: Any, backend_options: object) -> ProcessGroup:
-    others = mixed.others(options, backend_options)
+    met = _met.pop() if _met else None
+    try:
+        others = mixed.others(options, backend_options)
+    except BaseException:
+        if met:
+            met[0].close()
+        raise
 
     def group_of(handle: Handle) -> ProcessGroup:
         return mixed.MixedGroup(handle, options.store, others) if others else ProcessGroup(handle, options.store)
@@ -88,8 +94,8 @@ def create_group(options: Any, backend_options: object) -> ProcessGroup:
     ranks, world = list(options.global_ranks_in_group), default_group()
     if ranks and isinstance(world, ProcessGroup):
         return group_of(world._handle.subgroup(ranks, _timeout_ms("RINGD_TIMEOUT", options.timeout)))
-    if _met and not ranks:
-        handle, spare = _met.pop()
+    if met:
+        handle, spare = met
         group = group_of(handle)
         # torch holds only the C++ half of a Python store.
         group.spare_store = spare

@@ -1,5 +1,6 @@
 """What torch waits on."""
 
+import collections
 import queue
 import threading
 from collections.abc import Callable
@@ -12,6 +13,12 @@ import torch.distributed as dist
 from ringd._errors import Error
 from ringd._request import Request
 from ringd._torch import cuda, devices
+
+# In older releases, torch's C++ keeps only its own half of a Work that it gets from Python, and waits on that for ever.
+# So the newest are kept here until someone has asked for their result.
+_DROPS_WORK = torch.__version__ < "2.8"
+_MAX_UNCLAIMED = 256
+_unclaimed: "collections.OrderedDict[int, Work]" = collections.OrderedDict()
 
 
 class Completer:
@@ -83,9 +90,14 @@ class Work(dist.Work):
         # A send or receive ends at any time, and a receive knows its sender.
         self.is_message = False
         self.sender: Any = None
+        if _DROPS_WORK:
+            _unclaimed[id(self)] = self
+            if len(_unclaimed) > _MAX_UNCLAIMED:
+                _unclaimed.popitem(last=False)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """As with NCCL, a timeout fails the group: the call could not be left to write its tensors later."""
+        _unclaimed.pop(id(self), None)
         for request in self._requests:
             if not request._ends_within(timeout.total_seconds() if timeout else None):
                 request.cancel()
@@ -127,6 +139,7 @@ class Work(dist.Work):
         return self._requests[-1].contributors if self._requests else []
 
     def get_future(self) -> "torch.futures.Future[Any]":
+        _unclaimed.pop(id(self), None)
         if self._future is not None:
             return self._future
         requests, result, error, device = self._requests, self._result, self._error, self._device
