@@ -16,8 +16,9 @@ venv: ## Install the tests' Python packages in the cache folder, with this check
 		'$(VENV)/bin/uv' pip install -q --python '$(VENV)/bin/python' --no-build-isolation --editable . && \
 		cp '$(VENV)/wanted' '$(VENV)/installed'; }
 
+# uv compiles no bytecode, so Python must keep its own, or each rank would compile torch again.
 python-test: venv lib bin/ringd ## Test the Python package; PYTEST_FLAGS narrows it
-	'$(VENV)/bin/python' -m pytest $(PYTEST_FLAGS)
+	PYTHONDONTWRITEBYTECODE= '$(VENV)/bin/python' -m pytest $(PYTEST_FLAGS)
 
 python-lint: venv ## Run ruff on all Python, and mypy on all but tests and examples
 	'$(VENV)/bin/ruff' check .

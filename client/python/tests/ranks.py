@@ -1,6 +1,7 @@
 """Runs a function as the ranks of a job. They are forked from one process that has imported torch, which is slow."""
 
 import datetime
+import gc
 import importlib
 import multiprocessing
 import multiprocessing.connection
@@ -19,7 +20,9 @@ ROOT = Path(__file__).resolve().parents[3]
 LAUNCHER_PREFIXES = ("RINGD_", "SLURM_", "OMPI_", "PMI", "MASTER_", "TORCHELASTIC_", "RANK", "WORLD_SIZE", "LOCAL_")
 
 forks = multiprocessing.get_context("forkserver")
-forks.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp", "pytest"])
+forks.set_forkserver_preload(
+    ["pytest", "numpy.testing", "torch._dynamo", *(f"torch.distributed.{name}" for name in ("checkpoint", "fsdp", "optim"))]
+)
 
 
 def clean_environment(**more):
@@ -57,9 +60,12 @@ def _main(function, arguments, environment, report):
 
     import torch
 
+    gc.freeze()  # or each collection would copy the pages of torch's objects
     os.environ.clear()
     os.environ.update(environment)
     torch.set_num_threads(1)
+    # Loader workers would inherit the fork server's method, and import torch again.
+    multiprocessing.set_start_method("fork", force=True)
     faulthandler.dump_traceback_later(65)
     try:
         function(*arguments)

@@ -17,6 +17,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import ringd
+from cluster import missing
 from ranks import ROOT, on_ranks
 from ringd._torch import cuda, devices
 
@@ -28,7 +29,7 @@ COUNT = 100_000
 def _driver_folder():
     with_header = shutil.which("g++") and subprocess.run([ROOT / "scripts/cuda-header"], capture_output=True).returncode == 0
     if not with_header:
-        (pytest.fail if os.environ.get("RINGD_TEST_ALL") == "1" else pytest.skip)("needs g++ and a CUDA 12 header")
+        missing("g++ and a CUDA 12 header")
     ENVIRONMENT["TEST_DRIVER"] = subprocess.check_output(["go", "run", "./internal/gpu/testdriver/path"], cwd=ROOT, text=True).strip()
 
 

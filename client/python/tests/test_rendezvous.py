@@ -1,8 +1,6 @@
 import os
-import shutil
 import socket
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -10,7 +8,9 @@ import torch
 import torch.distributed as dist
 
 import ringd
+from cluster import need_tools
 from ranks import ROOT, clean_environment, ringd_run, run, run_processes
+from ringd._handle import Handle
 
 # It does not import ringd: the entry point has registered the backend.
 TRAINER = """
@@ -27,11 +27,6 @@ dist.destroy_process_group()
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return str(probe.getsockname()[1])
-
-
-def need(condition, what):
-    if not condition:
-        (pytest.fail if os.environ.get("RINGD_TEST_ALL") == "1" else pytest.skip)(f"needs {what}")
 
 
 def listening_ports():
@@ -109,6 +104,9 @@ def alone():
         dist.init_process_group("gloo")
     with pytest.raises(ValueError, match=r"states rank 1 of 2, but its launcher \(none\)"):
         dist.init_process_group("ringd", init_method="ringd://", rank=1, world_size=2)
+    with pytest.raises(ValueError, match="not with 'mpi'"):
+        dist.init_process_group("cpu:ringd,cuda:mpi")
+    assert not Handle.roots
     dist.init_process_group("ringd")
     assert (dist.get_rank(), dist.get_world_size(), ringd.device()) == (0, 1, torch.device("cpu"))
     dist.destroy_process_group()
@@ -155,18 +153,7 @@ def test_torchrun(tmp_path):
     assert run(sys.executable, "-m", "torch.distributed.run", *flags, tmp_path / "train.py", GLOO_SOCKET_IFNAME="lo").split() == ["3/2"] * 2
 
 
-@pytest.fixture(scope="module")
-def head():
-    need(os.geteuid() == 0 and shutil.which("srun") and shutil.which("mpirun.openmpi"), "root, Slurm and Open MPI")
-    with tempfile.TemporaryDirectory(prefix="tc") as folder:
-        cluster, variables = ROOT / "scripts/testcluster", {"TC_DIR": f"{folder}/c", "RINGD_INTERFACE": ""}
-        run(cluster, "up", "2", cwd=ROOT, **variables)
-        try:
-            yield lambda *command: run(cluster, "exec", "head", *command, cwd=ROOT, **variables)
-        finally:
-            run(cluster, "down", **variables)
-
-
-@pytest.mark.parametrize("launcher", ["srun -N2 -n2", "mpirun.openmpi --allow-run-as-root --host node01,node02"])
-def test_launchers_need_no_master_addr(head, launcher):
-    assert head(*launcher.split(), sys.executable, "-c", TRAINER).split() == ["3/2"] * 2
+@pytest.mark.parametrize("launcher", ["srun -N2 -n2", "mpirun.openmpi --host node01,node02"])
+def test_launchers_need_no_master_addr(cluster, launcher):
+    need_tools(launcher.split()[0])
+    assert cluster.on("head", *launcher.split(), sys.executable, "-c", TRAINER, cwd=cluster.folder()).split() == ["3/2"] * 2

@@ -5,8 +5,10 @@ import json
 import multiprocessing
 import os
 import sys
+import time
 import traceback
 import unittest
+from types import SimpleNamespace
 
 from ranks import clean_environment, run_processes
 
@@ -65,6 +67,8 @@ def run_suite(folder, backend):
     from torch.testing._internal.distributed import distributed_test as suite
 
     os.environ["BACKEND"] = backend
+    # Its barriers poll a file every 0.1 s, which would be most of the run.
+    suite.time = SimpleNamespace(time=time.time, sleep=lambda seconds: time.sleep(0.005 if seconds == 0.1 else seconds))
     forks = multiprocessing.get_context("fork")
     ranks = [forks.Process(target=run_rank, args=(suite, rank, folder, backend), daemon=True) for rank in range(SIZE)]
     for rank in ranks:

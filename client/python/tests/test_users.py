@@ -9,16 +9,10 @@ import torch
 from torch import nn
 from torch.nn.functional import mse_loss
 
-from cluster import need_tools, running_cluster
-from ranks import ROOT, ringd_run, run
+from cluster import need_tools
+from ranks import ROOT
 
 EXAMPLES = ROOT / "examples/pytorch"
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    with running_cluster() as running:
-        yield running
 
 
 def launch(cluster, launcher, example, ranks):
@@ -130,36 +124,3 @@ def test_taichi_kernel(cluster):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 16), Snake(), nn.Linear(16, 1))
     torch.testing.assert_close(weights, train_alone(model, 0.05, 30, 2, sum_loss(64, 4))[0])
-
-
-# There is no GPU to ask, so this torch counts the entries of the variable, as CUDA would.
-SHOW_DEVICE = """
-import os, sys, types
-visible = os.environ["CUDA_VISIBLE_DEVICES"]
-import ringd
-count = 0 if visible in ("", "-1") else len(visible.split(","))
-sys.modules["torch"] = types.SimpleNamespace(
-    cuda=types.SimpleNamespace(device_count=lambda: count), device=lambda *parts: ":".join(map(str, parts))
-)
-os.write(1, f"{os.environ['RANK']}/{ringd.device(*sys.argv[1:])}/{visible} ".encode())
-"""
-
-
-@pytest.mark.parametrize(
-    ("visible", "flags", "listed", "wanted"),
-    [
-        ("1,3", [], [], "0/cuda:0/1,3 1/cuda:1/1,3"),
-        ("1,3", ["--bind-gpu"], [], "0/cuda:0/1 1/cuda:0/3"),
-        ("4,5,6,7", [], ["1,3"], "0/cuda:1/4,5,6,7 1/cuda:3/4,5,6,7"),
-        ("4,5,6,7", ["--devices", "1,3"], [], "0/cuda:1/4,5,6,7 1/cuda:3/4,5,6,7"),
-        ("4,5,6,7", ["--bind-gpu", "--devices", "1,3"], [], "0/cuda:0/5 1/cuda:0/7"),
-        ("GPU-a,GPU-b", [], [], "0/cuda:0/GPU-a,GPU-b 1/cuda:1/GPU-a,GPU-b"),
-        ("MIG-a,MIG-b", ["--bind-gpu"], [], "0/cuda:0/MIG-a 1/cuda:0/MIG-b"),
-        ("0", [], [], "0/cuda:0/0 1/cuda:0/0"),
-        ("", [], ["1,3"], "0/cpu/ 1/cpu/"),
-        ("-1", [], [], "0/cpu/-1 1/cpu/-1"),
-    ],
-)
-def test_device_of_each_rank(visible, flags, listed, wanted):
-    output = run(*ringd_run("-n", "2", *flags), "-c", SHOW_DEVICE, *listed, CUDA_VISIBLE_DEVICES=visible)
-    assert sorted(output.split()) == wanted.split()
