@@ -98,7 +98,7 @@ def main() -> None:
         launch = [str(LIB / "ringd"), "run", "-n", str(max(ranks, 2 * nodes)), "--nodes", str(nodes), "--"]
         taken = f"path={path}" if device == "cuda" and backend == "ringd" else ""
         settings = {"RINGD_GPU_PATH": path, "RINGD_LOG_LEVEL": "info", "RINGD_TIMEOUT": "60s", "OMP_NUM_THREADS": "1"}
-        return steps.run(name, [*launch, sys.executable, str(HERE / "rank.py"), task, device, backend], 0.2, taken, **settings)
+        return steps.run(name, [*launch, sys.executable, str(HERE / "rank.py"), task, device, backend, path], 0.2, taken, **settings)
 
     tests = ["-test.v", *(["-test.skip", "Beyond32Bits"] if options.rehearse else [])]
     steps.run("driver and kernels", [str(LIB / "gpu.test"), *tests], 0.25, "--- PASS", RINGD_TEST_GPU="real")

@@ -1,9 +1,8 @@
-"""One rank of a job that check.py starts. Usage: rank.py train|time cuda|cpu BACKEND"""
+"""One rank of a job that check.py starts. Usage: rank.py train|time cuda|cpu BACKEND staged|peer"""
 
 import contextlib
 import functools
 import json
-import os
 import statistics
 import sys
 import time
@@ -23,7 +22,8 @@ WIDTH = 512
 
 
 def contexts() -> list[int]:
-    return [ordinal for ordinal in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(ordinal)]
+    ordinals = range(torch.cuda.device_count())
+    return [ordinal for ordinal in ordinals if torch._C._cuda_hasPrimaryContext(ordinal)]  # type: ignore[attr-defined]
 
 
 def synchronize(device: torch.device) -> None:
@@ -135,8 +135,8 @@ def contenders(data: Tensor, groups: dict[str, Any]) -> Iterator[tuple[str, Call
         yield "pinned copy", lambda: data.copy_(host.copy_(data, non_blocking=True), non_blocking=True)
 
 
-def time_all_reduce(device: torch.device, rank: int, size: int) -> None:
-    groups: dict[str, Any] = {os.environ["RINGD_GPU_PATH"]: None}
+def time_all_reduce(device: torch.device, rank: int, size: int, path: str) -> None:
+    groups: dict[str, Any] = {path: None}
     if "staged" in groups:
         groups["gloo"] = dist.new_group(backend="gloo")
         if size <= torch.cuda.device_count() and dist.is_nccl_available():
@@ -149,7 +149,7 @@ def time_all_reduce(device: torch.device, rank: int, size: int) -> None:
                 sys.stdout.flush()
 
 
-def main(task: str, device_type: str, backend: str) -> None:
+def main(task: str, device_type: str, backend: str, path: str) -> None:
     dist.init_process_group(backend)
     rank, size = dist.get_rank(), dist.get_world_size()
     dist.barrier()
@@ -159,7 +159,7 @@ def main(task: str, device_type: str, backend: str) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if task == "time":
-        time_all_reduce(device, rank, size)
+        time_all_reduce(device, rank, size, path)
     else:
         check_collectives(device, rank, size)
         check_training(device, rank, size)
