@@ -72,6 +72,9 @@ def report(times: Times, ranks: int, gpus: int) -> None:
     print(f"{'bytes':>12}", *(f"{name:>12}" for name in times))
     for size in sizes:
         print(f"{size:12}", *(f"{row.get(size, float('nan')):12.0f}" for row in times.values()))
+    if not gpus:
+        print("These are times of CPU tensors, which say nothing about the targets.")
+        return
     for fast, slow, factor in [("staged", "gloo", 2), ("peer", "staged", 1)]:
         if TARGET_BYTES in times.get(fast, {}) and TARGET_BYTES in times.get(slow, {}):
             ratio = times[slow][TARGET_BYTES] / times[fast][TARGET_BYTES]
