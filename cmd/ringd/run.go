@@ -157,6 +157,11 @@ func (o *runOptions) launch(crew *crew, layout []int, s settings.Settings) error
 	if err != nil {
 		return err
 	}
+	if s.Job != "" {
+		for i := range jobs {
+			jobs[i].ID = "job/" + s.Job + "/" + jobs[i].ID
+		}
+	}
 	s.Join, s.Job = "", ""
 	var tasks []*task
 	for node, ranks := range layout {

@@ -113,6 +113,9 @@ func greet(ctx context.Context, socket string) (*wire.Status, *SilentDaemon) {
 		return nil, &SilentDaemon{Pid: conn.Pid, Reason: "it is stopped"}
 	}
 	status, err := Ask(ctx, socket, true)
+	if err != nil && ctx.Err() != nil {
+		return nil, &SilentDaemon{Pid: conn.Pid, Reason: "it is too busy, or stuck"}
+	}
 	if err != nil && !errors.Is(err, attach.ErrAbsent) {
 		return nil, &SilentDaemon{Pid: conn.Pid, Reason: err.Error()}
 	}
@@ -201,7 +204,7 @@ func slurmJob(allocation string) string {
 
 // matches accepts a Slurm job id, the name given to --job, and the start of a job's id.
 func matches(status *wire.Status, name string) bool {
-	if status.Job == "job/"+name {
+	if status.Job == "job/"+name || strings.HasPrefix(status.Job, "job/"+name+"/local/") {
 		return true
 	}
 	if IsSlurmJob(name) {

@@ -117,6 +117,7 @@ func (v *View) Text() string {
 // screen fills a terminal.
 func (v *View) screen(width, height int) []line {
 	head, body := v.pages[v.shown].lines(width, height-1)
+	head = head[:min(len(head), max(height/2, height-1-len(body)))]
 	room := max(height-1-len(head), 0)
 	v.scrolled = max(min(v.scrolled, len(body)-room), 0)
 	end := min(v.scrolled+room, len(body))

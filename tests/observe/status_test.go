@@ -29,13 +29,13 @@ func fields(prefix string, value any, into map[string]bool) {
 
 func TestStatusOfAHungJob(t *testing.T) {
 	m := newMachine(t)
-	m.train(4, "--nodes 2 -- trainer -absent 2")
+	m.train(4, "--nodes 2 --job hung -- trainer -absent 2")
 	text := eventually(t, output(t, m.command("ringd status")), "wait: ranks 0-1,3 waited", "in all-reduce #4 for rank 2 (local1)")
 	expect(t, strings.Join(strings.Fields(text), " "), "group: 4 ranks on 2 nodes, epoch 0",
 		"0 local0 0-1 calling all-reduce #3 of 256 float32 (sum) all-reduce #4 of 256 float32 (sum)",
 		"1 local1 2 running all-reduce #3 of 256 float32 (sum) -")
 
-	group := m.status("").Jobs[0].Groups[0]
+	group := m.status("hung").Jobs[0].Groups[0]
 	if wait := group.Waits[0]; !slices.Equal(wait.Missing, []int{2}) || wait.Seconds <= 0 || *group.Ranks[3].PendingCall.Number != 4 || group.Links[0].Bytes < 3*1024 {
 		t.Errorf("%+v", group)
 	}

@@ -192,7 +192,7 @@ func (e *epoch) follow(decision agree.Decision) {
 	}
 	switch {
 	case len(seats) < next.MinRanks:
-		e.exclude(fmt.Sprintf("only %d ranks are left, and --min-ranks is %d", len(seats), next.MinRanks))
+		e.exclude(fmt.Sprintf("the group is down to %d of %d ranks, and --min-ranks is %d", len(seats), next.Size, next.MinRanks))
 	case slices.ContainsFunc(next.Nodes, e.isSelf):
 		e.install(&next)
 	}
