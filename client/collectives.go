@@ -13,7 +13,9 @@ func spec[T Element](kind plan.Kind, out, in []T, op Op, root int) engine.Spec {
 }
 
 func run[T Element](ctx context.Context, c *Comm, kind plan.Kind, out, in []T, op Op, root int) error {
-	call := spec(kind, out, in, op, root)
+	// Copying what spec returns would add a tenth to the smallest call.
+	var call engine.Spec
+	call.Kind, call.DType, call.Op, call.Root, call.In, call.Out = kind, dtypeOf[T](), kernel.Op(op), root, bytesOf(in), bytesOf(out)
 	return c.run(ctx, &call)
 }
 

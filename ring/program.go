@@ -49,8 +49,8 @@ func (p *program) add(action action, peer, start, end, after int) int {
 }
 
 const (
-	// doublingBytes is where sending the whole chunk in each of log N rounds stops being cheaper than twice the rounds.
-	doublingBytes = 32 << 10
+	// doublingBytes bounds a chunk times its rounds, if all of it is sent in each. Beyond that, twice the rounds cost less.
+	doublingBytes = 256 << 10
 	// ringSegmentBytes is the segment below which the ring's 2N rounds cost more than halving's uneven load.
 	ringSegmentBytes = 64 << 10
 	// treeBytes is where a tree's short depth stops being worth its root's extra sends.
@@ -74,7 +74,7 @@ func (p *program) build(t *plan.Topology, step *Step) {
 		p.allGather(seats, none)
 	case kind == plan.ReduceScatter:
 		p.reduceScatter(seats)
-	case bytes <= doublingBytes:
+	case bytes*doublingRounds(p.nodes) <= doublingBytes:
 		p.logStep(bytes, element, false)
 	case p.nodes > 3 && bytes/p.nodes < ringSegmentBytes:
 		p.logStep(bytes, element, true)
@@ -111,6 +111,14 @@ func (p *program) allGather(segment func(node int) (start, end int), received in
 		start, end = segment(p.around(-round - 1))
 		received = p.add(store, p.around(-1), start, end, none)
 	}
+}
+
+// doublingRounds counts the transfers in a row when logStep does not halve.
+func doublingRounds(nodes int) int {
+	if nodes&(nodes-1) != 0 {
+		return bits.Len(uint(nodes)) + 1
+	}
+	return bits.Len(uint(nodes)) - 1
 }
 
 // logStep is an all-reduce among a power of two of nodes. Each node beyond that number hands its data

@@ -9,8 +9,12 @@ import (
 	"os/exec"
 	"path/filepath"
 	"reflect"
+	"runtime"
 	"strings"
 	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/ringd/ringd/internal/job"
 	"github.com/ringd/ringd/internal/settings"
@@ -51,12 +55,25 @@ func spawn(socket string, spawned Spawned) (<-chan error, error) {
 	// Its own group keeps the daemon clear of signals that are meant for one task. Its own session would
 	// also put it in another scheduling autogroup, to which a waiting rank cannot yield.
 	command.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
-	if err := command.Start(); err != nil {
+	if err := startDrowsy(command); err != nil {
 		return nil, err
 	}
 	exited := make(chan error, 1)
 	go func() { exited <- command.Wait() }()
 	return exited, nil
+}
+
+// startDrowsy lets the kernel delay the daemon's timers. Whenever a lane wakes, Go's monitor thread would otherwise
+// poll every 20 µs for some milliseconds, on the cores that the call needs. Threads can only inherit this.
+func startDrowsy(command *exec.Cmd) error {
+	const slack = time.Millisecond
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	if own, err := unix.PrctlRetInt(unix.PR_GET_TIMERSLACK, 0, 0, 0, 0); err == nil {
+		_ = unix.Prctl(unix.PR_SET_TIMERSLACK, uintptr(slack), 0, 0, 0) // it is only slower otherwise
+		defer func() { _ = unix.Prctl(unix.PR_SET_TIMERSLACK, uintptr(own), 0, 0, 0) }()
+	}
+	return command.Start()
 }
 
 func findBinary(chosen string) (string, error) {

@@ -62,7 +62,7 @@ func NewTopology(nodeOf []int, self, lanes int) (*Topology, error) {
 
 // chunkBytes keeps a chunk in cache, but lets it grow until a slice is worth a flag and a segment a system call.
 func chunkBytes(nodes, busiest int) int {
-	const cached, slice, segment, largest = 256 << 10, 32 << 10, 256 << 10, 2 << 20
+	const cached, slice, segment, largest = 256 << 10, 32 << 10, 128 << 10, 2 << 20
 	return min(max(cached, busiest*slice, nodes*segment), largest)
 }
 

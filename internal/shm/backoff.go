@@ -22,6 +22,8 @@ func Now() time.Duration { return time.Since(origin) }
 // Backoff paces one waiter: spin if it has a core of its own, then yield, then sleep.
 type Backoff struct {
 	OwnCore bool
+	// Home is nil where the scheduler is best left alone.
+	Home *Home
 
 	polls                  int
 	since, last, shunUntil time.Duration
@@ -34,8 +36,12 @@ func (b *Backoff) Reset() time.Duration {
 	if b.since == 0 {
 		return 0
 	}
-	waited := Now() - b.since
+	now := Now()
+	waited := now - b.since
 	b.since = 0
+	if b.Home != nil {
+		b.Home.afterYielding(now)
+	}
 	return waited
 }
 

@@ -35,16 +35,29 @@ type Cell struct {
 	Signature plan.Signature
 	Chunk     uint64
 	Slot      uint32
-	// Lent says that the chunk is not in the slot but in the rank's shared buffer, which Loan locates.
-	Lent uint32
-	tiny [16]byte
-	data [plan.SmallBytes + lineBytes - 64]byte
+	Place     Place
+	tiny      [16]byte
+	data      [plan.SmallBytes + lineBytes - 64]byte
 }
+
+// Place says where a rank has put a chunk that is too large for its cell.
+type Place uint32
+
+const (
+	// InSlot means in the rank's slot.
+	InSlot Place = iota
+	// Lent means still in the rank's shared buffer, which Loan locates.
+	Lent
+	// OnBoard means that the node's only other rank finds its slice where the sum is to go.
+	OnBoard
+	// InHold is OnBoard for an elastic call, whose sum goes to the memory that holds it.
+	InHold
+)
 
 // Loan locates a chunk in the heap.
 type Loan struct{ BufferOffset, BufferBytes, Start int64 }
 
-// Loan is meaningful while Lent is set.
+// Loan is meaningful for a chunk that is Lent.
 func (c *Cell) Loan() *Loan { return (*Loan)(unsafe.Pointer(&c.data)) }
 
 // Data holds a small step's chunk.
@@ -200,13 +213,4 @@ func (w *Window) AllReduced(step uint64) bool {
 		}
 	}
 	return true
-}
-
-// Collected counts the steps that every local rank is done with.
-func (w *Window) Collected() uint64 {
-	steps := w.Ranks[0].Collected.Load()
-	for _, rank := range w.Ranks[1:] {
-		steps = min(steps, rank.Collected.Load())
-	}
-	return steps
 }

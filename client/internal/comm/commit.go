@@ -6,7 +6,6 @@ import (
 	"slices"
 
 	"github.com/ringd/ringd/client/internal/engine"
-	"github.com/ringd/ringd/internal/kernel"
 	"github.com/ringd/ringd/internal/plan"
 	"github.com/ringd/ringd/internal/wire"
 )
@@ -139,19 +138,6 @@ func (e *elastic) conclude(made *epoch, spec *engine.Spec) error {
 	if spec.Device != nil {
 		return e.storeOnDevice(made, spec)
 	}
-	copyOut(spec.Out, result)
+	made.engine.CopyHeld(spec.Out, result, spec.DType.Size())
 	return nil
-}
-
-// copyOut bypasses the cache for a tensor that would not stay in it.
-func copyOut(out, result []byte) {
-	const cacheBytes, stride = 8 << 20, 1 << 20
-	if len(out) <= cacheBytes {
-		copy(out, result)
-		return
-	}
-	for start := 0; start < len(out); start += stride {
-		end := min(start+stride, len(out))
-		kernel.CopyStreaming(out[start:end], result[start:end])
-	}
 }

@@ -12,9 +12,9 @@ import (
 func (e *Engine) posting(local int, s *step) []byte {
 	bytes := s.count * s.call.plan.Pieces * s.call.plan.DType.Size()
 	if s.small {
-		return e.cell(local, s).Data(bytes)
+		return e.cell(local, s.number).Data(bytes)
 	}
-	return e.window.Slot(local, s.slot, bytes)
+	return e.slot(local, s, bytes)
 }
 
 func (e *Engine) board(s *step) []byte {
@@ -22,8 +22,10 @@ func (e *Engine) board(s *step) []byte {
 }
 
 // slice bounds the elements of a chunk that this rank sums.
-func (e *Engine) slice(s *step) (start, end int) {
-	return plan.Share(s.count*s.call.plan.Pieces, len(e.sources), e.local)
+func (e *Engine) slice(s *step) (start, end int) { return e.sliceOf(e.local, s) }
+
+func (e *Engine) sliceOf(local int, s *step) (start, end int) {
+	return plan.Share(s.count*s.call.plan.Pieces, len(e.sources), local)
 }
 
 // keepsSlice reports whether the rank's own slice never has to pass through the window.
@@ -59,12 +61,14 @@ func (e *Engine) contribute(s *step) {
 		for rank := range e.topology.Size() {
 			c.load(e.piece(target, rank), rank*int(c.signature.Count)+s.offset)
 		}
-	case c.loan.BufferBytes > 0 && !s.small:
+	case s.place == shm.Lent:
 	case s.keepsSlice():
-		start, end := e.slice(s)
-		element := c.plan.DType.Size()
-		c.load(target[:start*element], s.offset)
-		c.load(target[end*element:], s.offset+end)
+		for distance := 1; distance < len(e.sources); distance++ {
+			to := e.neighbour(distance)
+			if start, end := e.sliceOf(to, s); start < end {
+				c.load(e.handOff(s, s.place, e.local, to), s.offset+start)
+			}
+		}
 	default:
 		c.load(target, s.offset)
 	}
@@ -79,24 +83,27 @@ func (e *Engine) sumSlice(s *step) bool {
 	borrows := false
 	e.borrowed.trim()
 	for local := range e.sources {
-		chunk := e.posting(local, s)
-		if cell := e.cell(local, s); local == e.local && s.keepsSlice() {
-			chunk = c.In[s.offset*element:]
-		} else if cell.Lent != 0 {
-			var err error
-			if chunk, err = e.borrowed.chunk(e.heap, *cell.Loan(), len(chunk)); err != nil {
+		if local == e.local && s.keepsSlice() {
+			e.sources[local] = c.In[(s.offset+start)*element : (s.offset+end)*element]
+		} else if cell := e.cell(local, s.number); cell.Place != shm.Lent {
+			e.sources[local] = e.handOff(s, cell.Place, local, e.local)
+		} else {
+			chunk, err := e.borrowed.chunk(e.heap, *cell.Loan(), s.count*c.plan.Pieces*element)
+			if err != nil {
 				e.corrupt("a shared buffer that it cannot read (" + err.Error() + ")")
 				return false
 			}
-			borrows = true
+			e.sources[local], borrows = chunk[start*element:end*element], true
 		}
-		e.sources[local] = chunk[start*element : end*element]
 	}
 	fold := kernel.Fold{In: c.plan.DType, Out: c.plan.Carried, Op: c.plan.Op}
-	sum, also := e.board(s)[start*carried:end*carried], []byte(nil)
+	sum := e.board(s)[start*carried : end*carried]
+	var also, streamed []byte
 	if e.oneNode {
 		fold.Divisor = e.topology.Size()
-		if c.Hold {
+		if c.Hold && len(c.In) > cachedBytes {
+			streamed = c.output(s.offset+start, len(sum))
+		} else if c.Hold {
 			sum = c.output(s.offset+start, len(sum))
 		} else if s.keepsSlice() && (c.Kind == plan.AllReduce || c.Root == e.rank) {
 			also = c.output(s.offset+start, len(sum))
@@ -104,6 +111,9 @@ func (e *Engine) sumSlice(s *step) bool {
 	}
 	if !borrows || !e.lenderWithdrew(s) {
 		fold.Run(sum, also, e.sources)
+		if streamed != nil {
+			kernel.CopyStreaming(streamed, sum)
+		}
 	}
 	e.sources[e.local] = nil
 	// A lender whose call has failed owns its buffer again, so the sum may be of anything. Its fault is on its way.
@@ -112,7 +122,7 @@ func (e *Engine) sumSlice(s *step) bool {
 
 func (e *Engine) lenderWithdrew(s *step) bool {
 	for local, rank := range e.window.Ranks {
-		if e.cell(local, s).Lent != 0 && rank.Withdrawn.Load() != 0 {
+		if e.cell(local, s.number).Place == shm.Lent && rank.Withdrawn.Load() != 0 {
 			return true
 		}
 	}
@@ -154,7 +164,11 @@ func (e *Engine) deliverSum(s *step) {
 		for local := range e.sources {
 			e.sources[local] = e.posting(local, s)[start*element:]
 		}
+		if c.Device == nil {
+			e.sources[e.local] = c.In[(s.offset+start)*element:] // the posted copy has moved to its reader's cache
+		}
 		e.conclude(s, start, end, e.sources)
+		e.sources[e.local] = nil
 	case e.oneNode && c.Hold:
 	case !e.oneNode || !s.keepsSlice():
 		e.deliverBoard(s, e.board(s), start, end)
@@ -188,7 +202,7 @@ func (e *Engine) conclude(s *step, start, end int, sources [][]byte) {
 	scratch := e.self.Scratch[s.number%shm.Cells][:]
 	if !s.small {
 		// The rank's own slot is free by now, except that others read a flat step's chunk at its start.
-		scratch = e.window.Slot(e.local, s.slot, e.topology.ChunkBytes)[e.topology.ChunkBytes-bytes:]
+		scratch = e.slot(e.local, s, e.topology.ChunkBytes)[e.topology.ChunkBytes-bytes:]
 	}
 	fold.Run(scratch[:bytes], nil, sources)
 	c.store(s.offset+start, scratch[:bytes])

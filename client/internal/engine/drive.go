@@ -135,7 +135,7 @@ func (e *Engine) accept(c *call) {
 
 // sign writes the signature of the next collective, without the arguments that its kind ignores.
 func (e *Engine) sign(s *plan.Signature, spec *Spec, count int) {
-	*s = plan.Signature{Seq: e.numbered, Count: uint64(count), Kind: spec.Kind, DType: spec.DType, Flags: e.flags}
+	s.Seq, s.Count, s.Kind, s.DType, s.Flags, s.Op, s.Root = e.numbered, uint64(count), spec.Kind, spec.DType, e.flags, 0, 0
 	if spec.Kind.Reduces() {
 		s.Op = spec.Op
 	}

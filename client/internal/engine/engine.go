@@ -101,6 +101,7 @@ func New(config Config) (*Engine, error) {
 	e.changed.L, e.view, e.self = &e.mu, e.latest, window.Ranks[e.local]
 	// Between nodes every wait involves the daemon, which has no core of its own.
 	e.backoff.OwnCore = e.oneNode && topology.Locals() <= config.Epoch.Cores
+	e.backoff.Home = shm.NewHome(topology, e.local, config.Epoch.Cores)
 	e.tracer = newTracer(window, e.local)
 	e.mayBeQuick = e.oneNode && e.tracer == nil
 	e.pipeline.open(window)

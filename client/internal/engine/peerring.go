@@ -218,7 +218,7 @@ func (e *Engine) peerDeliver(s *step) {
 		fold := kernel.Fold{In: c.plan.Carried, Out: c.DType, Op: c.Op, Divisor: e.topology.Size()}
 		scratch := e.self.Scratch[s.number%shm.Cells][:]
 		if !s.small {
-			scratch = e.window.Slot(e.local, s.slot, len(staged))
+			scratch = e.slot(e.local, s, len(staged))
 		}
 		fold.Run(scratch[:len(staged)], nil, append(e.sources[:0], result))
 		result = scratch[:len(staged)]

@@ -15,6 +15,9 @@ type step struct {
 	chunk, offset, count int
 	small                bool
 	slot                 int
+	// traded alternates from one use of the slot to the next.
+	traded bool
+	place  shm.Place
 	// ticket stands for device copies that the next stage must wait for.
 	ticket uint64
 }
@@ -35,6 +38,7 @@ type pipeline struct {
 	free       uint64
 	slotFree   []uint64
 	nextSlot   int
+	traded     bool
 	laneCounts [plan.MaxLanes]uint64
 
 	sources  [][]byte
@@ -94,6 +98,9 @@ func (e *Engine) issuing() *call {
 	e.begun++
 	e.self.Recent[c.signature.Seq%shm.History] = c.signature
 	e.self.Started.Store(c.signature.Seq + 1)
+	if e.postsInHold(c) && e.window.RankBell.Armed() {
+		e.window.RankBell.Ring()
+	}
 	c.loan.BufferBytes = 0
 	if c.Kind.Mailed() {
 		e.prepareExchange(c)
@@ -114,14 +121,18 @@ func (e *Engine) issue() bool {
 	if !e.freed(cellFree(e.issued)) || (!small && !e.freed(e.slotFree[e.nextSlot])) {
 		return false
 	}
+	if c.issued == 0 && e.postsInHold(c) && !e.othersStarted(c) {
+		return false
+	}
 	s := e.step(e.issued)
-	*s = step{call: c, number: e.issued, chunk: c.issued, offset: offset, count: count, small: small, slot: e.nextSlot}
+	*s = step{call: c, number: e.issued, chunk: c.issued, offset: offset, count: count, small: small, slot: e.nextSlot, traded: e.traded}
+	s.place = e.choosePlace(s)
 	c.issued++
 	e.issued++
 	if !small {
 		e.slotFree[s.slot] = e.issued
 		if e.nextSlot++; e.nextSlot == len(e.slotFree) {
-			e.nextSlot = 0
+			e.nextSlot, e.traded = 0, !e.traded
 		}
 	}
 	if count > 0 {
@@ -138,7 +149,7 @@ func cellFree(step uint64) uint64 { return max(step+1, shm.Cells) - shm.Cells }
 
 func (e *Engine) freed(steps uint64) bool {
 	if e.free < steps {
-		e.free = min(e.window.Collected(), e.released)
+		e.free = e.releasedByAll()
 	}
 	return e.free >= steps
 }
@@ -148,10 +159,10 @@ func (e *Engine) publish(s *step) bool {
 	if !e.reached(s) {
 		return false
 	}
-	c, cell := s.call, e.cell(e.local, s)
-	cell.Signature, cell.Chunk, cell.Slot, cell.Lent = c.signature, uint64(s.chunk), uint32(s.slot), 0
-	if c.loan.BufferBytes > 0 && !s.small {
-		cell.Lent, *cell.Loan() = 1, c.loan
+	c, cell := s.call, e.cell(e.local, s.number)
+	cell.Signature, cell.Chunk, cell.Slot, cell.Place = c.signature, uint64(s.chunk), uint32(s.slot), s.place
+	if s.place == shm.Lent {
+		*cell.Loan() = c.loan
 		cell.Loan().Start += int64(s.offset * c.plan.DType.Size())
 	}
 	e.posted++
@@ -163,12 +174,12 @@ func (e *Engine) publish(s *step) bool {
 	cell.Stamp.Store(e.posted)
 	// Only the last rank to arrive rings, so a sleeper wakes once however many ranks there are.
 	if e.oneNode || c.plan.Mode == plan.Sliced {
-		if bell := &e.window.RankBell; bell.Armed() && e.window.AllPosted(s.number) {
+		if bell := &e.window.RankBell; bell.Armed() && e.othersPosted(s.number) {
 			bell.Ring()
 		}
 	}
 	if !e.oneNode {
-		if bell := e.laneBell(s); bell.Armed() && e.window.AllPosted(s.number) {
+		if bell := e.laneBell(s); bell.Armed() && e.othersPosted(s.number) {
 			bell.Ring()
 		}
 	}
@@ -179,7 +190,7 @@ func (e *Engine) publish(s *step) bool {
 // group spans nodes, the daemon compares them instead.
 func (e *Engine) reduce(s *step) bool {
 	sliced := s.call.plan.Mode == plan.Sliced
-	if (e.oneNode || sliced) && (!e.window.AllPosted(s.number) || !e.agreed(s)) {
+	if (e.oneNode || sliced) && (!e.othersPosted(s.number) || !e.agreed(s)) {
 		return false
 	}
 	if sliced && s.count > 0 && s.call != e.peer.call && !e.sumSlice(s) {
@@ -192,7 +203,7 @@ func (e *Engine) reduce(s *step) bool {
 		if !e.oneNode {
 			bell = e.laneBell(s)
 		}
-		if bell.Armed() && e.window.AllReduced(s.number) {
+		if bell.Armed() && e.othersReduced(s.number) {
 			bell.Ring()
 		}
 	}
@@ -202,13 +213,13 @@ func (e *Engine) reduce(s *step) bool {
 func (e *Engine) agreed(s *step) bool {
 	own := &s.call.signature
 	for local := range e.window.Ranks {
-		if local == e.local || e.cell(local, s).Signature == *own {
+		if local == e.local || e.cell(local, s.number).Signature == *own {
 			continue
 		}
 		// Earlier calls were agreed, and finish first.
 		if own.Seq == e.finished {
 			other := e.topology.Ranks[e.topology.Self][local]
-			fault := e.layout.Blame(other, wire.Mismatch, "called %v; %s called %v", e.cell(local, s).Signature, e.layout.Who(e.rank), *own)
+			fault := e.layout.Blame(other, wire.Mismatch, "called %v; %s called %v", e.cell(local, s.number).Signature, e.layout.Who(e.rank), *own)
 			fault.Message = fmt.Sprintf("%s mismatch: %s", own.Name(), fault.Message)
 			e.end(fault)
 		}
@@ -223,7 +234,7 @@ func (e *Engine) collect(s *step) bool {
 	if !e.oneNode && e.window.Results[s.number%shm.Cells].Done.Load() != s.number+1 {
 		return false
 	}
-	if e.oneNode && c.plan.Mode == plan.Sliced && !e.window.AllReduced(s.number) {
+	if e.oneNode && c.plan.Mode == plan.Sliced && !e.othersReduced(s.number) {
 		return false
 	}
 	e.collected++
@@ -251,7 +262,7 @@ func (e *Engine) release(s *step) bool {
 
 func (e *Engine) announceRelease() {
 	e.self.Collected.Store(e.released)
-	if bell := &e.window.RankBell; bell.Armed() && e.window.Collected() >= e.released {
+	if bell := &e.window.RankBell; bell.Armed() && e.releasedByAll() == e.released {
 		bell.Ring()
 	}
 }
@@ -271,10 +282,6 @@ func (e *Engine) retire() bool {
 	e.self.Finished.Store(e.finished)
 	e.finish(c, nil)
 	return true
-}
-
-func (e *Engine) cell(local int, s *step) *shm.Cell {
-	return &e.window.Ranks[local].Cells[s.number%shm.Cells]
 }
 
 func (e *Engine) laneBell(s *step) *shm.Bell { return &e.window.Lanes[e.topology.Lane(s.chunk)].Bell }

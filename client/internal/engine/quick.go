@@ -19,33 +19,37 @@ func (e *Engine) quick(ctx context.Context, spec *Spec, count int) bool {
 		e.finished >= e.limit || !e.freed(cellFree(step+1)) || ctx.Err() != nil {
 		return false
 	}
-	var signature plan.Signature
-	e.sign(&signature, spec, count)
-	cell := &e.self.Cells[step%shm.Cells]
+	cell, signature := e.cell(e.local, step), &e.self.Recent[e.numbered%shm.History]
 	copy(cell.Data(bytes), spec.In)
-	cell.Signature, cell.Chunk, cell.Lent = signature, 0, 0
+	e.sign(&cell.Signature, spec, count)
+	cell.Chunk, cell.Place = 0, shm.InSlot
 	cell.Stamp.Store(step + 1)
-	e.self.Recent[e.numbered%shm.History] = signature
+	e.sign(signature, spec, count)
 	e.self.Started.Store(e.numbered + 1)
 	// Owning the next cell's cache line ahead of time takes one miss off the next call.
-	e.self.Cells[(step+1)%shm.Cells].Slot = 0
-	if bell := &e.window.RankBell; bell.Armed() && e.window.AllPosted(step) {
+	e.cell(e.local, step+1).Slot = 0
+	if bell := &e.window.RankBell; bell.Armed() && e.othersPosted(step) {
 		bell.Ring()
 	}
-	for local, rank := range e.window.Ranks {
-		theirs := &rank.Cells[step%shm.Cells]
+	for local := range e.sources {
+		if local == e.local {
+			continue
+		}
+		theirs := e.cell(local, step)
 		for theirs.Stamp.Load() != step+1 {
 			if !e.backoff.Pause() {
 				return false
 			}
 		}
-		if theirs.Signature != signature {
+		if theirs.Signature != *signature {
 			return false
 		}
 		e.sources[local] = theirs.Data(bytes)
 	}
 	if bytes > 0 {
+		e.sources[e.local] = spec.In
 		kernel.Fold{In: spec.DType, Out: spec.DType, Op: spec.Op, Divisor: len(e.sources)}.Run(spec.Out, nil, e.sources)
+		e.sources[e.local] = nil
 	}
 	e.waitEnded()
 	step++

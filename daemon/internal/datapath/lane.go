@@ -43,7 +43,7 @@ func (l *lane) run() {
 	// The daemon inherits one task's binding, often to one core. The thread ends with the goroutine.
 	runtime.LockOSThread()
 	_ = unix.SchedSetaffinity(0, &l.CPUs) // the inherited binding works too
-	var backoff shm.Backoff
+	backoff := shm.Backoff{Home: shm.NewHome(l.Topology, 0, l.CPUs.Count())}
 	for l.ctx.Err() == nil {
 		if l.advance() {
 			backoff.Reset()
