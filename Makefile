@@ -4,6 +4,8 @@ PREFIX ?= $(HOME)/.local
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/ringd
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo unknown)
 GO_LDFLAGS = -X main.version=$(VERSION)
+# The wheel is built this way, so all builds share Go's cache.
+export GOFLAGS += -trimpath
 
 include make/*.mk
 

@@ -79,6 +79,13 @@ class Hosts:
             return [*self.srun(layout), RINGD, "run", "--"]
         return [RINGD, "run", "-n", str(sum(ranks_per_node(layout))), "--"]
 
+    def avoid_bbr(self) -> None:
+        """ringd takes its own sockets off BBR, so the peers get the same favour. A namespace may always choose Reno."""
+        setting = Path("/proc/sys/net/ipv4/tcp_congestion_control")
+        if setting.read_text().startswith("bbr"):
+            for node in NODES:
+                run(self.on(node, ["sh", "-c", f"echo reno >{setting}"]), self.env)
+
     @contextmanager
     def shaped(self) -> Iterator[None]:
         """Limits what each node sends to 1 Gbit/s."""
@@ -108,6 +115,8 @@ def open_hosts(clustered: bool) -> Iterator[Hosts]:
         env |= {"TC_DIR": f"{folder}/tc", "TC_SHARE": f"{folder}:{ROOT}", "HOME": folder}
         try:
             run([TESTCLUSTER, "up", str(len(NODES))], env)
-            yield Hosts(clustered, env)
+            hosts = Hosts(clustered, env)
+            hosts.avoid_bbr()
+            yield hosts
         finally:
             run([TESTCLUSTER, "down"], env)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import daemons
 import tables
 from contenders import Contender, Ringd
-from hosts import Hosts, RunError, say
+from hosts import BUILD, Hosts, RunError, say
 from samples import KIB, MIB, Results, Sample, show_number
 
 # A cell is measured only once if its calls are this long, or this many times the fastest peer's.
@@ -87,7 +87,7 @@ class Census:
 
 
 def versus(name: str, sizes: tuple[int, ...], variants: dict[str, str]) -> Timing:
-    contenders = tuple(Ringd(label, tuple(flags.split())) for label, flags in variants.items())
+    contenders = tuple(Ringd(label, (flag,) if flag else ()) for label, flag in variants.items())
     return Timing(name, tables.against_first, ("1x2", "2x2", "2x1"), sizes, contenders)
 
 
@@ -103,6 +103,7 @@ PARTS: tuple[Timing | Census, ...] = (
     versus("async", (8, 4 * KIB), {"blocking": "", "1,000 in flight": "--async=1000"}),
     versus("shared", (MIB, 25 * MIB), {"heap": "", "shared memory": "--shared"}),
     versus("elastic", (8, MIB, 25 * MIB), {"ordinary": "", "elastic": "--min-ranks=1"}),
+    versus("tracing", (8, 64 * KIB, MIB), {"untraced": "", "traced": f"--trace={BUILD}/trace.json"}),
     Census("startup", daemons.startup, ("3x2",), uses_srun=True),
     Census("scale", daemons.scale, ("64x1", "256x1")),
     Census("footprint", daemons.footprint, ("2x2",)),
