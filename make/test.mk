@@ -7,7 +7,7 @@ with = if { $(2); } >/dev/null; then $(3); \
 
 # The fault tests have deadlines, so packages run one at a time. Tests build programs that Go's test cache
 # does not see. gotestsum ends with a list of what was skipped, and why.
-GO_TEST = '$(CACHE)/bin/gotestsum' --format-hide-empty-pkg -- -p 1 -count 1 -vet off
+GO_TEST = GORACE=atexit_sleep_ms=0 '$(CACHE)/bin/gotestsum' --format-hide-empty-pkg -- -p 1 -count 1 -vet off
 GO_LINT = '$(CACHE)/bin/golangci-lint' run
 
 go_folders = $(sort $(dir $(shell $(1))))
@@ -53,7 +53,7 @@ lint: go-lint shell-lint python-lint ## Run golangci-lint, shellcheck, ruff and 
 go-lint:
 	@scripts/fetch-tool golangci-lint
 	$(GO_LINT) ./...
-	$(CUDA_ENV) $(GO_LINT) --build-tags cuda ./... $(TESTDATA_PROGRAMS)
+	$(CUDA_ENV) $(GO_LINT) --build-tags cuda,realgpu ./... $(TESTDATA_PROGRAMS)
 	cd internal/kernel/gen && $(GO_LINT) ./...
 
 shell-lint:

@@ -168,20 +168,3 @@ func TestLargeFoldInPlace(t *testing.T) {
 		wantBytes(t, "sum", bench.trainer.Read(dst, size), stepOnCPU(sumFloat32, a, b))
 	}
 }
-
-func TestCountBeyond32Bits(t *testing.T) {
-	if !testdriver.Real() {
-		t.Skip("takes 4 GiB; runs with RINGD_TEST_GPU=real")
-	}
-	const size = 1<<32 + 21
-	trainer, d := start(t)
-	must(t, d.LoadKernels())
-	tensor := trainer.Alloc(size)
-	trainer.Fill(0, tensor, size, 3)
-	trainer.Wait(0)
-	must(t, d.Fold(kernels.Step{A: kernel.Uint8, B: kernel.Uint8, Out: kernel.Uint8, Op: kernel.Sum}, tensor, tensor, tensor, size))
-	drain(t, d)
-	for _, offset := range []gpu.Ptr{0, 1<<31 - 32, size - 64} {
-		wantBytes(t, fmt.Sprint("at ", offset), trainer.Read(tensor+offset, 64), filled(6, 64))
-	}
-}

@@ -82,9 +82,9 @@ func TestDriverErrorsNameTheRankAndTheGPU(t *testing.T) {
 			if err == nil && r.id != 1 {
 				err = r.comm.Barrier(r.ctx)
 			}
-			fault := wantFault(r, err, client.DeviceError, "rank 1 (node0)", culprit, "CUDA_ERROR_OUT_OF_MEMORY")
-			if !slices.Equal(fault.Ranks, []int{1}) {
-				t.Errorf("%v: ranks %v are blamed", test, fault.Ranks)
+			blamed := wantFault(r, err, client.DeviceError, "rank 1 (node0)", culprit, "CUDA_ERROR_OUT_OF_MEMORY")
+			if !slices.Equal(blamed, []int{1}) {
+				t.Errorf("%v: ranks %v are blamed", test, blamed)
 			}
 			r.recover()
 		}

@@ -200,14 +200,14 @@ func wantSame[T client.Element](r *rank, what string, got, want []T) {
 	}
 }
 
-func wantFault(r *rank, err error, cause client.Cause, parts ...string) *client.Fault {
+func wantFault(r *rank, err error, cause client.Cause, parts ...string) (blamed []int) {
 	r.Helper()
 	fault, ok := errors.AsType[*client.Fault](err)
 	if !ok || fault.Cause != cause {
 		r.Fatalf("got %v, want a fault of cause %s", err, cause)
 	}
 	wantText(r, err, parts...)
-	return fault
+	return fault.Ranks
 }
 
 func wantText(r *rank, err error, parts ...string) {

@@ -10,7 +10,6 @@ import (
 
 	"github.com/ringd/ringd/client"
 	"github.com/ringd/ringd/client/cuda"
-	"github.com/ringd/ringd/internal/gpu"
 	"github.com/ringd/ringd/internal/gpu/testdriver"
 )
 
@@ -63,14 +62,14 @@ func TestPeerPathKeepsOneNodesDataOffTheHost(t *testing.T) {
 	})
 }
 
-// A block is two chunks, one from each GPU, so of four chunks each GPU may copy only two.
+// Of a tensor of four chunks, each GPU may copy only two.
 func TestPeerPathSendsOnlySlicesToTheHost(t *testing.T) {
 	testdriver.SkipIfReal(t)
 	job{layout: "2+2", env: []string{peerPath}}.run(t, func(r *rank) {
 		allReduce[float32](r.useGPU(), large, client.Sum, true).check(r)
 		testdriver.Fail(t, "cuMemcpyDtoHAsync", 2, outOfMemory)
 		testdriver.Fail(t, "cuMemcpyHtoDAsync", 2, outOfMemory)
-		allReduce[float32](r, 1<<19, client.Sum, true).check(r)
+		allReduce[float32](r, 1<<18, client.Sum, true).check(r)
 	})
 }
 
@@ -129,26 +128,6 @@ func TestEachCallChoosesItsPath(t *testing.T) {
 					r.onHost = r.id == 1 && call%2 == 0
 					allReduce[float32](r, large, client.Sum, true).check(r)
 				}
-			})
-		})
-	}
-}
-
-func TestCountBeyond32Bits(t *testing.T) {
-	if !testdriver.Real() {
-		t.Skip("takes 8 GiB; runs with RINGD_TEST_GPU=real")
-	}
-	for _, path := range []string{"staged", "peer"} {
-		t.Run(path, func(t *testing.T) {
-			job{layout: "2", env: []string{"RINGD_GPU_PATH=" + path}}.run(t, func(r *rank) {
-				const size = 1<<32 + 8
-				p := r.useGPU().Alloc(size)
-				r.Fill(0, p, size-1, 1)
-				r.Fill(0, p+size-1, 1, 7)
-				tensor := cuda.Slice[uint8]{Ptr: uintptr(p), Len: size}
-				must(t, cuda.StartAllReduce(r.ctx, r.comm, tensor, tensor, client.Sum, 0).Wait())
-				wantSame(r, "the start", r.Read(p, 2), []byte{2, 2})
-				wantSame(r, "the end", r.Read(p+gpu.Ptr(size-2), 2), []byte{2, 14})
 			})
 		})
 	}

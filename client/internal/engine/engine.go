@@ -104,7 +104,7 @@ func New(config Config) (*Engine, error) {
 	e.backoff.Home = shm.NewHome(topology, e.local, config.Epoch.Cores)
 	e.tracer = newTracer(window, e.local)
 	e.mayBeQuick = e.oneNode && e.tracer == nil
-	e.pipeline.open(window)
+	e.slotFree, e.sources = make([]uint64, window.Slots), make([][]byte, len(window.Ranks))
 	e.post.open(window, e.local)
 	e.devices.ports.Host, e.devices.log, e.peer.wanted = window.Memory(), config.Log, config.PeerPath
 	go func() {

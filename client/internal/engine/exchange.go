@@ -18,8 +18,8 @@ func (e *Engine) prepareExchange(c *call) {
 	c.digest, c.unmatched = 0, true
 	for rank := range size {
 		var to, from int
-		switch {
-		case c.Kind == plan.AllToAll:
+		switch c.Kind {
+		case plan.AllToAll:
 			to, from = len(c.In)/size, len(c.Out)/size
 			if c.InCounts != nil {
 				to = c.InCounts[rank] * element

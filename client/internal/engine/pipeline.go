@@ -45,10 +45,6 @@ type pipeline struct {
 	borrowed borrowed
 }
 
-func (p *pipeline) open(window *shm.Window) {
-	p.slotFree, p.sources = make([]uint64, window.Slots), make([][]byte, len(window.Ranks))
-}
-
 func (p *pipeline) step(number uint64) *step { return &p.steps[number%shm.Cells] }
 
 // advanceCollectives lists the stages in the order that a chunk meets them. Any stage may fail the

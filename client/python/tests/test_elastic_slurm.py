@@ -144,7 +144,7 @@ def test_training_outlives_kills_and_a_cut_node(cluster):
         assert job.end() == "COMPLETED", job.output()
 
     common_weights(job.folder, len(EVERYONE))
-    assert job.output().count("SIGKILL; restart") == KILLS, job.output()
+    assert job.output().count("(SIGKILL); restart") == KILLS, job.output()
     assert job.output().count("; restart") == KILLS + 2, job.output()
     steps = {}
     for entry in (entry for rank in EVERYONE for entry in logs.of(rank)):

@@ -13,6 +13,7 @@ import (
 	"testing"
 
 	"github.com/ringd/ringd/internal/gpu/testdriver"
+	"github.com/ringd/ringd/internal/testbed"
 )
 
 func must(t *testing.T, err error) {
@@ -77,11 +78,8 @@ func TestJumpKeepsArgumentsAndResult(t *testing.T) {
 			compiler, emulator := "gcc", []string(nil)
 			if arch != runtime.GOARCH {
 				compiler, emulator = machine+"-linux-gnu-gcc", []string{"qemu-" + machine, "-L", "/usr/" + machine + "-linux-gnu"}
-				for _, tool := range []string{compiler, emulator[0]} {
-					if _, err := exec.LookPath(tool); err != nil {
-						t.Skip(err)
-					}
-				}
+				testbed.Tool(t, compiler)
+				testbed.Tool(t, emulator[0])
 			}
 			scratch := t.TempDir()
 			caller := filepath.Join(scratch, "caller")
