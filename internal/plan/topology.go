@@ -62,8 +62,8 @@ func NewTopology(nodeOf []int, self, lanes int) (*Topology, error) {
 
 // chunkBytes keeps a chunk in cache, but lets it grow until a slice is worth a flag and a segment a system call.
 func chunkBytes(nodes, busiest int) int {
-	const cached, slice, segment, largest = 256 << 10, 32 << 10, 128 << 10, 2 << 20
-	return min(max(cached, busiest*slice, nodes*segment), largest)
+	const slice, segment, largest = 32 << 10, 128 << 10, 2 << 20
+	return min(max(busiest*slice, nodes*segment), largest)
 }
 
 // Size counts the group's ranks.

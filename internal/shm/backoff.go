@@ -4,7 +4,7 @@ import "time"
 
 const (
 	// spins is a few microseconds of polling: longer than a peer on another core needs to answer.
-	spins = 400
+	spins = 200
 	// yieldFor outlasts a chunk's work and a network round trip, so that only a late peer sends us to sleep.
 	yieldFor = 500 * time.Microsecond
 	// A yield that takes longer than hogged gave a whole time slice to a busy stranger. A sleeper is woken
@@ -51,6 +51,7 @@ func (b *Backoff) Yielding() bool { return b.since != 0 }
 // Pause waits a moment. It returns false when the caller should sleep instead.
 func (b *Backoff) Pause() bool {
 	if b.polls++; b.OwnCore && b.polls < spins {
+		relax()
 		return true
 	}
 	if b.since == 0 {

@@ -3,6 +3,7 @@ package engine
 import (
 	"errors"
 	"fmt"
+	"math/bits"
 
 	"github.com/ringd/ringd/internal/kernel"
 	"github.com/ringd/ringd/internal/plan"
@@ -36,7 +37,7 @@ func (s *Spec) Check(rank, size int) (int, error) {
 		return 0, Invalid(s.Kind, "a buffer is not a whole number of %v elements", s.DType)
 	}
 	piece, err := s.checkBuffers(rank, size)
-	if count := piece / element; count <= plan.MaxCount {
+	if count := piece >> bits.TrailingZeros(uint(element)); count <= plan.MaxCount {
 		return count, err
 	}
 	return 0, Invalid(s.Kind, "more than %d elements", plan.MaxCount)

@@ -252,15 +252,11 @@ func (e *Engine) release(s *step) bool {
 	}
 	s.call.released++
 	e.released++
-	e.announceRelease()
-	return true
-}
-
-func (e *Engine) announceRelease() {
 	e.self.Collected.Store(e.released)
 	if bell := &e.window.RankBell; bell.Armed() && e.releasedByAll() == e.released {
 		bell.Ring()
 	}
+	return true
 }
 
 // retire finishes the oldest call, so that a count says which calls a rank has finished.

@@ -25,7 +25,7 @@ func (e *Engine) quick(ctx context.Context, spec *Spec, count int) bool {
 	cell.Chunk, cell.Place = 0, shm.InSlot
 	cell.Stamp.Store(step + 1)
 	e.sign(signature, spec, count)
-	e.self.Started.Store(e.numbered + 1)
+	shm.Publish(&e.self.Started, e.numbered+1)
 	// Owning the next cell's cache line ahead of time takes one miss off the next call.
 	e.cell(e.local, step+1).Slot = 0
 	if bell := &e.window.RankBell; bell.Armed() && e.othersPosted(step) {
@@ -54,9 +54,10 @@ func (e *Engine) quick(ctx context.Context, spec *Spec, count int) bool {
 	e.waitEnded()
 	step++
 	e.issued, e.posted, e.reduced, e.collected, e.released = step, step, step, step, step
-	e.announceRelease()
+	// Whoever waits for this cell needs our next post first, which rings.
+	shm.Publish(&e.self.Collected.Uint64, step)
 	e.numbered++
 	e.finished++
-	e.self.Finished.Store(e.finished)
+	shm.Publish(&e.self.Finished, e.finished)
 	return true
 }

@@ -1,0 +1,15 @@
+package shm
+
+import (
+	"sync/atomic"
+	"unsafe"
+)
+
+// Publish is Store for a flag that is not followed by a look at a bell. It keeps its place after earlier stores,
+// as all do on this processor, but does not wait for them.
+//
+//go:noinline
+func Publish(flag *atomic.Uint64, value uint64) { *(*uint64)(unsafe.Pointer(flag)) = value }
+
+// relax spares a spinning core the pipeline flush when the flag changes, and makes room for its other thread.
+func relax()

@@ -1,0 +1,5 @@
+#include "textflag.h"
+
+TEXT ·relax(SB), NOSPLIT, $0
+	PAUSE
+	RET
