@@ -97,13 +97,10 @@ func (e *Engine) sumSlice(s *step) bool {
 		}
 	}
 	fold := kernel.Fold{In: c.plan.DType, Out: c.plan.Carried, Op: c.plan.Op}
-	sum := e.board(s)[start*carried : end*carried]
-	var also, streamed []byte
+	sum, also := e.board(s)[start*carried:end*carried], []byte(nil)
 	if e.oneNode {
 		fold.Divisor = e.topology.Size()
-		if c.Hold && len(c.In) > cachedBytes {
-			streamed = c.output(s.offset+start, len(sum))
-		} else if c.Hold {
+		if c.Hold {
 			sum = c.output(s.offset+start, len(sum))
 		} else if s.keepsSlice() && (c.Kind == plan.AllReduce || c.Root == e.rank) {
 			also = c.output(s.offset+start, len(sum))
@@ -111,9 +108,6 @@ func (e *Engine) sumSlice(s *step) bool {
 	}
 	if !borrows || !e.lenderWithdrew(s) {
 		fold.Run(sum, also, e.sources)
-		if streamed != nil {
-			kernel.CopyStreaming(streamed, sum)
-		}
 	}
 	e.sources[e.local] = nil
 	// A lender whose call has failed owns its buffer again, so the sum may be of anything. Its fault is on its way.

@@ -40,7 +40,7 @@ func (e *Engine) choosePlace(s *step) shm.Place {
 // postsInHold reports whether a call must wait for the other rank to start it too, and so be done with the result
 // that was held before.
 func (e *Engine) postsInHold(c *call) bool {
-	return c.Hold && e.oneNode && e.paired() && c.plan.Mode == plan.Sliced && len(c.In) <= cachedBytes
+	return c.Hold && e.oneNode && e.paired() && c.plan.Mode == plan.Sliced
 }
 
 // handOff is where one local rank leaves the slice that another sums.
