@@ -48,6 +48,9 @@ func (b *Backoff) Reset() time.Duration {
 // Yielding reports whether the wait has outlasted spinning.
 func (b *Backoff) Yielding() bool { return b.since != 0 }
 
+// Waited is how long it has done so.
+func (b *Backoff) Waited() time.Duration { return Now() - b.since }
+
 // Pause waits a moment. It returns false when the caller should sleep instead.
 func (b *Backoff) Pause() bool {
 	if b.polls++; b.OwnCore && b.polls < spins {

@@ -9,8 +9,8 @@ import (
 )
 
 const (
-	// nap is how late a sleeping call may notice that its context has ended.
-	nap = 20 * time.Millisecond
+	// nap is how late a sleeping call may notice that its context has ended. A long wait's naps grow to longestNap.
+	nap, longestNap = 20 * time.Millisecond, 100 * time.Millisecond
 	// deviceNap replaces it while a device copy is pending, since a device rings no bell.
 	deviceNap = 200 * time.Microsecond
 	// patrolEvery is how many moves a busy driver makes between looks at contexts and clocks.
@@ -75,7 +75,7 @@ func (e *Engine) sleep() {
 	case e.posted < e.issued || e.released < e.collected || e.devices.polled():
 		e.window.RankBell.Sleep(armed, deviceNap)
 	case e.busy():
-		e.window.RankBell.Sleep(armed, nap)
+		e.window.RankBell.Sleep(armed, min(max(nap, e.backoff.Waited()/4), longestNap))
 	}
 }
 

@@ -16,7 +16,7 @@ const (
 	// explainWithin is how long a failing call waits for the daemon to find out who else is involved.
 	explainWithin = 800 * time.Millisecond
 	// longestGap caps what one patrol adds to a call's wait, so that a suspended job does not time out.
-	longestGap = 5 * nap
+	longestGap = 2 * longestNap
 )
 
 // patrol ends the epoch if a pending call's context or deadline has ended.

@@ -73,6 +73,7 @@ type Mesh struct {
 	gossip    *gossip
 	seeker    *seeker
 	troubles  troubles
+	opened    time.Time
 
 	ctx       context.Context // ends in Close
 	cancel    context.CancelFunc
@@ -99,7 +100,7 @@ func Open(config Config) (*Mesh, error) {
 	if err != nil {
 		return nil, err
 	}
-	m := &Mesh{config: config, sockets: sockets, links: map[uint64]*link{}, inboxes: map[uint64]*inbox{}}
+	m := &Mesh{config: config, opened: time.Now(), sockets: sockets, links: map[uint64]*link{}, inboxes: map[uint64]*inbox{}}
 	m.ctx, m.cancel = context.WithCancel(context.Background())
 	if err := m.start(seeds); err != nil {
 		m.cancel()

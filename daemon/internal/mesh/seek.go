@@ -68,6 +68,8 @@ func (s *seeker) run() {
 		if len(wanted) > 0 {
 			limit = urgentSeekPause * scale
 			s.ask(wanted)
+		} else if s.metFirstSeed() {
+			pause = limit // it has the whole job to answer
 		}
 		if len(s.seeds) > 0 {
 			s.startVisit(0, round)
@@ -92,6 +94,13 @@ func (s *seeker) wanted() []uint64 {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return slices.AppendSeq(forming, maps.Keys(s.finding))
+}
+
+func (s *seeker) metFirstSeed() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	_, met := s.contacts[0]
+	return met
 }
 
 func (s *seeker) ask(wanted []uint64) {

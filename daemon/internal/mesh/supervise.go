@@ -101,7 +101,11 @@ func (s *supervisor) startDial() {
 }
 
 func (s *supervisor) stalled() bool {
-	return s.session == nil || s.clock.Now()-s.session.heard > stallBeats*s.beat
+	patience := stallBeats * s.beat
+	if len(s.watchers) == 0 {
+		patience *= s.mesh.scale() // the whole job may be calling this peer, and redialling it would only slow it down
+	}
+	return s.session == nil || s.clock.Now()-s.session.heard > patience
 }
 
 func (s *supervisor) onDial(result dialResult) {
@@ -161,7 +165,10 @@ func (s *supervisor) onBeat() time.Duration {
 	if silence < deadAfter {
 		return min(s.beat, deadAfter-silence)
 	}
-	s.startPings()
+	// While a large job starts, all of it calls on the leader, which may then be slow to answer anyone.
+	if time.Since(s.mesh.opened) >= s.mesh.scale()*deadAfter {
+		s.startPings()
+	}
 	return s.beat
 }
 

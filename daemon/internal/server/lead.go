@@ -3,7 +3,10 @@ package server
 import (
 	"context"
 	"slices"
+	"sync"
 	"time"
+
+	"github.com/vmihailenco/msgpack/v5"
 
 	"github.com/ringd/ringd/daemon/internal/agree"
 	"github.com/ringd/ringd/daemon/internal/roster"
@@ -21,6 +24,30 @@ type outcome struct {
 	// Applied says that the group is running, and may admit the ranks.
 	Applied   bool `msgpack:"applied"`
 	NotLeader bool `msgpack:"not_leader"`
+}
+
+// announcement spares the leader encoding the same member list for every node.
+type announcement struct {
+	mu      sync.Mutex
+	layout  *wire.Layout
+	encoded msgpack.RawMessage
+}
+
+// of returns something that encodes like the outcome.
+func (a *announcement) of(result outcome) any {
+	if result.Layout == nil || result != (outcome{Layout: result.Layout}) {
+		return result
+	}
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.layout != result.Layout {
+		encoded, err := wire.Marshal(result)
+		if err != nil {
+			return result // the caller meets the same error
+		}
+		a.layout, a.encoded = result.Layout, encoded
+	}
+	return a.encoded
 }
 
 // leading is a group that this daemon gathers.

@@ -193,7 +193,7 @@ func (s *Server) onCall(ctx context.Context, from wire.Node, payload []byte) []b
 	case err != nil:
 		s.log.Warn("dropped a call", "from", from.Host, "error", err)
 	case q.Register != nil:
-		answer = s.answerRegistration(ctx, from, q.Register)
+		answer = s.announcement.of(s.answerRegistration(ctx, from, q.Register))
 	case q.Trace != nil:
 		answer = s.answerTrace(from, q.Trace)
 	case q.Survey != nil:

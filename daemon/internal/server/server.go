@@ -39,6 +39,8 @@ type Server struct {
 	logRelay logRelay
 	// local stands for this daemon in groups that formed with no network.
 	local wire.Node
+	// announcement has a lock of its own.
+	announcement announcement
 	// changed asks Serve to look whether the daemon is still needed.
 	changed chan struct{}
 

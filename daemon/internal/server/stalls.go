@@ -1,6 +1,7 @@
 package server
 
 import (
+	"math/bits"
 	"time"
 
 	"github.com/ringd/ringd/internal/diagnose"
@@ -14,12 +15,19 @@ const stallAfter = 200 * time.Millisecond
 type surveyor struct {
 	surveying bool
 	surveyAt  time.Duration
+	// doublings lengthens the pause after surveys that few nodes answered.
+	doublings int
 	// warnAfter is the length of a stall at which the next warning is due.
 	warnAfter time.Duration
 }
 
 func (e *epoch) surveyPeriod() time.Duration {
 	return 400*time.Millisecond + time.Duration(len(e.layout.Nodes))*2*time.Millisecond
+}
+
+// holdBack gives a lower node's survey time to arrive. If that is slow, others step in a few at a time, and not all at once.
+func (e *epoch) holdBack() time.Duration {
+	return e.surveyPeriod() / 2 * time.Duration(bits.Len(uint(e.node)))
 }
 
 // warnInterval doubles the time between warnings, up to a few minutes.
@@ -48,17 +56,20 @@ func (e *epoch) followRanks() {
 			longest = max(longest, e.now-m.stalledSince)
 		}
 	}
-	// Higher nodes hold back a little, so that a lower one's survey can reach them first.
-	nodes := time.Duration(len(e.layout.Nodes))
-	threshold := stallAfter + e.surveyPeriod()*time.Duration(e.node)/nodes/2
-	if longest < threshold || e.surveying || e.now < e.surveyAt {
+	if longest < stallAfter+e.holdBack() || e.surveying || e.now < e.surveyAt {
 		return
 	}
 	e.surveying = true
 	go func() {
-		survey := diagnose.New(e.surveyFor(surveyOrder{Within: e.surveyPeriod(), Watcher: e.node + 1}))
+		status := e.surveyFor(surveyOrder{Within: e.surveyPeriod(), Watcher: e.node + 1})
+		survey := diagnose.New(status)
 		e.locked(func() {
-			e.surveying, e.surveyAt = false, e.now+e.surveyPeriod()
+			// If most nodes are too busy to answer, asking again soon would only add to that.
+			const mostDoublings = 3
+			if e.doublings = min(e.doublings+1, mostDoublings); 2*len(status.Reports) >= len(e.layout.Nodes)-len(e.state.Dead) {
+				e.doublings = 0
+			}
+			e.surveying, e.surveyAt = false, e.now+(e.surveyPeriod()+e.holdBack())<<e.doublings-e.holdBack()
 			e.judgeStall(survey)
 		})
 	}()

@@ -16,6 +16,8 @@ const (
 	// fanOut bounds the nodes that one node asks.
 	fanOut       = 8
 	statusWithin = time.Second
+	// leastWithin is the shortest time that is worth a new connection.
+	leastWithin = 50 * time.Millisecond
 )
 
 // surveyOrder asks a node for its own report and those of some others.
@@ -39,15 +41,15 @@ func (e *epoch) surveyFor(order surveyOrder) *wire.GroupStatus {
 			}
 		}
 	})
-	reports := e.gather(e.ctx, order)
+	reports := e.gather(e.ctx, order, fanOut)
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	return &wire.GroupStatus{Layout: *e.layout, Faults: e.state.Faults, Left: e.state.Left, Reports: reports}
 }
 
 // gather asks the first node of each share to ask the rest of it. If that node is slow to answer, the
-// rest are asked directly, so that one frozen daemon hides no others.
-func (e *epoch) gather(ctx context.Context, order surveyOrder) []wire.NodeReport {
+// next takes its place, so that one frozen daemon hides no others.
+func (e *epoch) gather(ctx context.Context, order surveyOrder, shares int) []wire.NodeReport {
 	ctx, cancel := context.WithTimeout(ctx, order.Within)
 	defer cancel()
 	var mu sync.Mutex
@@ -60,7 +62,7 @@ func (e *epoch) gather(ctx context.Context, order surveyOrder) []wire.NodeReport
 		}
 	}
 	var asking sync.WaitGroup
-	for share := range slices.Chunk(order.Nodes, max((len(order.Nodes)+fanOut-1)/fanOut, 1)) {
+	for share := range slices.Chunk(order.Nodes, max((len(order.Nodes)+shares-1)/shares, 1)) {
 		answered := make(chan bool, 1)
 		asking.Go(func() {
 			var some []wire.NodeReport
@@ -76,8 +78,8 @@ func (e *epoch) gather(ctx context.Context, order surveyOrder) []wire.NodeReport
 				}
 			case <-time.After(order.Within / 2):
 			}
-			if len(share) > 1 {
-				keep(e.gather(ctx, surveyOrder{share[1:], order.Within / 2, order.Watcher}))
+			if len(share) > 1 && order.Within >= 2*leastWithin && ctx.Err() == nil {
+				keep(e.gather(ctx, surveyOrder{share[1:], order.Within / 2, order.Watcher}, 1))
 			}
 		})
 	}
@@ -98,7 +100,7 @@ func (s *Server) answerSurvey(ctx context.Context, from wire.Node, q *question) 
 	s.mu.Lock()
 	e, _ := s.find(q.ID, from)
 	if e != nil && order.Watcher > 0 && order.Watcher-1 < e.node {
-		e.surveyAt = s.now + 2*e.surveyPeriod() // a lower node is on it
+		e.surveyAt = s.now + 2*e.surveyPeriod() + e.holdBack() // a lower node is on it
 	}
 	s.mu.Unlock()
 	if e == nil || len(order.Nodes) >= len(e.layout.Nodes) {
@@ -106,7 +108,7 @@ func (s *Server) answerSurvey(ctx context.Context, from wire.Node, q *question) 
 	}
 	order.Nodes = slices.DeleteFunc(order.Nodes, func(node int) bool { return node < 0 || node >= len(e.layout.Nodes) })
 	order.Within = min(order.Within, statusWithin)
-	return e.gather(ctx, order)
+	return e.gather(ctx, order, fanOut)
 }
 
 func (e *epoch) report() wire.NodeReport {
