@@ -75,7 +75,7 @@ func bytesOf[T Element](data []T) []byte {
 }
 
 // Alloc returns zeroed elements in shared memory. The node's other ranks read such an input in place, which
-// saves a reduction one copy. It stays valid, also after Close, until [Free].
+// saves a reduction one copy, and time if they are more than two. It stays valid, also after Close, until [Free].
 func Alloc[T Element](c *Comm, count int) ([]T, error) {
 	size := dtypeOf[T]().Size()
 	if count < 0 || count*size/size != count {

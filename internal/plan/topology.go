@@ -63,6 +63,9 @@ func NewTopology(nodeOf []int, self, lanes int) (*Topology, error) {
 // chunkBytes keeps a chunk in cache, but lets it grow until a slice is worth a flag and a segment a system call.
 func chunkBytes(nodes, busiest int) int {
 	const slice, segment, largest = 32 << 10, 128 << 10, 2 << 20
+	if nodes == 2 && busiest == 1 {
+		return segment // the two swap whole chunks
+	}
 	return min(max(busiest*slice, nodes*segment), largest)
 }
 

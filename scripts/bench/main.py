@@ -20,7 +20,7 @@ from parts import PARTS, Census, Timing
 from samples import KIB, MIB, Results, Sample
 
 PAGE = ROOT / "docs" / "performance.md"
-ROUNDS = 3
+ROUNDS = 5
 
 
 def parse_arguments() -> argparse.Namespace:

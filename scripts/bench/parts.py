@@ -86,9 +86,9 @@ class Census:
                 yield Sample(self.name, layout, quantity, 0, value)
 
 
-def versus(name: str, sizes: tuple[int, ...], variants: dict[str, str]) -> Timing:
+def versus(name: str, sizes: tuple[int, ...], variants: dict[str, str], layouts: tuple[str, ...] = ("1x2", "2x2", "2x1")) -> Timing:
     contenders = tuple(Ringd(label, (flag,) if flag else ()) for label, flag in variants.items())
-    return Timing(name, tables.against_first, ("1x2", "2x2", "2x1"), sizes, contenders)
+    return Timing(name, tables.against_first, layouts, sizes, contenders)
 
 
 SIX_SIZES = (8, 4 * KIB, 64 * KIB, MIB, 25 * MIB, 256 * MIB)
@@ -101,8 +101,8 @@ PARTS: tuple[Timing | Census, ...] = (
     Timing("sweep", tables.steps, ("1x3", "3x1", "3+1+1"), ODD_SIZES),
     versus("half", (MIB, 25 * MIB), {name: f"--dtype={name}" for name in ("float32", "float16", "bfloat16")}),
     versus("async", (8, 4 * KIB), {"blocking": "", "1,000 in flight": "--async=1000"}),
-    versus("shared", (MIB, 25 * MIB), {"heap": "", "shared memory": "--shared"}),
-    versus("elastic", (8, MIB, 25 * MIB), {"ordinary": "", "elastic": "--min-ranks=1"}),
+    versus("shared", (MIB, 25 * MIB), {"heap": "", "shared memory": "--shared"}, ("1x4", "2x2")),
+    versus("elastic", (8, MIB, 25 * MIB), {"ordinary": "", "elastic": "--min-ranks=1"}, ("1x2", "1x4", "2x2", "2x1")),
     versus("tracing", (8, 64 * KIB, MIB), {"untraced": "", "traced": f"--trace={BUILD}/trace.json"}),
     Census("startup", daemons.startup, ("3x2",), uses_srun=True),
     Census("scale", daemons.scale, ("64x1", "256x1")),

@@ -100,7 +100,7 @@ func (e *Engine) issuing() *call {
 	c.loan.BufferBytes = 0
 	if c.Kind.Mailed() {
 		e.prepareExchange(c)
-	} else if c.plan.Mode == plan.Sliced && c.plan.Pieces == 1 && c.Device == nil {
+	} else if c.plan.Mode == plan.Sliced && c.plan.Pieces == 1 && c.Device == nil && e.lends() {
 		c.loan = e.heap.locate(c.In)
 	}
 	return c

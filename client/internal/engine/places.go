@@ -14,6 +14,9 @@ const cachedBytes = 8 << 20
 
 func (e *Engine) paired() bool { return len(e.sources) == 2 }
 
+// lends is false for a group of two, which is faster if it posts.
+func (e *Engine) lends() bool { return !e.oneNode || !e.paired() }
+
 // slot lets a pair of ranks trade their slots after each use.
 func (e *Engine) slot(local int, s *step, bytes int) []byte {
 	if e.paired() && s.traded {
