@@ -17,6 +17,8 @@ ONCE = [RINGD, "bench", "--once", "--json", "--sizes"]
 # More calls than anyone waits for, which keep the daemons alive while they are looked at.
 ENDLESS = ",8" * 10_000
 SETTLE_SECONDS, IDLE_SECONDS = 2, 10
+# By then the links that only served start-up have closed.
+LINKS_CLOSE_SECONDS = 5
 
 
 @dataclass
@@ -114,6 +116,7 @@ def scale(hosts: Hosts, layout: str) -> dict[str, float]:
         job.await_result()
         seconds = time.monotonic() - begun
         job.await_result()
+        time.sleep(LINKS_CLOSE_SECONDS)
         daemons = job.daemons(nodes)
         connections = count_connections(daemons)
         return {
