@@ -16,10 +16,10 @@ const python = "client/python/tests/"
 type excuse struct{ command, file, name string }
 
 var elsewhere = []excuse{
-	{"make", ".ci/run", "demo test"},
+	{"make", ".ci/run", "demo"},
 	{"make demo", ".ci/run", "demo"},
-	{"make test", ".ci/run", "test lint"},
-	{"make lint", ".ci/run", "test lint"},
+	{"make test", ".ci/run", "make test"},
+	{"make lint", ".ci/run", "dist lint"},
 	{"go test *", "make/test.mk", "go-test:"},
 	{"make chaos *", "tests/chaos/chaos_test.go", "TestChaos"},
 	{"scripts/testcluster *", "tests/faults/cluster_test.go", "TestNetwork"},

@@ -137,6 +137,7 @@ func stopInCall(c *crew.Crew, id int) crew.Batch {
 	batch := c.Ranks.Only(id).Start("Call", calling(smallAverage))
 	time.Sleep(5 * settle)
 	c.Signal(syscall.SIGSTOP, c.Ranks[id].Process)
+	time.Sleep(5 * settle) // on a busy machine, a signal takes a while to stop every thread
 	batch = append(batch, c.Ranks.Without(id).Start("Call", calling(smallAverage))...)
 	time.Sleep(5 * settle)
 	return batch

@@ -55,6 +55,15 @@ func (m *Mesh) Watch(node wire.Node, report func(Verdict)) (stop func()) {
 	}
 }
 
+// Forgive starts a node's time afresh, for one that others have just heard from. Its watchers are not told.
+func (m *Mesh) Forgive(node wire.Node) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if l := m.links[node.Boot]; l != nil && l.verdict != Gone {
+		l.verdict, l.heard = Alive, l.clock.Now()
+	}
+}
+
 // Probe dials the node afresh, and returns Alive, Gone, or Silent if ctx ends first.
 func (m *Mesh) Probe(ctx context.Context, node wire.Node) Verdict {
 	if node.Boot == m.self.Boot {

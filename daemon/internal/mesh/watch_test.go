@@ -83,6 +83,24 @@ func TestNetworkFaults(t *testing.T) {
 	wantVerdict(t, verdicts, Alive)
 }
 
+func TestAForgivenNodeIsNotJudgedByItsOldSilence(t *testing.T) {
+	t.Parallel()
+	job := newJob()
+	b, _ := openReceiver(t, job)
+	a, cable := open(t, job), newCable(t, b.Self())
+	verdicts := watch(a, cable.node)
+	must(a.Call(within(t, patience), cable.node, nil))
+	cable.cut(true, true)
+	wantVerdict(t, verdicts, Silent)
+
+	forgiven := time.Now()
+	a.Forgive(cable.node)
+	wantVerdict(t, watch(a, cable.node), Silent)
+	if waited := time.Since(forgiven); waited < job.DeadAfter {
+		t.Errorf("it was called silent again after %v, not %v", waited, job.DeadAfter)
+	}
+}
+
 func TestARestartedDaemonIsAnotherNode(t *testing.T) {
 	job := newJob()
 	a, old := open(t, job), open(t, job)

@@ -99,6 +99,7 @@ func (s *Server) install(layout *wire.Layout) {
 		old.exclude("the other ranks went on without it")
 		old.retire()
 	}
+	s.forgiveNewcomers(layout, old)
 	if err := e.open(clients); err != nil {
 		s.log.Error("cannot start a group", "error", err)
 		for _, m := range e.members {
@@ -110,6 +111,18 @@ func (s *Server) install(layout *wire.Layout) {
 	}
 	s.epochs[layout.Group] = e
 	e.begin()
+}
+
+// forgiveNewcomers lets nodes meet again after a cut, although their own link may not have been redialled yet.
+func (s *Server) forgiveNewcomers(layout *wire.Layout, old *epoch) {
+	if s.mesh == nil || layout.Epoch == 0 {
+		return
+	}
+	for _, peer := range layout.Nodes {
+		if old == nil || old.layout.Epoch+1 != layout.Epoch || old.layout.NodeIndex(peer.Boot) < 0 {
+			s.mesh.Forgive(peer)
+		}
+	}
 }
 
 func (s *Server) turnAway(layout *wire.Layout, why string) {
