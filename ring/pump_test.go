@@ -157,7 +157,7 @@ func naiveMatches(topology *plan.Topology, signature plan.Signature, inputs, out
 
 func TestPipelinedStepsMatchANaiveTwin(t *testing.T) {
 	kinds := []plan.Kind{plan.AllReduce, plan.AllReduce, plan.Broadcast, plan.Reduce, plan.AllGather, plan.ReduceScatter}
-	for seed := range uint64(60) {
+	for seed := range uint64(120) {
 		random := rand.New(rand.NewPCG(seed, 0))
 		nodes := 2 + random.IntN(10)
 		nodeOf := onePerNode(nodes)

@@ -9,7 +9,7 @@ import (
 	"testing"
 )
 
-const defaultSchedules = 15000
+const defaultSchedules = 30000
 
 // TestSimulation runs agreement and commit over several epochs under random faults. Then the faults
 // stop, and every live node must get back to work unless its quorum is truly gone. A schedule's seed
