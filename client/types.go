@@ -74,8 +74,8 @@ func bytesOf[T Element](data []T) []byte {
 	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(data))), len(data)*int(unsafe.Sizeof(*new(T))))
 }
 
-// Alloc returns zeroed elements in shared memory. The node's other ranks read such an input in place, which
-// saves a reduction one copy, and time if they are more than two. It stays valid, also after Close, until [Free].
+// Alloc returns zeroed elements in shared memory. The node's other ranks read such an input in place, which saves a
+// reduction one copy, except in a group of two on one node. It stays valid, also after Close, until [Free].
 func Alloc[T Element](c *Comm, count int) ([]T, error) {
 	size := dtypeOf[T]().Size()
 	if count < 0 || count*size/size != count {

@@ -94,7 +94,7 @@ func (e *Engine) issuing() *call {
 	e.begun++
 	e.self.Recent[c.signature.Seq%shm.History] = c.signature
 	e.self.Started.Store(c.signature.Seq + 1)
-	if e.postsInHold(c) && e.window.RankBell.Armed() {
+	if e.postsInHold(c) {
 		e.window.RankBell.Ring()
 	}
 	c.loan.BufferBytes = 0

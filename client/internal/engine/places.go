@@ -34,7 +34,7 @@ func (e *Engine) choosePlace(s *step) shm.Place {
 		return shm.Lent
 	case e.postsInHold(c):
 		return shm.InHold
-	case e.paired() && c.plan.Carried == c.plan.DType && (!c.Hold || !e.oneNode):
+	case e.paired() && c.plan.Carried == c.plan.DType:
 		return shm.OnBoard
 	}
 	return shm.InSlot

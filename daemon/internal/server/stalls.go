@@ -64,15 +64,23 @@ func (e *epoch) followRanks() {
 		status := e.surveyFor(surveyOrder{Within: e.surveyPeriod(), Watcher: e.node + 1})
 		survey := diagnose.New(status)
 		e.locked(func() {
-			// If most nodes are too busy to answer, asking again soon would only add to that.
-			const mostDoublings = 3
-			if e.doublings = min(e.doublings+1, mostDoublings); 2*len(status.Reports) >= len(e.layout.Nodes)-len(e.state.Dead) {
-				e.doublings = 0
-			}
-			e.surveying, e.surveyAt = false, e.now+(e.surveyPeriod()+e.holdBack())<<e.doublings-e.holdBack()
+			e.surveying = false
+			e.scheduleSurvey(len(status.Reports))
 			e.judgeStall(survey)
 		})
 	}()
+}
+
+// scheduleSurvey waits longer each time that most nodes were too busy to answer, since asking only adds to that.
+func (e *epoch) scheduleSurvey(answers int) {
+	const mostDoublings = 3
+	if 2*answers >= len(e.layout.Nodes)-len(e.state.Dead) {
+		e.doublings = 0
+	} else {
+		e.doublings = min(e.doublings+1, mostDoublings)
+	}
+	stretch := time.Duration(1) << e.doublings
+	e.surveyAt = e.now + stretch*e.surveyPeriod() + (stretch-1)*e.holdBack()
 }
 
 func (e *epoch) judgeStall(survey *diagnose.Survey) {
