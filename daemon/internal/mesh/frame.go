@@ -44,7 +44,9 @@ func (f frame) appendTo(buffer []byte) []byte {
 	return append(binary.LittleEndian.AppendUint32(buffer, uint32(len(f.payload))), f.payload...)
 }
 
-func readFrame(stream io.Reader) (frame, error) {
+// readFrame calls arrived for each part of the payload. On a slow link a long frame takes more than a heartbeat,
+// and a link that was replaced for that would start the frame again for ever.
+func readFrame(stream io.Reader, arrived func()) (frame, error) {
 	var header [frameHeader]byte
 	if _, err := io.ReadFull(stream, header[:]); err != nil {
 		return frame{}, err
@@ -59,10 +61,23 @@ func readFrame(stream io.Reader) (frame, error) {
 	}
 	// The buffer grows with what arrives, so a length alone costs nothing.
 	var err error
-	if f.payload, err = io.ReadAll(io.LimitReader(stream, length)); err == nil && int64(len(f.payload)) < length {
+	if f.payload, err = io.ReadAll(io.LimitReader(progressReader{stream, arrived}, length)); err == nil && int64(len(f.payload)) < length {
 		err = io.ErrUnexpectedEOF
 	}
 	return f, err
+}
+
+type progressReader struct {
+	io.Reader
+	arrived func()
+}
+
+func (r progressReader) Read(buffer []byte) (int, error) {
+	n, err := r.Reader.Read(buffer)
+	if n > 0 {
+		r.arrived()
+	}
+	return n, err
 }
 
 func checkSize(length int64) error {

@@ -11,7 +11,7 @@ func FuzzFrame(f *testing.F) {
 	f.Add(frame{kind: frameCall, id: 3, payload: []byte("payload")}.appendTo(nil))
 	f.Add(bytes.Repeat([]byte{1}, 20))
 	f.Fuzz(func(t *testing.T, input []byte) {
-		if got, err := readFrame(bytes.NewReader(input)); err == nil && !bytes.HasPrefix(input, got.appendTo(nil)) {
+		if got, err := readFrame(bytes.NewReader(input), func() {}); err == nil && !bytes.HasPrefix(input, got.appendTo(nil)) {
 			t.Errorf("read %v", got)
 		}
 	})

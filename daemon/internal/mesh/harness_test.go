@@ -158,6 +158,7 @@ type cable struct {
 
 	mu             sync.Mutex
 	tcpCut, udpCut bool
+	pause          time.Duration     // after each 4 KiB
 	stuck          map[net.Conn]bool // every connection; one that saw a cut never recovers
 }
 
@@ -204,8 +205,9 @@ func (c *cable) carry(to, from net.Conn) {
 	buffer := make([]byte, 4096)
 	for n, err := from.Read(buffer); err == nil; n, err = from.Read(buffer) {
 		c.mu.Lock()
-		stuck := c.stuck[from]
+		stuck, pause := c.stuck[from], c.pause
 		c.mu.Unlock()
+		time.Sleep(pause)
 		if !stuck {
 			_, _ = to.Write(buffer[:n])
 		}

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"sync"
+	"time"
 
 	"github.com/ringd/ringd/internal/wire"
 	"github.com/ringd/ringd/transport"
@@ -66,7 +67,8 @@ func (b *inbox) put(f frame) bool {
 
 func (b *inbox) drained() bool { return b.connections == 0 && b.queued == 0 }
 
-func (b *inbox) putWhenRoom(ctx context.Context, f frame) error {
+// putWhenRoom calls waiting once per heartbeat, for as long as the inbox is full.
+func (b *inbox) putWhenRoom(ctx context.Context, f frame, waiting func()) error {
 	for {
 		b.mesh.mu.Lock()
 		if b.put(f) {
@@ -80,6 +82,8 @@ func (b *inbox) putWhenRoom(ctx context.Context, f frame) error {
 		b.mesh.mu.Unlock()
 		select {
 		case <-room:
+		case <-time.After(b.mesh.beat()):
+			waiting()
 		case <-ctx.Done():
 			return ctx.Err()
 		}
@@ -114,17 +118,28 @@ func (m *Mesh) serveLink(conn *transport.Conn) {
 }
 
 func (in *inbound) serve(ctx context.Context) error {
-	stream := bufio.NewReader(in.conn)
 	var lastMessage uint64
+	acked := time.Now()
+	ack := func() {
+		in.write(frame{kind: frameAck, id: lastMessage})
+		acked = time.Now()
+	}
+	// The sender's pings queue behind its messages, so it is told unasked that those are still arriving.
+	keepAlive := func() {
+		if time.Since(acked) >= in.mesh.beat()/2 {
+			ack()
+		}
+	}
+	stream := bufio.NewReader(in.conn)
 	for ackDue := false; ; {
-		f, err := readFrame(stream)
+		f, err := readFrame(stream, keepAlive)
 		if err != nil {
 			return err
 		}
 		switch f.kind {
 		case frameMessage:
+			err = in.box.putWhenRoom(ctx, f, keepAlive)
 			lastMessage, ackDue = f.id, true
-			err = in.box.putWhenRoom(ctx, f)
 		case framePing:
 			ackDue = true
 		case frameCall:
@@ -138,7 +153,7 @@ func (in *inbound) serve(ctx context.Context) error {
 			return err
 		}
 		if ackDue && (stream.Buffered() == 0 || len(f.payload) > stream.Size() || f.kind == framePing) {
-			in.write(frame{kind: frameAck, id: lastMessage})
+			ack()
 			ackDue = false
 		}
 	}

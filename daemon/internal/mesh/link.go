@@ -30,7 +30,7 @@ type link struct {
 	verdict  Verdict
 	dialErr  error
 	used     time.Time
-	heard    time.Duration // on clock: the last frame or handshake
+	heard    time.Duration // on clock: the last byte or handshake
 }
 
 // session is one connection of a link.
@@ -41,7 +41,7 @@ type session struct {
 	ended  chan struct{}
 
 	// Guarded by mesh.mu.
-	heard   time.Duration // on the link's clock: the last frame
+	heard   time.Duration // on the link's clock: the last byte
 	writing bool
 	strikes int // fresh connections that succeeded while this one was stalled
 }
@@ -50,7 +50,7 @@ type session struct {
 func (m *Mesh) linkTo(peer wire.Node) *link {
 	l := m.links[peer.Boot]
 	if l == nil {
-		beat := min(max(m.config.DeadAfter/beatsPerDeadAfter, minBeat), maxBeat)
+		beat := m.beat()
 		l = &link{
 			mesh: m, peer: peer, beat: beat, clock: uptime.New(2 * beat),
 			calls: map[uint64]*call{}, watchers: map[*watcher]bool{}, verdict: Alive,
@@ -133,6 +133,7 @@ func (l *link) attach(conn *transport.Conn) {
 }
 
 func (l *link) write(s *session) error {
+	stream := bufio.NewWriter(s.conn)
 	for {
 		batch := l.takeUnsent(s)
 		if len(batch) == 0 {
@@ -143,11 +144,12 @@ func (l *link) write(s *session) error {
 				return nil
 			}
 		}
-		var encoded []byte
 		for _, f := range batch {
-			encoded = f.appendTo(encoded)
+			if _, err := stream.Write(f.appendTo(stream.AvailableBuffer())); err != nil {
+				return err
+			}
 		}
-		if _, err := s.conn.Write(encoded); err != nil {
+		if err := stream.Flush(); err != nil {
 			return err
 		}
 	}
@@ -174,15 +176,26 @@ func (l *link) takeUnsent(s *session) []frame {
 }
 
 func (l *link) read(s *session) error {
-	stream := bufio.NewReader(s.conn)
+	stream, hear := bufio.NewReader(s.conn), func() { l.hear(s) }
 	for {
-		f, err := readFrame(stream)
+		f, err := readFrame(stream, hear)
 		if err == nil {
+			hear()
 			err = l.receive(s, f)
 		}
 		if err != nil {
 			return err
 		}
+	}
+}
+
+func (l *link) hear(s *session) {
+	l.mesh.mu.Lock()
+	defer l.mesh.mu.Unlock()
+	if l.session == s {
+		l.heard = l.clock.Now()
+		s.heard, s.strikes = l.heard, 0
+		l.setVerdict(Alive)
 	}
 }
 
@@ -192,9 +205,6 @@ func (l *link) receive(s *session, f frame) error {
 	if l.session != s {
 		return nil
 	}
-	l.heard = l.clock.Now()
-	s.heard, s.strikes = l.heard, 0
-	l.setVerdict(Alive)
 	switch c := l.calls[f.id]; {
 	case f.kind == frameAck:
 		for len(l.unacked) > 0 && l.unacked[0].id <= f.id {

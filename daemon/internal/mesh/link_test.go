@@ -168,6 +168,24 @@ func TestASlowHandlerCostsBoundedMemory(t *testing.T) {
 	eventually(t, "what was accepted arrives", func() bool { return handled.Load() == accepted })
 }
 
+func TestAFrameMayTakeManyHeartbeats(t *testing.T) {
+	t.Parallel()
+	job := newJob()
+	b, messages := openReceiver(t, job)
+	a, cable := open(t, job), newCable(t, b.Self())
+	cable.mu.Lock()
+	cable.pause = 5 * time.Millisecond
+	cable.mu.Unlock()
+	long := bytes.Repeat([]byte{7}, 1<<20)
+	a.Send(cable.node, long)
+	if got := receive(t, messages); got != string(long) {
+		t.Errorf("the message has %d bytes", len(got))
+	}
+	if reply, err := a.Call(within(t, patience), cable.node, long); err != nil || !bytes.Equal(reply, long) {
+		t.Errorf("the reply has %d bytes: %v", len(reply), err)
+	}
+}
+
 func TestGarbageHarmsNobody(t *testing.T) {
 	job := newJob()
 	a, b := open(t, job), open(t, job)

@@ -29,6 +29,11 @@ const (
 
 var errStalled = errors.New("it stalled and was replaced")
 
+// beat is the period of a link's heartbeats.
+func (m *Mesh) beat() time.Duration {
+	return min(max(m.config.DeadAfter/beatsPerDeadAfter, minBeat), maxBeat)
+}
+
 type dialResult struct {
 	conn *transport.Conn
 	err  error
