@@ -34,7 +34,7 @@ var (
 func goCall(call *C.struct_call) C.ringd_status_t {
 	return callOn(call.comm, call.options, func(g *group, m manner) error {
 		c := g.comm.Load()
-		spec, err := readCall(c, call)
+		spec, err := readCall(c, call, m.listed)
 		if err != nil {
 			return err
 		}
@@ -55,7 +55,7 @@ func goCall(call *C.struct_call) C.ringd_status_t {
 	})
 }
 
-func readCall(c *comm.Comm, call *C.struct_call) (*engine.Spec, error) {
+func readCall(c *comm.Comm, call *C.struct_call, listed bool) (*engine.Spec, error) {
 	spec := &engine.Spec{Kind: kinds[call.kind], Root: int(call.root), Tag: int64(call.tag)}
 	if spec.Kind == plan.Barrier {
 		return spec, nil
@@ -70,39 +70,81 @@ func readCall(c *comm.Comm, call *C.struct_call) (*engine.Spec, error) {
 		spec.Op = ops[call.op]
 	}
 	members := len(c.Members())
-	inCount, outCount := call.count, call.count
-	inPieces, outPieces := pieces(spec.Kind, members, spec.Root == c.Rank())
+	in, out := side{name: "input", start: call.in, count: call.count}, side{name: "output", start: call.out, count: call.count}
+	in.shape, out.shape = shapes(spec.Kind, spec.Root == c.Rank())
 	var inErr, outErr error
 	if call.kind == C.CALL_ALL_TO_ALL_V {
-		inPieces, outPieces = 1, 1
-		spec.InCounts, inCount, inErr = readCounts(call.in_counts, members)
-		spec.OutCounts, outCount, outErr = readCounts(call.out_counts, members)
+		in.counts, in.count, inErr = readCounts(call.in_counts, members)
+		out.counts, out.count, outErr = readCounts(call.out_counts, members)
 		if inErr != nil || outErr != nil {
 			return nil, errors.Join(inErr, outErr)
 		}
+		if !listed {
+			spec.InCounts, spec.OutCounts, in.shape, out.shape = in.counts, out.counts, single, single
+		}
 	}
-	if spec.In, inErr = buffer(spec, "input", call.in, inCount, inPieces); inErr != nil {
+	if spec.In, spec.InPieces, inErr = in.read(spec, members, listed); inErr != nil {
 		return nil, inErr
 	}
-	spec.Out, outErr = buffer(spec, "output", call.out, outCount, outPieces)
+	spec.Out, spec.OutPieces, outErr = out.read(spec, members, listed)
 	return spec, outErr
 }
 
-// pieces says how many times a call's count its input and its output hold.
-func pieces(kind plan.Kind, members int, isRoot bool) (in, out int) {
+// shape says how many times a call's count a buffer holds: never, once, or once for each member.
+type shape int
+
+const (
+	unused shape = iota
+	single
+	whole
+)
+
+func shapes(kind plan.Kind, isRoot bool) (in, out shape) {
 	switch {
 	case kind == plan.AllToAll:
-		return members, members
+		return whole, whole
 	case kind == plan.AllGather, kind == plan.Gather && isRoot:
-		return 1, members
+		return single, whole
 	case kind == plan.ReduceScatter, kind == plan.Scatter && isRoot:
-		return members, 1
+		return whole, single
 	case kind == plan.Send, kind == plan.Gather, kind == plan.Reduce && !isRoot:
-		return 1, 0
+		return single, unused
 	case kind == plan.Receive, kind == plan.Scatter:
-		return 0, 1
+		return unused, single
 	}
-	return 1, 1
+	return single, single
+}
+
+// side is a call's input or output as the caller gave it.
+type side struct {
+	name  string
+	start unsafe.Pointer
+	shape shape
+	count C.size_t
+	// counts, if set, has each piece's.
+	counts []int
+}
+
+// read returns the memory: as one buffer, or as a list of pieces.
+func (s *side) read(spec *engine.Spec, members int, listed bool) (joined []byte, pieces [][]byte, err error) {
+	if !listed || s.shape != whole {
+		joined, err = buffer(spec, s.name, s.start, s.count, [...]int{unused: 0, single: 1, whole: members}[s.shape])
+		return joined, nil, err
+	}
+	if s.start == nil {
+		return nil, nil, engine.Invalid(spec.Kind, "the %s's list is NULL", s.name)
+	}
+	pieces = make([][]byte, members)
+	for i, start := range unsafe.Slice((*unsafe.Pointer)(s.start), members) {
+		count := s.count
+		if s.counts != nil {
+			count = C.size_t(s.counts[i])
+		}
+		if pieces[i], err = buffer(spec, s.name, start, count, 1); err != nil {
+			return nil, nil, err
+		}
+	}
+	return nil, pieces, nil
 }
 
 func readCounts(given *C.size_t, members int) (counts []int, total C.size_t, err error) {

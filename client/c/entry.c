@@ -77,6 +77,8 @@ ringd_status_t ringd_comm_subgroup(ringd_comm_t comm, const int *ranks, size_t c
     ENTER(goSubgroup(COMM, (int *)ranks, count, timeout_ms, (uintptr_t *)subgroup, OPTIONS));
 }
 
+ringd_status_t ringd_comm_set_timeout(ringd_comm_t comm, int64_t timeout_ms) { ENTER(goSetTimeout(COMM, timeout_ms)); }
+
 ringd_status_t ringd_comm_abort(ringd_comm_t comm, const char *reason) { ENTER(goAbort(COMM, (char *)reason)); }
 
 ringd_status_t ringd_comm_recover(ringd_comm_t comm, const ringd_options_t *options) { ENTER(goRecover(COMM, OPTIONS)); }

@@ -149,6 +149,11 @@ func goContributors(handle C.uintptr_t, ranks *C.int, capacity C.size_t, count *
 	})
 }
 
+//export goSetTimeout
+func goSetTimeout(handle C.uintptr_t, timeout C.int64_t) C.ringd_status_t {
+	return withComm(handle, func(c *comm.Comm) error { return c.SetTimeout(milliseconds(timeout)) })
+}
+
 //export goAbort
 func goAbort(handle C.uintptr_t, reason *C.char) C.ringd_status_t {
 	return withComm(handle, func(c *comm.Comm) error {

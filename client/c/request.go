@@ -45,7 +45,7 @@ type manner struct {
 	// request is nil in a blocking call.
 	request           *C.uintptr_t
 	patience, timeout time.Duration
-	onDevice          bool
+	onDevice, listed  bool
 	stream            uintptr
 }
 
@@ -55,9 +55,10 @@ func readOptions(given *C.ringd_options_t) (manner, error) {
 		return manner{}, err
 	}
 	m := manner{request: (*C.uintptr_t)(unsafe.Pointer(options.request)), patience: engine.Forever, timeout: milliseconds(options.timeout_ms),
-		onDevice: options.memory == C.RINGD_MEMORY_CUDA, stream: uintptr(options.stream)}
+		onDevice: options.memory == C.RINGD_MEMORY_CUDA, stream: uintptr(options.stream), listed: options.listed != 0}
 	if m.request != nil {
-		*m.request, m.patience = 0, milliseconds(options.patience_ms)
+		*m.request, m.patience = 0, duration(options.patience_us, time.Microsecond)
+		m.patience += min(milliseconds(options.patience_ms), engine.Forever-m.patience)
 	}
 	if !m.onDevice && options.memory != C.RINGD_MEMORY_HOST {
 		return m, engine.Invalid("ringd_options_t", "%d is no kind of memory", options.memory)
@@ -76,11 +77,13 @@ func withOptions(given *C.ringd_options_t, body func(manner) error) C.ringd_stat
 	})
 }
 
-func milliseconds(count C.int64_t) time.Duration {
-	if count < 0 || time.Duration(count) > engine.Forever/time.Millisecond {
+func milliseconds(count C.int64_t) time.Duration { return duration(count, time.Millisecond) }
+
+func duration(count C.int64_t, unit time.Duration) time.Duration {
+	if count < 0 || time.Duration(count) > engine.Forever/unit {
 		return engine.Forever
 	}
-	return time.Duration(count) * time.Millisecond
+	return time.Duration(count) * unit
 }
 
 func (m manner) context() (context.Context, context.CancelFunc) {

@@ -18,7 +18,7 @@ extern "C" {
 #endif
 
 /* Grows with each release that adds to this file. */
-#define RINGD_API_VERSION 1
+#define RINGD_API_VERSION 2
 
 typedef struct ringd_comm *ringd_comm_t;
 typedef struct ringd_request *ringd_request_t;
@@ -87,8 +87,13 @@ typedef struct {
     ringd_memory_t memory;
     /* With CUDA memory: the cudaStream_t or CUstream that the call is ordered on. */
     void *stream;
+    /* Is added to patience_ms. */
+    int64_t patience_us;
+    /* If set, each "whole" buffer, and each of ringd_all_to_all_v's, is given as an array with a pointer to each
+     * member's piece. The array is in host memory, and is read before the function returns. */
+    int listed;
 } ringd_options_t;
-#define RINGD_OPTIONS_INIT {sizeof(ringd_options_t), NULL, 0, 0, RINGD_MEMORY_HOST, NULL}
+#define RINGD_OPTIONS_INIT {sizeof(ringd_options_t), NULL, 0, 0, RINGD_MEMORY_HOST, NULL, 0, 0}
 
 #define RINGD_FOREVER (-1)
 
@@ -158,6 +163,8 @@ ringd_status_t ringd_comm_contributors(ringd_comm_t comm, int *ranks, size_t cap
  * of its own, and must be closed by itself. timeout_ms is its calls' deadline; 0 means the parent's. */
 ringd_status_t ringd_comm_subgroup(ringd_comm_t comm, const int *ranks, size_t count, int64_t timeout_ms,
                                    ringd_comm_t *subgroup, const ringd_options_t *options);
+/* Changes how long this rank's calls wait for the others, those that are pending too. */
+ringd_status_t ringd_comm_set_timeout(ringd_comm_t comm, int64_t timeout_ms);
 /* Fails the pending and later calls of all ranks, with a fault that names this rank and the reason. */
 ringd_status_t ringd_comm_abort(ringd_comm_t comm, const char *reason);
 /* Makes the handle work again, once all ranks that are left have called it. Their ranks are dense again, unless

@@ -134,12 +134,12 @@ func (c *crew) supervise(t *task) {
 			return
 		}
 		code, how := shellCode(status), process.Fate(status)
-		again := code != 0 && restarts < c.maxRestarts && c.starting.Err() == nil
+		again := code != 0 && restarts < c.maxRestarts && c.starting.Err() == nil && !t.daemon.JobOver()
 		if code != 0 && !again {
 			c.fail(code)
 		}
 		// Only now, or a rank that fails because of this news might be counted first.
-		t.daemon.Exited(t.job.Rank, pid, status)
+		t.daemon.Exited(t.job.Rank, pid, status, !again)
 		if !again {
 			if code != 0 && c.starting.Err() == nil {
 				report("ringd run: rank %d %s", t.job.Rank, how)

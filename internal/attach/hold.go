@@ -3,6 +3,7 @@ package attach
 import (
 	"context"
 	"os"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/ringd/ringd/internal/job"
@@ -15,6 +16,7 @@ type Held struct {
 	conn   *wire.Conn
 	join   wire.Join
 	hungUp chan struct{}
+	over   atomic.Bool
 }
 
 // Hold finds the daemon that the job will probably use, or starts it while the trainer loads.
@@ -32,11 +34,11 @@ func Hold(ctx context.Context, j job.Job, s settings.Settings) (*Held, error) {
 	if err != nil {
 		return nil, err
 	}
-	go held.relayLog()
+	go held.listen()
 	return held, nil
 }
 
-func (h *Held) relayLog() {
+func (h *Held) listen() {
 	defer close(h.hungUp)
 	for {
 		var reply wire.Reply
@@ -46,8 +48,14 @@ func (h *Held) relayLog() {
 		}
 		wire.CloseFiles(files)
 		PrintLog(&reply)
+		if reply.Over == h.join.Job {
+			h.over.Store(true)
+		}
 	}
 }
+
+// JobOver reports whether the daemon has found that the job's other ranks have ended.
+func (h *Held) JobOver() bool { return h.over.Load() }
 
 // PrintLog writes a line of the daemon's log, if the reply holds one.
 func PrintLog(reply *wire.Reply) {
@@ -57,8 +65,8 @@ func PrintLog(reply *wire.Reply) {
 }
 
 // Exited tells the daemon how a rank's process ended, so that the other ranks can be told.
-func (h *Held) Exited(rank, pid int, status syscall.WaitStatus) {
-	exit := wire.Exit{Pid: pid, Status: uint32(status), Join: h.join}
+func (h *Held) Exited(rank, pid int, status syscall.WaitStatus, final bool) {
+	exit := wire.Exit{Pid: pid, Status: uint32(status), Final: final, Join: h.join}
 	exit.Join.Rank = rank
 	_ = h.conn.Send(wire.Request{Exited: &exit}, SendWithin) // a daemon that is gone has been reported already
 }

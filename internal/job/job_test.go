@@ -187,6 +187,25 @@ func TestUniqueID(t *testing.T) {
 	}
 }
 
+func TestAStatedJobAlsoNeedsTheUsersSecret(t *testing.T) {
+	s := settings.Default()
+	id, err := NewUniqueID(s)
+	if err != nil {
+		t.Fatal(err)
+	}
+	keys := map[string]bool{}
+	for _, s.Secret = range []string{"", "one", "another"} {
+		j, err := Stated(id, 0, 2, s)
+		if err != nil {
+			t.Fatal(err)
+		}
+		keys[string(j.Secret)] = true
+	}
+	if len(keys) != 3 {
+		t.Errorf("three secrets gave %d keys", len(keys))
+	}
+}
+
 func FuzzParseUniqueID(f *testing.F) {
 	f.Add("ringd1," + strings.Repeat("ab", secretBytes) + ",fd00::1,node01")
 	f.Fuzz(func(t *testing.T, id string) {

@@ -54,7 +54,19 @@ func NewUniqueID(s settings.Settings) (string, error) {
 	return id + name, nil
 }
 
-// FromUniqueID returns the job of a program that states its own rank and size.
+// Stated returns the job of a program that states its own rank and size. Its id may have crossed a channel that
+// others can read, such as torch's store, so a secret that the user has set is needed as well.
+func Stated(id string, rank, size int, s settings.Settings) (Job, error) {
+	j, err := FromUniqueID(id, rank, size, s)
+	if err != nil || j.OneNode || (s.Secret == "" && s.SecretFile == "") {
+		return j, err
+	}
+	own, err := readSecret(s)
+	j.Secret = append(j.Secret, own...)
+	return j, err
+}
+
+// FromUniqueID returns the job that a unique id names.
 func FromUniqueID(id string, rank, size int, s settings.Settings) (Job, error) {
 	if size < 1 || size > settings.MaxRanks || rank < 0 || rank >= size {
 		return Job{}, fmt.Errorf("rank %d of %d: want a size from 1 to %d and a rank below it", rank, size, settings.MaxRanks)

@@ -114,7 +114,7 @@ func (s Signature) String() string {
 		text += " with --round-once"
 	}
 	if s.Flags&Restarted != 0 {
-		text += " after Recover"
+		text += " after a recovery"
 	}
 	return text
 }

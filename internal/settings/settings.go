@@ -37,6 +37,8 @@ type Settings struct {
 	Binary       string        `msgpack:"binary"`
 	GPUPath      string        `msgpack:"gpu_path"`
 	Devices      string        `msgpack:"devices"`
+	// ReplaceBackend is read by the Python package alone.
+	ReplaceBackend bool `msgpack:"replace_backend"`
 }
 
 // Default returns the settings of a job that sets nothing.

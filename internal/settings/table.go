@@ -61,5 +61,7 @@ func (s *Settings) table() []row {
 			usage: "`path` between a node's GPUs: staged or peer"},
 		{name: "devices", value: text(&s.Devices, nil),
 			usage: "`list` of the GPUs that a node's ranks take in turn, such as 1,3"},
+		{name: "replace-backend", value: boolean(&s.ReplaceBackend),
+			usage: "give ringd to a PyTorch program that asks for Gloo, MPI or no backend"},
 	}
 }

@@ -66,6 +66,8 @@ type Leave struct {
 type Exit struct {
 	Pid    int    `msgpack:"pid"`
 	Status uint32 `msgpack:"status"`
+	// Final says that the wrapper will not start the rank again.
+	Final bool `msgpack:"final"`
 	// Join is the place that the trainer would have asked for.
 	Join Join `msgpack:"join"`
 }
@@ -82,6 +84,8 @@ type Reply struct {
 	Led   bool   `msgpack:"led"`
 	Epoch *Epoch `msgpack:"epoch"`
 	View  *View  `msgpack:"view"`
+	// Over tells a wrapper that the launch of this name has ended, so that a restart would find nobody.
+	Over string `msgpack:"over"`
 	// Log is a finished line for the trainer's standard error.
 	Log    string  `msgpack:"log"`
 	Status *Status `msgpack:"status"`

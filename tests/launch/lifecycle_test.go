@@ -133,3 +133,20 @@ func TestEverythingOnOneCore(t *testing.T) {
 		t.Error(result)
 	}
 }
+
+func TestARestartedRankEndsWithItsJob(t *testing.T) {
+	// Rank 2 fails after its last call, and the others never admit it again.
+	const trainer = `--min-ranks 2 --max-restarts 50 --dead-after 2s -- sh -c 'echo life; exec rank sum=9 sleep=500ms@0 exit=3@2'`
+	for name, command := range map[string]func(*testing.T) testbed.Command{
+		"one node":    func(t *testing.T) testbed.Command { return shell(t, "ringd run -n 3 "+trainer) },
+		"three nodes": func(t *testing.T) testbed.Command { return shell(t, "ringd run -n 3 --nodes 3 "+trainer) },
+		"srun":        func(t *testing.T) testbed.Command { return on(t, "head", "srun -N3 -n3 -K0 --wait=0 ringd run "+trainer) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			result := command(t).Run(t)
+			if strings.Count(result.Stdout, "life") != 4 || !strings.Contains(result.Stderr, "the job has ended") {
+				t.Errorf("want one restart, which ends with the job: %v", result)
+			}
+		})
+	}
+}

@@ -61,6 +61,29 @@ static void collectives(void) {
     OK(ringd_all_reduce(NULL, NULL, 0, RINGD_FLOAT16, RINGD_SUM, comm, NULL));
 }
 
+static void listed_pieces(void) {
+    int32_t mine = rank, sent[SIZE] = {10 * rank, 10 * rank + 1, 10 * rank + 2}, taken[SIZE] = {0};
+    /* Backwards, so that no list is one buffer by chance. */
+    void *inputs[SIZE] = {sent + 2, sent + 1, sent}, *outputs[SIZE] = {taken + 2, taken + 1, taken};
+    size_t ones[SIZE] = {1, 1, 1};
+    ringd_options_t listed = RINGD_OPTIONS_INIT;
+    listed.listed = 1;
+    OK(ringd_all_gather(&mine, outputs, 1, RINGD_INT32, comm, &listed));
+    HOLDS(taken, 2, 1, 0);
+    OK(ringd_reduce_scatter(inputs, &mine, 1, RINGD_INT32, RINGD_SUM, comm, &listed));
+    EXPECT(mine == 30 + SIZE * (2 - rank));
+    OK(ringd_scatter(rank == 1 ? inputs : NULL, &mine, 1, RINGD_INT32, 1, comm, &listed));
+    EXPECT(mine == 12 - rank);
+    OK(ringd_gather(&mine, rank == 2 ? outputs : NULL, 1, RINGD_INT32, 2, comm, &listed));
+    if (rank == 2) HOLDS(taken, 10, 11, 12);
+    OK(ringd_all_to_all_v(inputs, ones, outputs, ones, RINGD_INT32, comm, &listed));
+    HOLDS(taken, 22 - rank, 12 - rank, 2 - rank);
+    REFUSED(ringd_all_to_all(inputs, inputs, 1, RINGD_INT32, comm, &listed), "overlap");
+    REFUSED(ringd_all_gather(outputs[(rank + 1) % SIZE], outputs, 1, RINGD_INT32, comm, &listed), "overlap");
+    REFUSED(ringd_all_gather(&mine, NULL, 1, RINGD_INT32, comm, &listed), "NULL");
+    REFUSED(ringd_all_gather(&mine, (void *[SIZE]){taken}, 1, RINGD_INT32, comm, &listed), "NULL");
+}
+
 static void groups(void) {
     int members[2] = {-1, -1}, elastic = -1;
     size_t count = 9;
@@ -160,6 +183,23 @@ static void requests_and_faults(void) {
     OK(ringd_comm_recover(comm, NULL));
 }
 
+static void changed_timeouts(void) {
+    int32_t data = 0;
+    ringd_request_t request;
+    ringd_options_t options = in_background(&request);
+    options.patience_us = 50;
+    REFUSED(ringd_comm_set_timeout(comm, 0), "timeout");
+    if (rank == 0) {
+        EXPECT(ringd_recv(&data, 1, RINGD_INT32, 2, 0, NULL, comm, &options) == RINGD_IN_PROGRESS);
+        OK(ringd_comm_set_timeout(comm, 1));
+        expect_fault(ringd_request_wait(request, RINGD_FOREVER), RINGD_CAUSE_TIMEOUT, 2, "local1");
+        OK(ringd_request_free(request));
+        OK(ringd_comm_set_timeout(comm, RINGD_FOREVER));
+    }
+    if (rank != 0) expect_fault(ringd_recv(&data, 1, RINGD_INT32, 0, 1, NULL, comm, NULL), RINGD_CAUSE_TIMEOUT, 2, "local1");
+    OK(ringd_comm_recover(comm, NULL));
+}
+
 static void forked_child(void) {
     pid_t child = fork();
     if (child == 0) {
@@ -204,9 +244,11 @@ int main(void) {
     refusals();
     structs_of_other_releases();
     collectives();
+    listed_pieces();
     groups();
     forked_child();
     requests_and_faults();
+    changed_timeouts();
     collectives();
     printf("rank %d passed\n", rank);
     return 0;

@@ -115,6 +115,17 @@ func (c *Comm) Run(ctx context.Context, spec *engine.Spec) error {
 	return err
 }
 
+// SetTimeout changes how long this rank's calls wait, those that are pending too.
+func (c *Comm) SetTimeout(timeout time.Duration) error {
+	changed := c.session.settings
+	changed.Timeout = timeout
+	if err := changed.Validate(); err != nil {
+		return engine.Invalid("set-timeout", "%v", err)
+	}
+	c.session.timeout.Store(int64(timeout))
+	return nil
+}
+
 // Abort ends the epoch on all ranks.
 func (c *Comm) Abort(reason string) {
 	reason = wire.Printable(reason)

@@ -79,7 +79,7 @@ func (o Options) settings() (settings.Settings, error) {
 
 func (o Options) job(ctx context.Context, s settings.Settings) (job.Job, error) {
 	if o.UniqueID != "" || o.Size != 0 {
-		j, err := job.FromUniqueID(o.UniqueID, o.Rank, o.Size, s)
+		j, err := job.Stated(o.UniqueID, o.Rank, o.Size, s)
 		if o.LocalSize > 0 {
 			j.LocalSize, j.OneNode = o.LocalSize, o.LocalSize == o.Size
 		}

@@ -10,7 +10,7 @@ import (
 // storeOnDevice hands a held result to a GPU. The call has been committed, so only the group's timeout ends
 // the wait. The caller holds made.holding.
 func (e *elastic) storeOnDevice(made *epoch, spec *engine.Spec) error {
-	ctx, cancel := context.WithTimeout(context.Background(), made.session.settings.Timeout)
+	ctx, cancel := context.WithTimeout(context.Background(), made.session.callTimeout())
 	defer cancel()
 	made.holdPorts.Host = made.hold
 	err := made.holdPorts.Store(ctx, spec.Device, spec.Out)

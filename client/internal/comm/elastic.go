@@ -82,7 +82,7 @@ func (c *elasticCall) wait(limit time.Duration) (bool, error) {
 
 func (e *elastic) submit(ctx context.Context, spec *engine.Spec, patience time.Duration) Request {
 	if e.newcomer.Load() {
-		return Failed(engine.Invalid(spec.Kind, "this rank has joined a running group, so its first call must be Admit"))
+		return Failed(engine.Invalid(spec.Kind, "this rank has joined a running group, so its first call must be admit"))
 	}
 	if spec.Kind >= plan.Send {
 		if loss := e.loss.Load(); loss != nil {
@@ -156,7 +156,7 @@ func (e *elastic) retire(ctx context.Context) {
 	if e.stopped.Load() == nil {
 		e.retired.Store(true)
 		current := e.comm.current.Load()
-		_ = current.engine.Stop(current.layout.Blame(current.rank, wire.Regroup, "called Recover")) // the calls return it
+		_ = current.engine.Stop(current.layout.Blame(current.rank, wire.Regroup, recovering)) // the calls return it
 	}
 	e.takeTurn(ctx)
 	defer e.turn.Unlock()

@@ -17,14 +17,20 @@ import (
 	"github.com/ringd/ringd/internal/wire"
 )
 
-const watchEvery = 250 * time.Millisecond
+const (
+	watchEvery = 250 * time.Millisecond
+	// recovering is what a rank is blamed for whose recovery ends an epoch.
+	recovering = "began to recover"
+)
 
 // session is one rank's connection to the daemon for one group, through all its epochs.
 type session struct {
 	conn     *wire.Conn
 	socket   string
 	settings settings.Settings
-	led      atomic.Bool
+	// timeout starts as the setting's, and holds a time.Duration.
+	timeout atomic.Int64
+	led     atomic.Bool
 	// placed gets each new epoch. ended closes when no more can come, and err then says why.
 	placed chan *epoch
 	ended  chan struct{}
@@ -43,10 +49,13 @@ type session struct {
 func newSession(conn *wire.Conn, socket string, s settings.Settings, heap *engine.Heap) *session {
 	session := &session{conn: conn, socket: socket, settings: s, heap: heap, placed: make(chan *epoch, 1),
 		ended: make(chan struct{}), hungUp: make(chan struct{})}
+	session.timeout.Store(int64(s.Timeout))
 	go session.listen()
 	go session.watchDaemon()
 	return session
 }
+
+func (s *session) callTimeout() time.Duration { return time.Duration(s.timeout.Load()) }
 
 // await waits for the next epoch. A rank that gives up on it leaves the group.
 func (s *session) await(ctx context.Context) (*epoch, error) {
@@ -197,15 +206,15 @@ func (s *session) watchDaemon() {
 
 // recover ends an epoch, if nothing else has, and waits for the next. The caller closes the old one.
 func (s *session) recover(ctx context.Context, old *epoch, admit bool, flags plan.Flags) (*epoch, error) {
-	if err := old.engine.Stop(old.layout.Blame(old.rank, wire.Regroup, "called Recover")); errors.Is(err, engine.ErrClosed) {
+	if err := old.engine.Stop(old.layout.Blame(old.rank, wire.Regroup, recovering)); errors.Is(err, engine.ErrClosed) {
 		return nil, err
 	}
 	s.mu.Lock()
 	s.nextFlags = flags
 	s.mu.Unlock()
 	s.send(wire.Request{Epoch: old.layout.Epoch, Recover: &wire.Recover{Admit: admit}})
-	ctx, cancel := context.WithTimeoutCause(ctx, s.settings.Timeout, &wire.Fault{Cause: wire.Timeout, Local: context.DeadlineExceeded,
-		Message: fmt.Sprintf("not all ranks called Recover within %v; the daemons' warnings name them", s.settings.Timeout)})
+	ctx, cancel := context.WithTimeoutCause(ctx, s.callTimeout(), &wire.Fault{Cause: wire.Timeout, Local: context.DeadlineExceeded,
+		Message: fmt.Sprintf("not all ranks began to recover within %v; the daemons' warnings name them", s.callTimeout())})
 	defer cancel()
 	return s.await(ctx)
 }

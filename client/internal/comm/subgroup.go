@@ -1,6 +1,7 @@
 package comm
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"fmt"
@@ -39,11 +40,9 @@ func (c *Comm) TimedSubgroup(ctx context.Context, ranks []int, timeout time.Dura
 	}
 
 	layout, settings := parent.layout, c.session.settings
-	if timeout != 0 {
-		settings.Timeout = timeout
-		if err := settings.Validate(); err != nil {
-			return nil, engine.Invalid("subgroup", "%v", err)
-		}
+	settings.Timeout = cmp.Or(timeout, c.session.callTimeout())
+	if err := settings.Validate(); err != nil {
+		return nil, engine.Invalid("subgroup", "%v", err)
 	}
 	list := fmt.Sprintf("%x", sha256.Sum256(fmt.Append(nil, layout.Group, layout.Epoch, places)))[:16]
 	c.mu.Lock()

@@ -17,12 +17,12 @@ import (
 // Submit is comm.Submit for buffers in device memory. It must be called on the caller's own thread. A call with
 // no bytes touches neither the GPU nor the stream.
 func Submit(ctx context.Context, c *comm.Comm, spec *engine.Spec, stream uintptr, patience time.Duration) comm.Request {
-	if len(spec.In) == 0 && len(spec.Out) == 0 {
-		return c.Submit(ctx, spec, patience)
-	}
 	place, err := locate(spec)
 	if err != nil {
 		return refuse(spec, err)
+	}
+	if place == (gpu.Place{}) {
+		return c.Submit(ctx, spec, patience)
 	}
 	// Any other failure is the GPU's, and goes to the whole group as a fault.
 	d := &device{place: place}
@@ -42,10 +42,7 @@ func refuse(spec *engine.Spec, err error) comm.Request {
 }
 
 func locate(spec *engine.Spec) (place gpu.Place, err error) {
-	for _, buffer := range [...][]byte{spec.In, spec.Out} {
-		if len(buffer) == 0 {
-			continue
-		}
+	for buffer := range spec.Buffers {
 		found, err := gpu.Locate(pointer(buffer), len(buffer))
 		switch {
 		case err != nil:

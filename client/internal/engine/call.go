@@ -27,10 +27,42 @@ type Spec struct {
 	// Device they span device memory, and are never dereferenced.
 	In, Out []byte
 	Device  Device
+	// InPieces or OutPieces stands in for a buffer with a piece for each rank, where those do not lie end to end.
+	InPieces, OutPieces [][]byte
 	// InCounts and OutCounts give an uneven all-to-all's elements per rank. Nil means even.
 	InCounts, OutCounts []int
 	// Source, if set, receives the rank that a received message came from.
 	Source *int
+}
+
+// Buffers yields all the memory that the call reads or writes.
+func (s *Spec) Buffers(yield func([]byte) bool) {
+	for _, side := range [...][][]byte{{s.In, s.Out}, s.InPieces, s.OutPieces} {
+		for _, buffer := range side {
+			if len(buffer) > 0 && !yield(buffer) {
+				return
+			}
+		}
+	}
+}
+
+func (s *Spec) listed() bool { return s.InPieces != nil || s.OutPieces != nil }
+
+// pieceOf finds a rank's bytes in a buffer of even pieces, or in the list that stands in for it.
+func pieceOf(whole []byte, listed [][]byte, rank, size int) []byte {
+	if listed != nil {
+		return listed[rank]
+	}
+	bytes := len(whole) / size
+	return whole[rank*bytes:][:bytes]
+}
+
+func totalBytes(whole []byte, listed [][]byte) int {
+	bytes := len(whole)
+	for _, piece := range listed {
+		bytes += len(piece)
+	}
+	return bytes
 }
 
 type call struct {
@@ -57,8 +89,10 @@ type call struct {
 }
 
 // load copies input, from an element offset, into the window.
-func (c *call) load(window []byte, offset int) {
-	in := c.In[offset*c.plan.DType.Size():][:len(window)]
+func (c *call) load(window []byte, offset int) { c.loadFrom(window, c.In, offset) }
+
+func (c *call) loadFrom(window, in []byte, offset int) {
+	in = in[offset*c.plan.DType.Size():][:len(window)]
 	if c.Device != nil {
 		c.port.Load(window, in)
 	} else {
@@ -67,8 +101,10 @@ func (c *call) load(window []byte, offset int) {
 }
 
 // store copies from the window to the output, at an element offset.
-func (c *call) store(offset int, window []byte) {
-	out := c.output(offset, len(window))
+func (c *call) store(offset int, window []byte) { c.storeTo(c.Out, offset, window) }
+
+func (c *call) storeTo(out []byte, offset int, window []byte) {
+	out = out[offset*c.plan.DType.Size():][:len(window)]
 	if c.Device != nil && !c.Hold {
 		c.port.Store(out, window)
 	} else {
@@ -78,9 +114,9 @@ func (c *call) store(offset int, window []byte) {
 
 func (c *call) output(offset, bytes int) []byte { return c.Out[offset*c.plan.DType.Size():][:bytes] }
 
-// conflicts reports whether running beside an earlier call would change either's result.
+// conflicts reports whether running beside an earlier call could change either's result.
 func (c *call) conflicts(earlier *call) bool {
-	return overlap(c.In, earlier.Out) || overlap(c.Out, earlier.Out) || overlap(c.Out, earlier.In)
+	return c.listed() || earlier.listed() || overlap(c.In, earlier.Out) || overlap(c.Out, earlier.Out) || overlap(c.Out, earlier.In)
 }
 
 func address(buffer []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(buffer))) }

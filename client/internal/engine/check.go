@@ -1,9 +1,11 @@
 package engine
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math/bits"
+	"slices"
 
 	"github.com/ringd/ringd/internal/kernel"
 	"github.com/ringd/ringd/internal/plan"
@@ -45,6 +47,9 @@ func (s *Spec) Check(rank, size int) (int, error) {
 
 // checkBuffers returns the bytes of the tensor, or of one rank's piece of it.
 func (s *Spec) checkBuffers(rank, size int) (int, error) {
+	if s.listed() {
+		return s.checkLists(rank, size)
+	}
 	root := rank == s.Root
 	switch s.Kind {
 	case plan.AllReduce, plan.Broadcast:
@@ -73,6 +78,49 @@ func (s *Spec) checkBuffers(rank, size int) (int, error) {
 		return 0, nil
 	}
 	return 0, Invalid(s.Kind, "no such call")
+}
+
+// checkLists is checkBuffers for a call that lists its pieces.
+func (s *Spec) checkLists(rank, size int) (int, error) {
+	piece, listed := s.In, s.OutPieces
+	if s.InPieces != nil {
+		piece, listed = s.Out, s.InPieces
+	}
+	if len(listed) != size || (s.Kind == plan.AllToAll && len(s.OutPieces) != size) {
+		return 0, Invalid(s.Kind, "a list needs a piece for each of %d ranks", size)
+	}
+	if s.Kind == plan.AllToAll {
+		if anyOverlap(s.InPieces, s.OutPieces) {
+			return 0, Invalid(s.Kind, "the input and the output overlap")
+		}
+		return 0, nil
+	}
+	for place, other := range listed {
+		if err := s.checkPiece(piece, other, 0, 1); err != nil {
+			return 0, err
+		}
+		if place != rank && overlap(piece, other) {
+			return 0, Invalid(s.Kind, "the input and the output overlap without being in place")
+		}
+	}
+	return len(piece), nil
+}
+
+// anyOverlap reports whether a buffer of one list overlaps a buffer of the other.
+func anyOverlap(these, those [][]byte) bool {
+	byAddress := func(a, b []byte) int { return cmp.Compare(address(a), address(b)) }
+	these, those = slices.SortedFunc(slices.Values(these), byAddress), slices.SortedFunc(slices.Values(those), byAddress)
+	for len(these) > 0 && len(those) > 0 {
+		switch a, b := these[0], those[0]; {
+		case overlap(a, b):
+			return true
+		case len(a) == 0 || (len(b) > 0 && address(a) < address(b)):
+			these = these[1:]
+		default:
+			those = those[1:]
+		}
+	}
+	return false
 }
 
 // checkPiece requires whole to hold exactly some pieces, and piece to be outside it or exactly in its place.

@@ -59,7 +59,7 @@ func (e *Engine) contribute(s *step) {
 		c.load(e.piece(target, e.rank), s.offset)
 	case c.Kind == plan.ReduceScatter:
 		for rank := range e.topology.Size() {
-			c.load(e.piece(target, rank), rank*int(c.signature.Count)+s.offset)
+			c.loadFrom(e.piece(target, rank), pieceOf(c.In, c.InPieces, rank, e.topology.Size()), s.offset)
 		}
 	case s.place == shm.Lent:
 	case s.keepsSlice():
@@ -133,8 +133,8 @@ func (e *Engine) deliver(s *step) {
 		}
 	case plan.AllGather:
 		for rank := range e.topology.Size() {
-			if rank != e.rank || !overlap(c.In, c.Out) {
-				c.store(rank*int(c.signature.Count)+s.offset, e.piece(e.board(s), rank))
+			if out := pieceOf(c.Out, c.OutPieces, rank, e.topology.Size()); !overlap(c.In, out) {
+				c.storeTo(out, s.offset, e.piece(e.board(s), rank))
 			}
 		}
 	case plan.ReduceScatter:

@@ -34,10 +34,16 @@ func (e *Engine) drive(until *Request, patience time.Duration) bool {
 			moves++
 		} else if e.busy() {
 			if e.backoff.Pause() {
+				if patience != Forever && e.backoff.Yielding() && e.backoff.Waited() > patience {
+					return false
+				}
 				if until == nil && e.backoff.Yielding() {
 					runtime.Gosched() // the goroutines that submit and wait may have no other thread
 				}
 				continue
+			}
+			if patience < nap {
+				return false
 			}
 			e.sleep()
 			moves = patrolEvery

@@ -27,10 +27,11 @@ var ErrClosed = errors.New("the communicator is closed")
 type Config struct {
 	Epoch *wire.Epoch
 	// Window may be closed once New has returned.
-	Window  *os.File
-	Heap    *Heap
-	Flags   plan.Flags
-	Timeout time.Duration
+	Window *os.File
+	Heap   *Heap
+	Flags  plan.Flags
+	// Timeout holds a time.Duration, which may change while calls wait.
+	Timeout *atomic.Int64
 	// Raise tells the daemon of a fault.
 	Raise func(wire.Fault)
 	// PeerPath asks for all-reduces between the node's GPUs. Log hears which path they take.
@@ -45,7 +46,7 @@ type Engine struct {
 	rank, local int
 	oneNode     bool
 	flags       plan.Flags
-	timeout     time.Duration
+	timeout     *atomic.Int64
 	raise       func(wire.Fault)
 	window      *shm.Window
 	self        *shm.Rank
@@ -133,7 +134,7 @@ func (e *Engine) Submit(ctx context.Context, spec *Spec, patience time.Duration)
 		e.mu.Unlock()
 		return Failed(err)
 	}
-	if e.mayBeQuick && !e.driving && patience != Async && e.quick(ctx, spec, count) {
+	if e.mayBeQuick && !e.driving && patience != Async && e.quick(ctx, spec, count, patience) {
 		e.mu.Unlock()
 		return Request{}
 	}
@@ -194,6 +195,8 @@ func (e *Engine) finish(c *call, err error) {
 		e.recycle(c)
 		c.Spec, c.ctx, c.issued, c.released, c.waited = Spec{}, nil, 0, 0, 0
 		c.port, c.patrolled = nil, false
+		clear(c.inParts)
+		clear(c.outParts)
 	}
 	e.changed.Broadcast()
 	e.mu.Unlock()

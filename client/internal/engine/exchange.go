@@ -12,35 +12,34 @@ import (
 
 // prepareExchange works out which bytes go to and come from each rank.
 func (e *Engine) prepareExchange(c *call) {
-	size, element := e.topology.Size(), c.DType.Size()
-	count := int(c.signature.Count) * element
-	c.inStarts, c.outStarts = append(c.inStarts[:0], 0), append(c.outStarts[:0], 0)
+	size := e.topology.Size()
+	c.inParts = e.split(c.inParts[:0], c, c.In, c.InPieces, c.InCounts, c.Kind == plan.Gather)
+	c.outParts = e.split(c.outParts[:0], c, c.Out, c.OutPieces, c.OutCounts, c.Kind == plan.Scatter)
 	c.digest, c.unmatched = 0, true
 	for rank := range size {
-		var to, from int
-		switch c.Kind {
-		case plan.AllToAll:
-			to, from = len(c.In)/size, len(c.Out)/size
-			if c.InCounts != nil {
-				to = c.InCounts[rank] * element
-			}
-			if c.OutCounts != nil {
-				from = c.OutCounts[rank] * element
-			}
-			c.digest += pairDigest(e.rank, rank, to) - pairDigest(rank, e.rank, from)
-		default:
-			if rank == c.Root {
-				to = count
-			}
-			if e.rank == c.Root {
-				from = count
-			}
-			if c.Kind == plan.Scatter {
-				to, from = from, to
-			}
-		}
-		c.inStarts, c.outStarts = append(c.inStarts, c.inStarts[rank]+to), append(c.outStarts, c.outStarts[rank]+from)
+		c.digest += pairDigest(e.rank, rank, len(c.inParts[rank])) - pairDigest(rank, e.rank, len(c.outParts[rank]))
 	}
+}
+
+// split appends each rank's part of one side of an exchange. With rootOnly, all of it is the root's.
+func (e *Engine) split(parts [][]byte, c *call, whole []byte, listed [][]byte, counts []int, rootOnly bool) [][]byte {
+	size := e.topology.Size()
+	for rank := range size {
+		var part []byte
+		switch {
+		case rootOnly:
+			if rank == c.Root {
+				part = whole
+			}
+		case counts != nil:
+			bytes := counts[rank] * c.DType.Size()
+			part, whole = whole[:bytes], whole[bytes:]
+		case c.Kind == plan.AllToAll || e.rank == c.Root:
+			part = pieceOf(whole, listed, rank, size)
+		}
+		parts = append(parts, part)
+	}
+	return parts
 }
 
 // pairDigest is added by a pair's sender and subtracted by its receiver. It is a bijection of bytes, so one
@@ -68,19 +67,18 @@ func (e *Engine) digestOfAll(s *step) (sum uint64) {
 func (e *Engine) startExchange(s *step) {
 	c, size := s.call, e.topology.Size()
 	agreed := c.Kind != plan.AllToAll || e.digestOfAll(s) == 0
-	c.unmatched, c.missing = !agreed, c.outStarts[size]
+	c.unmatched, c.missing = !agreed, totalBytes(nil, c.outParts)
 	for distance := range size {
 		to := (e.rank + distance) % size // so that no rank is everybody's first
-		part := c.In[c.inStarts[to]:c.inStarts[to+1]]
+		part := c.inParts[to]
 		packet := shm.Packet{Kind: shm.Part, ID: c.signature.Seq, Total: uint64(len(part))}
-		own := c.outStarts[to+1] - c.outStarts[to]
 		switch {
 		case !agreed:
 			packet.Kind = shm.Claim
 			e.queue(c, to, packet, nil)
 		case len(part) == 0:
-		case to == e.rank && len(part) == own && c.Device == nil:
-			c.missing -= copy(c.Out[c.outStarts[to]:], part)
+		case to == e.rank && len(part) == len(c.outParts[to]) && c.Device == nil:
+			c.missing -= copy(c.outParts[to], part)
 		default:
 			e.queue(c, to, packet, part)
 		}
@@ -107,7 +105,7 @@ func (e *Engine) takePart(packet *shm.Packet, payload shm.Payload) bool {
 	if c.released == 0 {
 		return false
 	}
-	part := c.Out[c.outStarts[packet.From]:c.outStarts[packet.From+1]]
+	part := c.outParts[packet.From]
 	switch {
 	case packet.Total != uint64(len(part)):
 		e.pairMismatch(c.signature.Name(), packet, len(part), c.DType)

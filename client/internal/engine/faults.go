@@ -30,7 +30,7 @@ func (e *Engine) patrol() {
 				c.waited += elapsed
 			}
 			c.patrolled = true
-			if err := c.ctx.Err(); err != nil || c.waited > e.timeout {
+			if err := c.ctx.Err(); err != nil || c.waited > time.Duration(e.timeout.Load()) {
 				e.end(e.GaveUp(e.describe(c)+c.where(), err))
 				return
 			}

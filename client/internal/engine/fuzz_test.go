@@ -6,6 +6,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"slices"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -44,7 +45,9 @@ func FuzzMail(f *testing.F) {
 			t.Fatal(err)
 		}
 		var e *Engine
-		e, err = New(Config{Epoch: given, Window: file, Heap: NewHeap(nil, 0), Timeout: time.Minute,
+		var timeout atomic.Int64
+		timeout.Store(int64(time.Minute))
+		e, err = New(Config{Epoch: given, Window: file, Heap: NewHeap(nil, 0), Timeout: &timeout,
 			Raise: func(fault wire.Fault) { e.Update(&wire.View{Faults: wire.Faults{fault}}) }})
 		if err = errors.Join(err, file.Close()); err != nil {
 			t.Fatal(err)

@@ -11,9 +11,9 @@ type mail struct {
 	unsent, missing int
 	// gated says that a send or receive has not started yet.
 	gated bool
-	// digest sums an all-to-all's counts. inStarts and outStarts bound each rank's bytes in the buffers.
-	digest              uint64
-	inStarts, outStarts []int
+	// digest sums an all-to-all's counts. inParts and outParts hold each rank's bytes of the buffers.
+	digest            uint64
+	inParts, outParts [][]byte
 }
 
 func (m *mail) delivered() bool { return !m.unmatched && m.unsent == 0 && m.missing == 0 }

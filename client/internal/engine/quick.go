@@ -2,6 +2,7 @@ package engine
 
 import (
 	"context"
+	"time"
 
 	"github.com/ringd/ringd/internal/kernel"
 	"github.com/ringd/ringd/internal/plan"
@@ -13,7 +14,7 @@ import (
 //
 // It commits to nothing until the verdict is in. If that takes long, or is bad, the pipeline makes the call
 // from the start, and posts the same bytes again.
-func (e *Engine) quick(ctx context.Context, spec *Spec, count int) bool {
+func (e *Engine) quick(ctx context.Context, spec *Spec, count int, patience time.Duration) bool {
 	step, bytes := e.issued, len(spec.In)
 	if (spec.Kind != plan.AllReduce && spec.Kind != plan.Barrier) || bytes > plan.SmallBytes || spec.Device != nil || spec.Hold ||
 		e.finished >= e.limit || !e.freed(cellFree(step+1)) || ctx.Err() != nil {
@@ -37,7 +38,7 @@ func (e *Engine) quick(ctx context.Context, spec *Spec, count int) bool {
 		}
 		theirs := e.cell(local, step)
 		for theirs.Stamp.Load() != step+1 {
-			if !e.backoff.Pause() {
+			if !e.backoff.Pause() || (patience != Forever && e.backoff.Yielding() && e.backoff.Waited() > patience) {
 				return false
 			}
 		}

@@ -55,7 +55,8 @@ func (e *Engine) traceFailed(calls []*call) {
 }
 
 func (t *tracer) record(c *call, failed uint64) {
-	span := shm.Span{Call: c.signature, Start: c.submitted, End: shm.NodeClock(), Bytes: uint64(max(len(c.In), len(c.Out))), Failed: failed}
+	span := shm.Span{Call: c.signature, Start: c.submitted, End: shm.NodeClock(), Failed: failed,
+		Bytes: uint64(max(totalBytes(c.In, c.InPieces), totalBytes(c.Out, c.OutPieces)))}
 	if c.Kind >= plan.Send {
 		span.Call = plan.Signature{Kind: c.Kind, DType: c.DType, Seq: uint64(c.Tag), Root: int32(c.Root)}
 	}

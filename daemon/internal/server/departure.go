@@ -37,6 +37,9 @@ func (s *Server) noteExit(said *wire.Exit) {
 	if len(s.exits) < maxExits {
 		s.exits[said.Pid] = exit{status, s.now}
 	}
+	if said.Final && join.MinRanks > 0 && join.Job == s.job.ID && s.finished == "" {
+		s.finished = fmt.Sprintf("rank %d (%s) %s", join.Rank, s.local.Host, process.Fate(status))
+	}
 	if status == 0 || join.MinRanks > 0 || s.past.formed(join.Job) || len(s.stillborn) >= maxExits || s.check(join) != "" {
 		return
 	}

@@ -36,6 +36,7 @@ type formation struct {
 	trouble  string
 	applied  bool
 	warnAt   time.Duration
+	latecomer
 }
 
 func (c *client) id() int {
@@ -196,6 +197,7 @@ func (f *formation) tick() {
 	if !f.registering && (f.needsLeader() || len(f.waiting) == f.join.Size) {
 		f.review()
 	}
+	f.tickLatecomer()
 	for _, c := range f.waiting {
 		limit, flag := c.join.Timeout, "--start-timeout"
 		if f.applied {
@@ -221,7 +223,7 @@ func (f *formation) describe() string {
 	var text string
 	switch {
 	case f.applied:
-		return "the job is running, and has not admitted this rank; its ranks must call Admit"
+		return "the job is running, and has not admitted this rank; its ranks must call admit, as ringd.elastic does"
 	case f.progress != nil:
 		text = f.progress.Describe(f.join.Size, f.join.Hosts)
 	case f.registering:

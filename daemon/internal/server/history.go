@@ -1,6 +1,8 @@
 package server
 
 import (
+	"slices"
+
 	"github.com/ringd/ringd/daemon/internal/agree"
 	"github.com/ringd/ringd/internal/wire"
 )
@@ -60,6 +62,16 @@ func (h *history) formed(job string) bool {
 		}
 	}
 	return false
+}
+
+// nodes returns those of a job's newest epoch that has ended here.
+func (h *history) nodes(job string) []wire.Node {
+	for _, ended := range slices.Backward(h.graves) {
+		if ended.layout.Job == job && ended.layout.Name == "" {
+			return ended.layout.Nodes
+		}
+	}
+	return nil
 }
 
 func (h *history) bury(e *epoch) {

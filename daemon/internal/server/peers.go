@@ -34,6 +34,8 @@ type question struct {
 	Exchange *state               `msgpack:"exchange"`
 	Survey   *surveyOrder         `msgpack:"survey"`
 	Trace    *tracing.Batch       `msgpack:"trace"`
+	// Finished asks which rank has ended for good on that node.
+	Finished bool `msgpack:"finished"`
 }
 
 type streamLabel struct {
@@ -196,6 +198,8 @@ func (s *Server) onCall(ctx context.Context, from wire.Node, payload []byte) []b
 		answer = s.announcement.of(s.answerRegistration(ctx, from, q.Register))
 	case q.Trace != nil:
 		answer = s.answerTrace(from, q.Trace)
+	case q.Finished:
+		s.locked(func() { answer = s.finished })
 	case q.Survey != nil:
 		answer = s.answerSurvey(ctx, from, &q)
 	default:

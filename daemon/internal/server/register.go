@@ -113,6 +113,9 @@ func (f *formation) absorb(sent *roster.Registration, result *outcome, err error
 		f.attempt = rand.Uint64()
 		f.install(result.Layout)
 	}
+	if result.Applied {
+		f.heardAt = f.now
+	}
 	if result.Progress != nil || result.Applied || result.Failure != "" {
 		for _, c := range f.waiting {
 			c.outbox.push(wire.Reply{Led: true})

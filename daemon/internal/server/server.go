@@ -59,6 +59,8 @@ type Server struct {
 	heaps     map[string]*heap
 	exits     map[int]exit
 	stillborn map[string]stillbirth
+	// finished describes the first rank of this daemon's elastic job that has ended here for good.
+	finished  string
 	lastFault *wire.Fault
 	traces    map[string]*launchTrace
 	metrics   *metrics.Server
