@@ -5,20 +5,34 @@ CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/ringd
 VENV ?= $(CACHE)/venv
 PYTHON ?= python3
 
-.PHONY: venv python-test python-lint wheel
+# The newest torch runs all tests. These run the short set: the oldest that is supported, and each side of a change in torch's API.
+OLDER_TORCH ?= 2.6 2.11 2.13 2.14
+SHORT_SET := $(addprefix client/python/tests/test_,collectives.py torch_features.py training.py)
+UV_INSTALL = '$(VENV)/bin/uv' pip install -q --python
 
-# Copies stand in for time stamps, which differ in each fresh clone.
-venv: ## Install the tests' Python packages in the cache folder, with this checkout as ringd
+.PHONY: venv python-test older-torch-test python-lint wheel
+
+# Copies stand in for time stamps, which differ in each fresh clone. The date brings in each day's new releases.
+venv: ## Install the newest of the tests' Python packages in the cache folder, with this checkout as ringd
 	@test -x '$(VENV)/bin/uv' || { $(PYTHON) -m venv '$(VENV)' && '$(VENV)/bin/pip' install -q uv; }
-	@{ cat client/python/requirements-dev.txt pyproject.toml; echo '$(CURDIR)'; } >'$(VENV)/wanted'
+	@{ cat client/python/requirements-dev.txt pyproject.toml; echo '$(CURDIR)'; date +%F; } >'$(VENV)/wanted'
 	@cmp -s '$(VENV)/wanted' '$(VENV)/installed' || { \
-		'$(VENV)/bin/uv' pip install -q --python '$(VENV)/bin/python' -r client/python/requirements-dev.txt && \
-		'$(VENV)/bin/uv' pip install -q --python '$(VENV)/bin/python' --no-build-isolation --editable . && \
+		$(UV_INSTALL) '$(VENV)/bin/python' --upgrade -r client/python/requirements-dev.txt && \
+		$(UV_INSTALL) '$(VENV)/bin/python' --no-build-isolation --editable . && \
 		cp '$(VENV)/wanted' '$(VENV)/installed'; }
 
+venv-torch-%: venv
+	@'$(VENV)/bin/uv' venv -q --allow-existing --python '$(VENV)/bin/python' '$(CACHE)/torch-$*'
+	@$(UV_INSTALL) '$(CACHE)/torch-$*/bin/python' 'torch==$*.*' pytest pytest-timeout --editable .
+
 # uv compiles no bytecode, so Python must keep its own, or each rank would compile torch again.
-python-test: venv lib bin/ringd ## Test the Python package; PYTEST_FLAGS narrows it
+python-test: venv lib bin/ringd ## Test the Python package on the newest torch; PYTEST_FLAGS narrows it
 	PYTHONDONTWRITEBYTECODE= '$(VENV)/bin/python' -m pytest $(PYTEST_FLAGS)
+
+older-torch-test: $(OLDER_TORCH:%=test-torch-%) ## Run a short set of those tests on each release in OLDER_TORCH
+
+test-torch-%: venv-torch-% lib bin/ringd
+	PYTHONDONTWRITEBYTECODE= '$(CACHE)/torch-$*/bin/python' -m pytest $(SHORT_SET) $(PYTEST_FLAGS)
 
 python-lint: venv ## Run ruff on all Python, and mypy on all but tests and examples
 	'$(VENV)/bin/ruff' check .

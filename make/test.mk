@@ -1,4 +1,4 @@
-.PHONY: test test-tools go-test cuda-test port-test generated-test optional-python-test lint go-lint shell-lint
+.PHONY: test quick test-tools go-test cuda-test port-test generated-test optional-python-test lint go-lint shell-lint
 
 # $(call with,WHAT,CHECK,COMMAND) runs COMMAND if CHECK succeeds. Otherwise it says what is missing.
 with = if { $(2); } >/dev/null; then $(3); \
@@ -17,6 +17,11 @@ TESTDATA_PROGRAMS = $(call go_folders,find ./client ./cmd ./daemon ./internal ./
 
 test: ## Run all tests that this machine allows; RINGD_TEST_ALL=1 forbids skipping
 	@$(MAKE) -j1 --keep-going --no-print-directory go-test cuda-test port-test generated-test optional-python-test
+
+quick: test-tools ## Run the packages' own tests, the faults on one machine and the Python collectives: about three minutes
+	$(GO_TEST) $$(go list ./... | grep -v /tests/)
+	$(GO_TEST) -skip Network ./tests/faults
+	@$(call with,Python 3,command -v python3,$(MAKE) python-test PYTEST_FLAGS=client/python/tests/test_collectives.py)
 
 test-tools:
 	@scripts/fetch-tool gotestsum
@@ -46,7 +51,7 @@ generated-test: ## Check that the assembly and the PTX match their sources
 	@$(call with,micromamba,command -v micromamba || [ -x '$(CACHE)/cuda/bin/nvcc' ],$(MAKE) check-ptx)
 
 optional-python-test:
-	@$(call with,Python 3,command -v python3,$(MAKE) python-test)
+	@$(call with,Python 3,command -v python3,$(MAKE) --keep-going python-test older-torch-test)
 
 lint: go-lint shell-lint python-lint ## Run golangci-lint, shellcheck, ruff and mypy
 

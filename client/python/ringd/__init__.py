@@ -8,11 +8,11 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
+from ringd._autoload import autoload as _register
 from ringd._errors import Error, Fault, ForkError, RemoteError
 from ringd._launcher import device, unique_id
 from ringd._request import Request
 from ringd._scope import scope
-from ringd._torch import autoload as _autoload
 
 if TYPE_CHECKING:
     from ringd._comm import Comm, connect
@@ -44,4 +44,4 @@ if not TYPE_CHECKING:
 
 # A torch that is imported later finds the entry point, unless TORCH_DEVICE_BACKEND_AUTOLOAD is 0.
 if "torch" in sys.modules:
-    _autoload()
+    _register()

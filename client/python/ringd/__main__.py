@@ -4,11 +4,11 @@ import os
 import signal
 import sys
 
-from ringd._library import library_path
+from ringd._library import program_path
 
 
 def main() -> None:
-    program = library_path().with_name("ringd")
+    program = program_path()
     # Python ignores these, and the program's children would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)

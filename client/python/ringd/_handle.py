@@ -17,14 +17,18 @@ from ringd._request import SLICE_MS, Request
 
 # How long an interrupted call may take to end before its whole group is aborted.
 _CANCEL_WITHIN_MS = 2000
+# How long a brief call is waited for. It outlasts the hand-overs of one that was not, so that two ranks get back in step.
+_BRIEF_US = 250
 
 
 class _Slot:
     """The options of one call, and the place for its request."""
 
-    def __init__(self, patience_ms: int, timeout_ms: int = 0, stream: int | None = None) -> None:
+    def __init__(self, patience_ms: int, timeout_ms: int = 0, stream: int | None = None, listed: bool = False) -> None:
         self.request = c_void_p()
-        self.options = _library.Options(request=ctypes.addressof(self.request), patience_ms=patience_ms, timeout_ms=timeout_ms)
+        self.options = _library.Options(
+            request=ctypes.addressof(self.request), patience_ms=patience_ms, timeout_ms=timeout_ms, listed=listed
+        )
         if stream is not None:
             self.options.memory, self.options.stream = _library.MEMORY_CUDA, stream
         self.address = ctypes.addressof(self.options)
@@ -33,14 +37,17 @@ class _Slot:
 def _run(function: Any, arguments: tuple[Any, ...], slot: _Slot, comm: int | None) -> None:
     """Makes a blocking call that a signal handler's exception cancels."""
     try:
-        status = function(*arguments, slot.address)
-        while status == IN_PROGRESS:
-            status = _library.waiting()["request_wait"](slot.request, SLICE_MS)
-        if status != SUCCESS:
-            raise _library.last_error()
+        _follow(function(*arguments, slot.address), slot)
     finally:
         if slot.request:
             _release(slot, comm)
+
+
+def _follow(status: int, slot: _Slot) -> None:
+    while status == IN_PROGRESS:
+        status = _library.waiting()["request_wait"](slot.request, SLICE_MS)
+    if status != SUCCESS:
+        raise _library.last_error()
 
 
 def _release(slot: _Slot, comm: int | None) -> None:
@@ -68,7 +75,9 @@ class Handle:
         self.after_scope: list[Callable[[], None]] = []
         self._pid = os.getpid()
         self._waiting, self._quick = _library.waiting(), _library.quick()
+        # For calls with no options of their own: blocking ones, and brief ones.
         self._spare_slots: list[_Slot] = []
+        self._brief_slots: list[_Slot] = []
         # Keeps the buffers of requests that their callers have dropped.
         self._pending: list[Request] = []
         self._pending_lock = threading.RLock()
@@ -110,39 +119,71 @@ class Handle:
         """How many pieces a gathered buffer has."""
         return len(self.members()) if self.elastic else self.size
 
-    def call(self, name: str, *arguments: Any, timeout_ms: int = 0, stream: int | None = None) -> None:
+    def call(self, name: str, *arguments: Any, timeout_ms: int = 0, stream: int | None = None, listed: bool = False) -> None:
         """Runs ringd_NAME(arguments..., comm, options) to its end. A stream marks the buffers as CUDA memory."""
-        self._check_open()
-        if timeout_ms or stream is not None:
-            _run(self._waiting[name], (*arguments, self.comm), _Slot(SLICE_MS, timeout_ms, stream), self.comm)
-            return
+        if timeout_ms or stream is not None or listed:
+            self._check_open()
+            _run(self._waiting[name], (*arguments, self.comm), _Slot(SLICE_MS, timeout_ms, stream, listed), self.comm)
+        else:
+            self.call_plain(name, arguments)
+
+    def call_plain(self, name: str, arguments: tuple[Any, ...]) -> None:
+        """Is ``call`` with no options. Its helpers are written out, since each would add a tenth to a small call."""
+        if self.closed:
+            self._check_open()
         try:
             slot = self._spare_slots.pop()
         except IndexError:
             slot = _Slot(SLICE_MS)
-        _run(self._waiting[name], (*arguments, self.comm), slot, self.comm)
+        try:
+            if status := self._waiting[name](*arguments, self.comm, slot.address):
+                _follow(status, slot)
+        finally:
+            if slot.request:
+                _release(slot, self.comm)
         self._spare_slots.append(slot)
 
-    def start(
+    def start(self, name: str, *arguments: Any, buffers: object = None, deliver: Callable[[], object] | None = None) -> Request:
+        """Starts such a call. ``buffers`` is kept until it ends, and ``deliver`` runs once it has succeeded."""
+        request = self.begin(name, arguments, buffers, deliver)
+        assert request is not None  # only a brief call ends here
+        return request
+
+    def begin(
         self,
         name: str,
-        *arguments: Any,
-        buffers: object = None,
+        arguments: tuple[Any, ...],
+        buffers: object,
         deliver: Callable[[], object] | None = None,
         timeout_ms: int = 0,
         stream: int | None = None,
-    ) -> Request:
-        """Starts such a call. ``buffers`` is kept until it ends, and ``deliver`` runs once it has succeeded."""
+        listed: bool = False,
+        brief: bool = False,
+    ) -> Request | None:
+        """Is ``start`` with options. A brief call is waited for a moment, and has no request if it succeeds in that time."""
         self._check_open()
-        slot = _Slot(0, timeout_ms, stream)
+        # With others pending, it would only wait for those.
+        brief = brief and not (timeout_ms or listed or self.elastic) and (not self._pending or self._pending[-1].done())
         try:
-            if self._quick[name](*arguments, self.comm, slot.address) != IN_PROGRESS:
+            slot = self._brief_slots.pop() if brief else _Slot(0, timeout_ms, stream, listed)
+        except IndexError:
+            slot = _Slot(0)
+            slot.options.patience_us = _BRIEF_US
+        try:
+            status = self._quick[name](*arguments, self.comm, slot.address)
+            if status == SUCCESS:
+                if deliver is not None:
+                    deliver()
+                return None
+            if status != IN_PROGRESS:
                 raise _library.last_error()
             handle, slot.request.value = slot.request.value or 0, None
             request = Request(handle, self.size, buffers, deliver)
         finally:
             if slot.request:
                 _release(slot, self.comm)
+            if brief:
+                self._brief_slots.append(slot)
         with self._pending_lock:
             if len(self._pending) >= self._reap_at:
                 self.reap()
@@ -169,6 +210,10 @@ class Handle:
     def family(self) -> list["Handle"]:
         """This group and its open subgroups, theirs too."""
         return [self, *(member for child in self.children for member in child.family())]
+
+    def set_timeout(self, timeout_ms: int) -> None:
+        self._check_open()
+        check(self._quick["comm_set_timeout"](self.comm, timeout_ms))
 
     def abort(self, reason: str) -> None:
         self._check_open()

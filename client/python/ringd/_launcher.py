@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from ringd import _library
-from ringd._torch import default_group
+from ringd._torch.lookup import backend_of, default_group
 
 if TYPE_CHECKING:
     import torch
@@ -35,7 +35,7 @@ def device(devices: str | Iterable[int] | None = None, *, local_rank: int | None
     if devices is not None and not isinstance(devices, str):
         devices = ",".join(map(str, devices))
     if local_rank is None:
-        local_rank = getattr(default_group(), "stated_local_rank", None)
+        local_rank = getattr(backend_of(default_group()), "stated_local_rank", None)
     elif local_rank < 0:
         raise ValueError(f"local_rank is {local_rank}, but must not be negative")
     turn = -1 if local_rank is None else _library.c_integer("local_rank", local_rank)

@@ -30,6 +30,8 @@ class Options(Sized):
         ("timeout_ms", c_int64),
         ("memory", c_int),
         ("stream", c_void_p),
+        ("patience_us", c_int64),
+        ("listed", c_int),
     )
 
 
@@ -89,6 +91,7 @@ _ARGUMENTS = {
     "comm_members": "ppnp",
     "comm_contributors": "ppnp",
     "comm_subgroup": "ppnlpp",
+    "comm_set_timeout": "pl",
     "comm_abort": "ps",
     "comm_recover": "pp",
     "comm_admit": "ppnpp",
@@ -117,6 +120,10 @@ def library_path() -> Path:
     if not packaged.exists() and package.parts[-3:] == ("client", "python", "ringd"):
         return package.parents[2] / "bin" / packaged.name
     return packaged
+
+
+def program_path() -> Path:
+    return library_path().with_name("ringd")
 
 
 def _load(loader: type[ctypes.CDLL]) -> dict[str, Any]:

@@ -32,7 +32,7 @@ def _is_echo(error: Exception) -> bool:
             return link.cause == "regroup" or link.reason == REGROUP_REASON
         # torch turns the error of a future into text.
         text = _text(link)
-        if isinstance(link, RuntimeError) and "Fault: " in text and ("called Recover" in text or REGROUP_REASON in text):
+        if isinstance(link, RuntimeError) and "Fault: " in text and ("began to recover" in text or REGROUP_REASON in text):
             return True
     return False
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from ringd import _library, _relay
 from ringd._errors import Error, Fault
 from ringd._handle import Handle
-from ringd._torch import default_group
+from ringd._torch.lookup import backend_of, default_group
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -60,11 +60,11 @@ class _Scope:
 
 
 def _handle_of(group: object) -> Handle:
-    if group is None and not hasattr(group := default_group(), "_handle"):
+    if group is None and backend_of(group := default_group()) is None:
         if len(Handle.roots) != 1:
             raise Error(f"this process is in {len(Handle.roots)} ringd groups; connect first, or pass one to ringd.scope")
         return Handle.roots[0]
-    handle = getattr(group, "_handle", None)
+    handle = getattr(backend_of(group) or group, "_handle", None)
     if not isinstance(handle, Handle):
         raise TypeError(f"a scope needs a ringd.Comm or a process group of the ringd backend, not {type(group).__name__}")
     return handle

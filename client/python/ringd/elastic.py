@@ -15,9 +15,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader, DistributedSampler
 
 from ringd._errors import Error, Fault
-from ringd._torch import default_group
-from ringd._torch.group import ProcessGroup
-from ringd._torch.work import Work
+from ringd._handle import Handle
+from ringd._torch.lookup import backend_of, default_group
 
 __all__ = ["DistributedDataParallel"]
 
@@ -51,8 +50,8 @@ class DistributedDataParallel(nn.Module):
         find_unused_parameters: bool = True,
     ) -> None:
         super().__init__()
-        group = default_group()
-        if not isinstance(group, ProcessGroup):
+        backend = backend_of(default_group())
+        if backend is None:
             raise TypeError('ringd.elastic needs torch.distributed.init_process_group("ringd") first')
         if device_ids and len(device_ids) > 1:
             raise ValueError(f"device_ids takes one device per rank, not {len(device_ids)}")
@@ -61,9 +60,10 @@ class DistributedDataParallel(nn.Module):
         self.step = self.epoch = 0
         # The ranks that began this step, which is the same list on all of them.
         self.members: list[int] = []
-        self._group, self._broadcast_buffers = group, broadcast_buffers
+        self._handle: Handle = backend._handle
+        self._broadcast_buffers = broadcast_buffers
         self._input_device = torch.device(device_ids[0]) if device_ids else None
-        self._reducer = _Reducer(group, module, bucket_cap_mb * 2**20)
+        self._reducer = _Reducer(self._handle, module, bucket_cap_mb * 2**20)
         self._carried: Sequence[_Stateful] = ()
         self._quality = _INITIAL
         self._samples_done = 0
@@ -107,7 +107,7 @@ class DistributedDataParallel(nn.Module):
             raise Error("shard works only inside the loop of steps or epochs")
         if len(rows) < len(self.members):
             raise ValueError(f"cannot share {len(rows)} rows among {len(self.members)} ranks")
-        return rows[self.members.index(self._group.rank()) :: len(self.members)]  # type: ignore[return-value]
+        return rows[self.members.index(self._handle.rank) :: len(self.members)]  # type: ignore[return-value]
 
     def epochs(self, count: int, *carried: _Stateful) -> Iterator[int]:
         """Is like ``steps``, for a loop with one pass over ``batches`` in it. A newcomer starts in mid-epoch."""
@@ -144,7 +144,7 @@ class DistributedDataParallel(nn.Module):
                 self._meet(mid_epoch=True)
             if planned_for != self.members:
                 planned_for = self.members
-                loaded = _load(loader, order, self._samples_done, planned_for.index(self._group.rank()), len(planned_for))
+                loaded = _load(loader, order, self._samples_done, planned_for.index(self._handle.rank), len(planned_for))
             self._at_boundary = False
             try:
                 batch = next(loaded)
@@ -166,7 +166,7 @@ class DistributedDataParallel(nn.Module):
 
     def _meet(self, *, mid_epoch: bool = False) -> None:
         """Is the step boundary. A newcomer's first one is any later one of the others."""
-        handle = self._group._handle
+        handle = self._handle
         newcomers = handle.admit()
         if handle.rank in newcomers:
             self._quality = _STALE
@@ -181,20 +181,20 @@ class DistributedDataParallel(nn.Module):
     def _level(self, mid_epoch: bool) -> None:
         """Returns when all ranks have the same state. Each call ends alike on all, so all take the same turns."""
         while True:
-            votes = torch.zeros(self._group.size(), dtype=torch.uint8)
-            votes[self._group.rank()] = self._quality
-            self._group.allreduce([votes], dist.ReduceOp.MAX).wait()
+            votes = torch.zeros(self._handle.size, dtype=torch.uint8)
+            votes[self._handle.rank] = self._quality
+            dist.all_reduce(votes, dist.ReduceOp.MAX)
             qualities = votes.tolist()
             if max(qualities) == _STALE:
                 raise Error("all ranks that had the training state were lost before they could pass it on; restart the job")
             if _STALE not in qualities and _INITIAL not in qualities:
                 return
             source = qualities.index(max(qualities))
-            is_source = source == self._group.rank()
+            is_source = source == self._handle.rank
             state = io.BytesIO() if is_source or self._quality != _CURRENT else None
             if state is not None and is_source:
                 self._save(state, mid_epoch)
-            if _stream(self._group, source, state):
+            if _stream(self._handle, source, state):
                 if state is not None and not is_source:
                     self._restore(state)
                 self._quality = _CURRENT
@@ -218,7 +218,7 @@ class DistributedDataParallel(nn.Module):
             flat = torch.cat([buffer.flatten() for buffer in alike])
             for source in self.members:
                 # A broadcast that fails may have written a part.
-                if _broadcast(self._group, source, received := flat.clone()):
+                if _broadcast(self._handle, source, received := flat.clone()):
                     break
             for buffer, values in zip(alike, received.split([buffer.numel() for buffer in alike]), strict=True):
                 buffer.copy_(values.view_as(buffer))
@@ -231,22 +231,22 @@ def _by_kind(tensors: list[Tensor]) -> list[list[Tensor]]:
     return list(kinds.values())
 
 
-def _broadcast(group: ProcessGroup, source: int, tensor: Tensor) -> bool:
+def _broadcast(handle: Handle, source: int, tensor: Tensor) -> bool:
     """Returns False, on all ranks, if the source was lost."""
     try:
-        group.broadcast([tensor], source).wait()
+        dist.broadcast(tensor, source)
     except Fault as fault:
-        if group._handle.elastic and fault.cause == "rank-lost" and source not in group._handle.members():
+        if handle.elastic and fault.cause == "rank-lost" and source not in handle.members():
             return False
         raise
     return True
 
 
-def _stream(group: ProcessGroup, source: int, file: io.BytesIO | None) -> bool:
+def _stream(handle: Handle, source: int, file: io.BytesIO | None) -> bool:
     """Broadcasts the source's file into the others. Ranks with none drop what they get."""
-    is_source = source == group.rank()
+    is_source = source == handle.rank
     length = torch.tensor([file.tell() if file else 0])
-    if not _broadcast(group, source, length):
+    if not _broadcast(handle, source, length):
         return False
     total = int(length)
     memory = bytearray(min(total, _PIECE_BYTES))
@@ -256,7 +256,7 @@ def _stream(group: ProcessGroup, source: int, file: io.BytesIO | None) -> bool:
         piece = memoryview(memory)[: total - start]
         if file and is_source:
             file.readinto(piece)
-        if not _broadcast(group, source, torch.frombuffer(piece, dtype=torch.uint8)):
+        if not _broadcast(handle, source, torch.frombuffer(piece, dtype=torch.uint8)):
             return False
         if file and not is_source:
             file.write(piece)
@@ -286,18 +286,18 @@ def _load(loader: DataLoader[Any], order: list[int], done: int, place: int, rank
 class _Bucket:
     """The gradients of some parameters, and after them a mark for each that is not 0 if any rank had one."""
 
-    def __init__(self, group: ProcessGroup, parameters: list[Tensor]) -> None:
-        self.group, self.parameters = group, parameters
+    def __init__(self, handle: Handle, parameters: list[Tensor]) -> None:
+        self.parameters = parameters
         sizes = [parameter.numel() for parameter in parameters]
         like, count = parameters[0], sum(sizes) + len(sizes)
         if like.is_cpu:
-            self.flat = torch.frombuffer(group._handle.alloc(count * like.element_size()), dtype=like.dtype)
+            self.flat = torch.frombuffer(handle.alloc(count * like.element_size()), dtype=like.dtype)
         else:
             self.flat = like.new_zeros(count)
         *pieces, self.marks = self.flat.split([*sizes, len(sizes)])
         self.views = [piece.view(parameter.shape) for piece, parameter in zip(pieces, parameters, strict=True)]
         self.ready: set[int] = set()
-        self.work: Work | None = None
+        self.work: dist.Work | None = None
         # A parameter that is shared between reentrant checkpoints gets its gradient in parts.
         self.outdated = False
 
@@ -312,7 +312,7 @@ class _Bucket:
                 raise TypeError("ringd.elastic takes no sparse gradients; make the embedding with sparse=False")
             else:
                 view.copy_(parameter.grad)
-        self.work, self.outdated = self.group.allreduce([self.flat], dist.ReduceOp.AVG), False
+        self.work, self.outdated = dist.all_reduce(self.flat, dist.ReduceOp.AVG, async_op=True), False
 
     def wait(self) -> None:
         if self.work is not None:
@@ -334,7 +334,7 @@ class _Bucket:
 class _Reducer:
     """Averages gradients while backward runs. The buckets depend only on the module, so a newcomer has the same."""
 
-    def __init__(self, group: ProcessGroup, module: nn.Module, bucket_bytes: float) -> None:
+    def __init__(self, handle: Handle, module: nn.Module, bucket_bytes: float) -> None:
         # Backward reaches the last parameters first.
         trained: list[Tensor] = [parameter for parameter in reversed([*module.parameters()]) if parameter.requires_grad]
         if not trained:
@@ -349,7 +349,7 @@ class _Reducer:
                 runs[-1].append(parameter)
                 room -= parameter.nbytes
         places = {id(parameter): place for place, parameter in enumerate(trained)}
-        self._buckets = [_Bucket(group, run) for run in sorted(runs, key=lambda run: places[id(run[-1])])]
+        self._buckets = [_Bucket(handle, run) for run in sorted(runs, key=lambda run: places[id(run[-1])])]
         self._bucket_of = {id(parameter): bucket for bucket in self._buckets for parameter in bucket.parameters}
         self._started = 0
         self._syncing = self._admitted = self._running = False

@@ -7,6 +7,7 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -28,6 +29,11 @@ forks.set_forkserver_preload(
 def clean_environment(**more):
     kept = {name: value for name, value in os.environ.items() if not name.startswith(LAUNCHER_PREFIXES)}
     return {**kept, "RINGD_INTERFACE": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", **more}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return str(probe.getsockname()[1])
 
 
 def run_processes(bodies, limit=70, killed=()):
@@ -55,11 +61,34 @@ def run_processes(bodies, limit=70, killed=()):
         pytest.fail("\n".join([f"exit codes {codes}; {len(running)} did not end", *problems]), pytrace=False)
 
 
+def _add_newer_names():
+    """Lets the tests call an older torch by the names of the newest."""
+    import torch.distributed as dist
+    import torch.distributed._functional_collectives as functional
+
+    for module, earlier in (dist, "all_gather_into_tensor"), (functional, "all_gather_tensor"):
+        if not hasattr(module, "all_gather_single"):
+            module.all_gather_single, module.reduce_scatter_single = getattr(module, earlier), module.reduce_scatter_tensor
+
+
+def needs_torch(release):
+    """Leaves a test out of the short set of older releases, which lack what it tries."""
+
+    def decorate(test):
+        import torch
+
+        test.__test__ = torch.__version__ >= release
+        return test
+
+    return decorate
+
+
 def _main(function, arguments, environment, report):
     import faulthandler
 
     import torch
 
+    _add_newer_names()
     gc.freeze()  # or each collection would copy the pages of torch's objects
     os.environ.clear()
     os.environ.update(environment)
@@ -116,11 +145,15 @@ def _rank(module, name, rank, size, folder, timeout, backend):
         dist.destroy_process_group()
 
 
-def run(*command, limit=120, cwd=None, **variables):
-    """Runs a command that must succeed, and returns its output."""
-    done = subprocess.run(
+def finish(*command, limit=120, cwd=None, **variables):
+    return subprocess.run(
         list(map(str, command)), env=clean_environment(**variables), cwd=cwd, capture_output=True, text=True, timeout=limit
     )
+
+
+def run(*command, **options):
+    """Runs a command that must succeed, and returns its output."""
+    done = finish(*command, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 

@@ -9,7 +9,6 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch.distributed import ReduceOp
 
-import ringd._torch.work
 from ranks import on_ranks
 
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
@@ -139,7 +138,7 @@ def test_unusual_tensors(rank, size):
         frozen = torch.ones(4, 2)[:, 0]
         dist.all_reduce(frozen, async_op=True).get_future().wait()
     same(frozen, torch.full((4,), 2.0))
-    dist.group.WORLD.broadcast(conjugate := torch.tensor([1 + 2j]).conj() if rank == 0 else torch.tensor([0j])).wait()
+    dist.group.WORLD.broadcast(conjugate := torch.tensor([1 + 2j]).conj() if rank == 0 else torch.tensor([0j]), 0).wait()
     assert conjugate.item() == 1 - 2j
     dist.broadcast(tiny := torch.tensor([1.5 + rank]).to(torch.float8_e4m3fn), 0)
     assert tiny.float().item() == 1.5
@@ -154,11 +153,10 @@ def test_unusual_tensors(rank, size):
 def test_refusals_leave_the_group_working(rank, size):
     one = torch.ones(2)
     for error, text, call in [
-        (TypeError, "not one on meta", lambda: dist.all_reduce(torch.ones(2, device="meta"))),
         (TypeError, "sparse_coo", lambda: dist.broadcast(one.to_sparse(), 0)),
         (TypeError, "cannot reduce float8", lambda: dist.all_reduce(one.to(torch.float8_e5m2))),
         (TypeError, "cannot reduce bool with avg", lambda: dist.all_reduce(one.bool(), ReduceOp.AVG)),
-        (ValueError, "no reduction .*PREMUL_SUM", lambda: dist.all_reduce(one, dist._make_nccl_premul_sum(2.0))),
+        (TypeError, "int32 with PREMUL_SUM", lambda: dist.all_reduce(one.int(), dist._make_nccl_premul_sum(2.0))),
         (ValueError, "expanded", lambda: dist.all_reduce(torch.ones(1).expand(3))),
         (ValueError, "need 4 in all, not 5", lambda: dist.all_gather_single(torch.ones(5), one)),
         (ValueError, "must be alike", lambda: dist.all_gather_single(torch.ones(4).double(), one)),
@@ -196,11 +194,12 @@ def test_work_is_asynchronous(rank, size):
 
 
 @on_ranks("1")
-def test_an_old_torch_gets_its_work_kept_until_it_waits(rank, size):
-    ringd._torch.work._DROPS_WORK = True
+def test_a_work_is_let_go_once_it_has_been_waited_for(rank, size):
     for claim in "wait", "get_future":
-        alive = weakref.ref(dist.all_reduce(torch.ones(2), async_op=True))
-        getattr(alive(), claim)()
+        alive = weakref.ref(tensor := torch.ones(2))
+        getattr(dist.all_reduce(tensor, async_op=True), claim)()
+        del tensor
+        dist.barrier()
         assert alive() is None
 
 

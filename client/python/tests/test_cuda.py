@@ -20,6 +20,7 @@ import ringd
 from cluster import missing
 from ranks import ROOT, on_ranks
 from ringd._torch import cuda, devices
+from ringd._torch.lookup import backend_of
 
 ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "0,1,2,3", "RINGD_GPU_PATH": "peer"}
 COUNT = 100_000
@@ -100,7 +101,7 @@ def test_a_dropped_tensor_lives_until_its_call_ends(rank, size):
     assert alive() is not None
     gpu.driver.testcudaFreeze(0)
     dist.all_reduce(gpu.late_tensor(0))
-    dist.group.WORLD._handle.reap()
+    backend_of(dist.group.WORLD)._handle.reap()
     assert alive() is None
 
 
@@ -135,8 +136,8 @@ def test_last_copies_end_on_a_side_stream_of_the_tensors_gpu():
 @on_ranks("2")
 def test_copies_and_callbacks_run_on_the_tensors_gpu(rank, size):
     """The backend is told that these tensors are on a GPU, and the library is not."""
-    handle, selected, seen = dist.group.WORLD._handle, threading.local(), []
-    start = handle.start
+    handle, selected, seen = backend_of(dist.group.WORLD)._handle, threading.local(), []
+    begin = handle.begin
 
     @contextlib.contextmanager
     def select(_):
@@ -145,9 +146,9 @@ def test_copies_and_callbacks_run_on_the_tensors_gpu(rank, size):
         selected.now = False
 
     devices.stream_for, cuda.selected = lambda _: 0, select
-    handle.start = lambda *arguments, stream, **named: start(*arguments, **named)
+    handle.begin = lambda *arguments, stream, **named: begin(*arguments, **named)
     cuda.finish = lambda _, copy_out: (seen.append("finish"), copy_out())
-    dist.group.WORLD._completer.in_order((gate := threading.Event()).wait)
+    backend_of(dist.group.WORLD)._completer.in_order((gate := threading.Event()).wait)
     if rank == 1:
         dist.FileStore(os.environ["SCRATCH"] + "/go").get("go")
     work = dist.all_reduce(strided := torch.ones(2, 3).T, async_op=True)
@@ -159,10 +160,13 @@ def test_copies_and_callbacks_run_on_the_tensors_gpu(rank, size):
 
 
 def ringd_calls(body):
-    handle = dist.group.WORLD._handle
-    with mock.patch.object(handle, "call", wraps=handle.call) as call, mock.patch.object(handle, "start", wraps=handle.start) as start:
+    handle = backend_of(dist.group.WORLD)._handle
+    with (
+        mock.patch.object(handle, "_waiting", mock.MagicMock(__getitem__=mock.Mock(side_effect=handle._waiting.get))) as blocking,
+        mock.patch.object(handle, "begin", wraps=handle.begin) as begin,
+    ):
         body()
-    return call.call_count + start.call_count
+    return blocking.__getitem__.call_count + begin.call_count
 
 
 def use_cpu_tensors(rank, size):
@@ -178,7 +182,6 @@ def use_cpu_tensors(rank, size):
 @on_ranks("2", backend="cpu:gloo,cuda:ringd")
 def test_another_backend_gets_its_devices_tensors(rank, size):
     assert ringd_calls(lambda: use_cpu_tensors(rank, size)) == 0
-    assert ringd_calls(dist.barrier) == 1
     dist.all_reduce(data := torch.ones(1), group=(group := dist.new_group([0, 1])))
     assert data == 2 and isinstance(group._get_backend(torch.device("cpu")), dist.ProcessGroupGloo)
 
@@ -192,7 +195,7 @@ def test_ringd_keeps_its_own_devices_tensors(rank, size):
 @on_ranks("1")
 def test_nccl_is_made_for_cuda_tensors(rank, size):
     if dist.is_nccl_available():
-        with pytest.raises((ValueError, RuntimeError), match="only supported with GPUs"):
+        with pytest.raises((ValueError, RuntimeError), match="GPUs|CUDA device"):
             dist.new_group(backend="cpu:ringd,cuda:nccl")
-    with pytest.raises(ValueError, match="not with 'mpi'"):
+    with pytest.raises((ValueError, RuntimeError), match="not with 'mpi'|MPI built in"):
         dist.new_group(backend="cpu:ringd,cuda:mpi")

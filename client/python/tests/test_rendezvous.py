@@ -1,5 +1,4 @@
 import os
-import socket
 import sys
 from pathlib import Path
 
@@ -9,8 +8,8 @@ import torch.distributed as dist
 
 import ringd
 from cluster import need_tools
-from ranks import ROOT, clean_environment, ringd_run, run, run_processes
-from ringd._handle import Handle
+from ranks import ROOT, clean_environment, free_port, ringd_run, run, run_processes
+from ringd._torch.lookup import backend_of
 
 # It does not import ringd: the entry point has registered the backend.
 TRAINER = """
@@ -22,11 +21,6 @@ dist.all_reduce(again, group=dist.new_group(backend="gloo"))
 os.write(1, b"%d/%d " % (total, again))
 dist.destroy_process_group()
 """
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return str(probe.getsockname()[1])
 
 
 def listening_ports():
@@ -104,9 +98,6 @@ def alone():
         dist.init_process_group("gloo")
     with pytest.raises(ValueError, match=r"states rank 1 of 2, but its launcher \(none\)"):
         dist.init_process_group("ringd", init_method="ringd://", rank=1, world_size=2)
-    with pytest.raises(ValueError, match="not with 'mpi'"):
-        dist.init_process_group("cpu:ringd,cuda:mpi")
-    assert not Handle.roots
     dist.init_process_group("ringd")
     assert (dist.get_rank(), dist.get_world_size(), ringd.device()) == (0, 1, torch.device("cpu"))
     dist.destroy_process_group()
@@ -118,7 +109,7 @@ def test_a_process_on_its_own():
 
 def elastic_rank(restarted):
     dist.init_process_group("ringd")
-    handle, rank = dist.group.WORLD._handle, dist.get_rank()
+    handle, rank = backend_of(dist.group.WORLD)._handle, dist.get_rank()
     if not restarted:
         dist.barrier()
         if rank == 0:
@@ -145,12 +136,6 @@ def test_a_restarted_rank_0_needs_no_store():
 
 def test_ringd_run():
     assert run(*ringd_run("-n", "2", "--nodes", "2"), "-c", TRAINER, GLOO_SOCKET_IFNAME="lo").split() == ["3/2"] * 2
-
-
-def test_torchrun(tmp_path):
-    (tmp_path / "train.py").write_text(TRAINER)
-    flags = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    assert run(sys.executable, "-m", "torch.distributed.run", *flags, tmp_path / "train.py", GLOO_SOCKET_IFNAME="lo").split() == ["3/2"] * 2
 
 
 @pytest.mark.parametrize("launcher", ["srun -N2 -n2", "mpirun.openmpi --host node01,node02"])

@@ -10,18 +10,14 @@ import traceback
 import unittest
 from types import SimpleNamespace
 
+import pytest
+
 from ranks import clean_environment, run_processes
 
 SIZE = 4
 TIMEOUT = datetime.timedelta(seconds=30)
-# Without GPUs, Gloo passes this many in the pinned torch. The others skip themselves.
-GLOO_PASSES = 93
 
-EXCLUDED = {
-    "test_monitored_barrier_gloo": "torch refuses monitored_barrier on any backend but Gloo",
-    "test_monitored_barrier_gloo_subgroup": "torch refuses monitored_barrier on any backend but Gloo",
-    "test_monitored_barrier_gloo_rank_0_timeout": "it calls a method that only Gloo's backend class has",
-}
+EXCLUDED = {"test_monitored_barrier_gloo_rank_0_timeout": "it calls a method that only Gloo's backend class has"}
 # These build their model only if the suite's BACKEND says "gloo". They still run on a ringd group.
 WANTS_THE_NAME = "test_accumulate_gradients_no_sync"
 
@@ -34,7 +30,7 @@ def run_rank(suite, rank, folder, backend):
 
     skip_codes, outcomes = {skip.exit_code for skip in suite.TEST_SKIPS.values()}, {}
     for name in unittest.TestLoader().getTestCaseNames(Case):
-        if name in EXCLUDED or getattr(getattr(Case, name), "__unittest_skip__", False):
+        if (name in EXCLUDED and backend != "gloo") or getattr(getattr(Case, name), "__unittest_skip__", False):
             continue
         case = Case(name)
         case.rank, case.file_name = rank, str(folder / name)
@@ -78,10 +74,18 @@ def run_suite(folder, backend):
     assert [rank.exitcode for rank in ranks] == [0] * SIZE
 
 
+def passes(folder, backend):
+    """Returns the names of the tests that passed on all ranks, and the tracebacks of those that failed."""
+    folder.mkdir()
+    run_processes([(run_suite, (folder, backend), clean_environment(KINETO_LOG_LEVEL="6"))], limit=280)
+    ranks = [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(SIZE)]
+    failures = {name: outcome for outcomes in ranks for name, outcome in outcomes.items() if outcome not in ("passed", "skipped")}
+    return {name for name in ranks[0] if all(outcomes.get(name) == "passed" for outcomes in ranks)}, failures
+
+
+@pytest.mark.timeout(600)
 def test_ringd_passes_what_gloo_passes(tmp_path):
-    run_processes([(run_suite, (tmp_path, "ringd"), clean_environment(KINETO_LOG_LEVEL="6"))], limit=280)
-    for rank in range(SIZE):
-        outcomes = json.loads((tmp_path / f"rank{rank}.json").read_text())
-        failures = [f"{name}: {outcome}" for name, outcome in outcomes.items() if outcome not in ("passed", "skipped")]
-        assert not failures, "\n".join(failures)
-        assert list(outcomes.values()).count("passed") + len(EXCLUDED) == GLOO_PASSES
+    (gloos, _), (ours, failures) = (passes(tmp_path / backend, backend) for backend in ("gloo", "ringd"))
+    print(f"\nGloo passes {len(gloos)} tests, and ringd {len(ours & gloos)} of those")
+    assert len(gloos) > 50, "the suite has hardly run"
+    assert gloos - ours == set(EXCLUDED), "\n".join(f"{name}: {failures.get(name, 'skipped')}" for name in gloos - ours)

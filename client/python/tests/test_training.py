@@ -15,7 +15,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import ringd
-from ranks import on_ranks
+from ranks import needs_torch, on_ranks
 
 
 def new_model(seed=0):
@@ -83,6 +83,7 @@ def is_shared(tensor):
     raise AssertionError("the tensor is not mapped")
 
 
+@needs_torch("2.13")
 @on_ranks("2", "2+1")
 def test_shared_memory_hook(rank, size):
     reference = train(new_model(), range(size))

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from ringd._handle import Handle
-from ringd._torch import call, devices
+from ringd._torch import buffers, devices
 
 
 def _all_gather(handle: Handle, piece: Tensor) -> Tensor:
-    source = call.source(piece)
+    source = buffers.source(piece)
     whole = piece.new_empty((handle.pieces(), *piece.shape))
     handle.call("all_gather", source.address, whole.data_ptr(), source.count, source.dtype, stream=devices.stream_for(piece.device))
     return whole

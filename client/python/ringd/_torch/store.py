@@ -11,6 +11,7 @@ import tempfile
 import threading
 from collections.abc import Callable
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
@@ -22,28 +23,49 @@ from ringd._handle import Handle
 _ADDRESS_BYTES = 4096
 
 
+def machine() -> str:
+    """Is equal for processes that can share a daemon's socket."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/net") + socket.gethostname()
+    except OSError:
+        return socket.gethostname()
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        return int(probe.getsockname()[1])
+
+
 class SpareStore(dist.Store):
     """ringd needs no store, but a later Gloo or NCCL group does. This one connects when it is first used.
 
     On one machine it is a file, so that the job opens no port. Otherwise rank 0 serves it.
     """
 
-    def __init__(self, handle: Handle, machine: str, timeout: timedelta) -> None:
+    def __init__(self, handle: Handle, timeout: timedelta) -> None:
         super().__init__()
         self._timeout = timeout
         self._lock = threading.Lock()
         self._store: dist.Store | None = None
         self._path, self._host, self._port = "", "", 0
+        # What the ranks have learnt on the way: a host and a free port for MASTER_ADDR, and this rank's place on its machine.
+        self.master: tuple[str, int] | None = None
+        self.local_place: tuple[int | None, int | None] = None, None
         if handle.elastic:
             return
-        mine = hashlib.sha256((machine + tempfile.gettempdir()).encode()).digest()
-        everyone = ctypes.create_string_buffer(len(mine) * handle.size)
-        handle.call("all_gather", mine, everyone, len(mine), _library.UINT8)
+        mine = hashlib.sha256(machine().encode()).digest()[:16] + hashlib.sha256(tempfile.gettempdir().encode()).digest()[:16]
+        gathered = ctypes.create_string_buffer(len(mine) * handle.size)
+        handle.call("all_gather", mine, gathered, len(mine), _library.UINT8)
+        everyone = gathered.raw
+        local_ranks = [rank for rank in range(handle.size) if everyone.startswith(mine[:16], rank * len(mine))]
+        self.local_place = local_ranks.index(handle.rank), len(local_ranks)
         address = ctypes.create_string_buffer(_ADDRESS_BYTES)
         if handle.rank == 0:
-            address.value = json.dumps(self._offer(everyone.raw == mine * handle.size)).encode()
+            address.value = json.dumps([*self._offer(everyone == mine * handle.size), _free_port()]).encode()
         handle.call("broadcast", address, _ADDRESS_BYTES, _library.UINT8, 0)
-        self._path, self._host, self._port = json.loads(address.value)
+        self._path, self._host, self._port, master_port = json.loads(address.value)
+        self.master = self._host or "127.0.0.1", master_port
         self._handle = handle
 
     def _offer(self, one_machine: bool) -> tuple[str, str, int]:

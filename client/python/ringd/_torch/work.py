@@ -1,6 +1,5 @@
 """What torch waits on."""
 
-import collections
 import queue
 import threading
 from collections.abc import Callable
@@ -14,11 +13,14 @@ from ringd._errors import Error
 from ringd._request import Request
 from ringd._torch import cuda, devices
 
-# In older releases, torch's C++ keeps only its own half of a Work that it gets from Python, and waits on that for ever.
-# So the newest are kept here until someone has asked for their result.
-_DROPS_WORK = torch.__version__ < "2.8"
-_MAX_UNCLAIMED = 256
-_unclaimed: "collections.OrderedDict[int, Work]" = collections.OrderedDict()
+
+class _Revealed(threading.local):
+    """While ``works`` is a list, get_future only adds its Work to it. See the module holder."""
+
+    works: "list[Work] | None" = None
+
+
+revealed = _Revealed()
 
 
 class Completer:
@@ -76,6 +78,11 @@ class Completer:
 class Work(dist.Work):
     """The requests of one torch call. With none it has ended, with ``error`` if that is given."""
 
+    _future: "torch.futures.Future[Any] | None" = None
+    # A send or receive ends at any time, and a receive knows its sender.
+    is_message = False
+    sender: Any = None
+
     def __init__(
         self,
         result: list[torch.Tensor],
@@ -85,19 +92,18 @@ class Work(dist.Work):
         error: Error | None = None,
     ) -> None:
         super().__init__()
-        self._result, self._requests, self._completer, self._device, self._error = result, requests, completer, device, error
-        self._future: torch.futures.Future[Any] | None = None
-        # A send or receive ends at any time, and a receive knows its sender.
-        self.is_message = False
-        self.sender: Any = None
-        if _DROPS_WORK:
-            _unclaimed[id(self)] = self
-            if len(_unclaimed) > _MAX_UNCLAIMED:
-                _unclaimed.popitem(last=False)
+        self.tensors, self._requests, self._completer, self._device, self._error = result, requests, completer, device, error
+
+    @classmethod
+    def of_all(cls, works: "list[Work]", completer: Completer) -> "Work":
+        tensors, requests = [tensor for work in works for tensor in work.tensors], [request for work in works for request in work._requests]
+        error = next((work._error for work in works if work._error), None)
+        whole = cls(tensors, requests, completer, works[0]._device if works else devices.CPU, error)
+        whole.is_message = any(work.is_message for work in works)
+        return whole
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """As with NCCL, a timeout fails the group: the call could not be left to write its tensors later."""
-        _unclaimed.pop(id(self), None)
         for request in self._requests:
             if not request._ends_within(timeout.total_seconds() if timeout else None):
                 request.cancel()
@@ -120,7 +126,7 @@ class Work(dist.Work):
 
     def result(self) -> list[torch.Tensor]:
         self.wait()
-        return self._result
+        return self.tensors
 
     def synchronize(self) -> None:
         self.wait()
@@ -133,16 +139,17 @@ class Work(dist.Work):
 
     source_rank = _source_rank
 
-    def contributors(self) -> list[int]:
-        """Who took part, if the group is elastic and the call was asynchronous."""
-        self.wait()
-        return self._requests[-1].contributors if self._requests else []
-
     def get_future(self) -> "torch.futures.Future[Any]":
-        _unclaimed.pop(id(self), None)
+        if revealed.works is not None:
+            revealed.works.append(self)
+            return torch.futures.Future()
         if self._future is not None:
             return self._future
-        requests, result, error, device = self._requests, self._result, self._error, self._device
+        requests, result, error, device = self._requests, self.tensors, self._error, self._device
+        if not requests and error is None and device is devices.CPU:
+            self._future = torch.futures.Future()
+            self._future.set_result(result)
+            return self._future
         ended = devices.new_future(device)
 
         def outcome(_: object = None) -> list[torch.Tensor]:

@@ -1,21 +1,35 @@
-"""A group such as "cpu:ringd,cuda:nccl". torch lets a Python group replace the whole of it, so the routing is ours."""
+"""A group such as "cpu:ringd,cuda:nccl" before torch 2.14, where a Python group replaces the whole of it and must route."""
 
+import inspect
 from collections.abc import Callable, Iterable
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ringd._handle import Handle
-from ringd._torch.group import ProcessGroup
-from ringd._torch.register import NAME, requested_backends
+from ringd._torch.legacy import CALLS, EARLIER_NAMES, ProcessGroup
+from ringd._torch.lookup import NAME
+from ringd._torch.replace import backends_in
 
-_ROUTED = (
-    *("allreduce", "allreduce_coalesced", "broadcast", "reduce", "gather", "scatter", "send", "recv", "recv_anysource"),
-    *("allgather", "allgather_coalesced", "all_gather_single", "all_gather_single_coalesced"),
-    *("reduce_scatter", "reduce_scatter_single", "reduce_scatter_single_coalesced", "alltoall", "all_to_all_single"),
-    *("_allgather_base", "allgather_into_tensor_coalesced", "_reduce_scatter_base", "reduce_scatter_tensor_coalesced", "alltoall_base"),
-)
+
+def adapter_for(options: Any, backend_options: object) -> Callable[[Handle], Any]:
+    wanted = {device: name for device, name in _requested_backends().items() if device and name != NAME}
+    if not wanted:
+        return lambda handle: ProcessGroup(handle, options.timeout, options.store)
+    others = Others(wanted, options, backend_options)
+    return lambda handle: MixedGroup(handle, options.timeout, options.store, others)
+
+
+def _requested_backends() -> dict[str, str]:
+    """The backend for each device that torch is setting up. torch passes this to no plugin."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "_new_process_group_helper" and frame.f_globals is vars(dist.distributed_c10d):
+            return backends_in(frame.f_locals.get("backend"))
+        frame = frame.f_back
+    return {}
 
 
 class Others:
@@ -44,11 +58,6 @@ def _new_backend(name: str, store: dist.Store, options: Any, given: object) -> A
     raise ValueError(f"ringd can share a group with gloo or nccl, if torch has them, but not with {name!r}; use new_group for it")
 
 
-def others(options: Any, backend_options: object) -> Others | None:
-    wanted = {device: name for device, name in requested_backends().items() if device and name != NAME}
-    return Others(wanted, options, backend_options) if wanted else None
-
-
 def _device_type(arguments: Iterable[Any]) -> str | None:
     for argument in arguments:
         if isinstance(argument, torch.Tensor):
@@ -61,8 +70,8 @@ def _device_type(arguments: Iterable[Any]) -> str | None:
 class MixedGroup(ProcessGroup):
     """Barriers, and the tensors of all other devices, stay with ringd."""
 
-    def __init__(self, handle: Handle, store: dist.Store, others: Others) -> None:
-        super().__init__(handle, store)
+    def __init__(self, handle: Handle, timeout: timedelta, store: dist.Store, others: Others) -> None:
+        super().__init__(handle, timeout, store)
         self._others = others
 
     def _get_backend(self, device: torch.device) -> Any:
@@ -75,7 +84,9 @@ class MixedGroup(ProcessGroup):
             super()._start_coalescing(device)
 
     def _end_coalescing(self, device: torch.device) -> Any:
-        return self._others.group._end_coalescing(device)
+        if device.type in self._others.backends:
+            return self._others.group._end_coalescing(device)
+        return super()._end_coalescing(device)
 
     def _set_group_name(self, name: str) -> None:
         super()._set_group_name(name)
@@ -89,7 +100,7 @@ class MixedGroup(ProcessGroup):
 
     def shutdown(self) -> None:
         try:
-            if self._handle.is_ours():
+            if self._handle.is_ours() and hasattr(self._others.group, "shutdown"):
                 self._others.group.shutdown()
         finally:
             super().shutdown()
@@ -103,8 +114,8 @@ def _route(name: str) -> Callable[..., Any]:
             return getattr(self._others.group, name)(*arguments, **named)
         return own(self, *arguments, **named)
 
-    return routed
+    return torch.compiler.disable(routed)  # type: ignore[no-any-return, unused-ignore]
 
 
-for _name in _ROUTED:
+for _name in (*CALLS, *EARLIER_NAMES):
     setattr(MixedGroup, _name, _route(_name))

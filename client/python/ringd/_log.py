@@ -1,0 +1,21 @@
+"""Lines for standard error, at the level and in the format of the library's own."""
+
+import contextlib
+import datetime
+import json
+import os
+import sys
+
+_LEVELS = ("debug", "info", "warn", "error")
+
+
+def write(level: str, message: str) -> None:
+    least = os.environ.get("RINGD_LOG_LEVEL")
+    if _LEVELS.index(level) < _LEVELS.index(least if least in _LEVELS else "warn"):
+        return
+    now = datetime.datetime.now().astimezone().isoformat(timespec="milliseconds")
+    line = f"time={now} level={level.upper()} msg={json.dumps(message)}"
+    if os.environ.get("RINGD_LOG_FORMAT") == "json":
+        line = json.dumps({"time": now, "level": level.upper(), "msg": message})
+    with contextlib.suppress(OSError):  # there is nowhere else to say it
+        sys.stderr.write(line + "\n")

@@ -1,0 +1,68 @@
+"""RINGD_REPLACE_BACKEND: a program that asks for Gloo, MPI or no backend gets ringd."""
+
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ringd import _log
+from ringd._torch import alone, patch, variables
+from ringd._torch.lookup import NAME
+
+_REPLACED = ("gloo", "mpi")
+_announced: set[str] = set()
+
+
+def is_wanted() -> bool:
+    """Takes the spellings that the library does, which refuses any other when a group starts."""
+    text = os.environ.get("RINGD_REPLACE_BACKEND", "")
+    if text not in ("", "0", "f", "F", "false", "False", "FALSE", "1", "t", "T", "true", "True", "TRUE"):
+        _log.write("warn", f"RINGD_REPLACE_BACKEND={text[:40]!r} is neither 1 nor 0, so no backend is replaced")
+    return text in ("1", "t", "T", "true", "True", "TRUE")
+
+
+def install() -> None:
+    patch.intercept("init_process_group", _replace_default)
+    for name in ("new_group", "split_group"):
+        patch.intercept(name, _replace_named)
+    variables.export_early()
+    if variables.has_siblings():
+        variables.export_device()
+        alone.expect_group()
+
+
+def backends_in(backend: object) -> dict[str, str]:
+    """Reads "gloo" or "cpu:gloo,cuda:nccl" as the backend of each device. "" stands for all devices."""
+    pairs = (entry.rpartition(":") for entry in str(backend).lower().split(","))
+    return {device: name for device, _, name in pairs}
+
+
+def _replace_default(given: dict[str, Any]) -> None:
+    alone.note_group()
+    if str(given.get("backend")).lower() == "mpi":
+        # torch ignores these for MPI, whose launcher knows better.
+        for name in ("rank", "world_size", "init_method", "store"):
+            given.pop(name, None)
+    if given.get("backend") not in (None, "undefined"):
+        _replace_named(given)
+        return
+    given["backend"] = "cpu:ringd,cuda:nccl" if dist.is_nccl_available() and torch.cuda.device_count() else NAME
+    _announce("torch's default backend", given["backend"])
+
+
+def _replace_named(given: dict[str, Any]) -> None:
+    asked = backends_in(given.get("backend"))
+    if not any(name in _REPLACED for name in asked.values()):
+        return
+    chosen = {device: NAME if name in _REPLACED else name for device, name in asked.items()}
+    backend = ",".join(f"{device}:{name}".removeprefix(":") for device, name in chosen.items())
+    _announce(f"the backend {str(given['backend'])!r}", backend)
+    given["backend"] = backend
+
+
+def _announce(asked: str, backend: str) -> None:
+    """One rank speaks for the job."""
+    if asked not in _announced and os.environ.get("RANK", "0") == "0":
+        _log.write("warn", f"RINGD_REPLACE_BACKEND: using {backend!r} in place of {asked}")
+    _announced.add(asked)

@@ -1,0 +1,22 @@
+"""What the scripts of this folder share. None of them needs a line for ringd."""
+
+import json
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+POINTS = torch.randn(96, 8, generator=torch.Generator().manual_seed(0))
+DATA = torch.utils.data.TensorDataset(POINTS, POINTS.sum(1, keepdim=True).sin())
+
+
+def new_model():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 1))
+
+
+def report(numbers):
+    backend = dist.group.WORLD._get_backend(torch.device("cpu")).name()
+    Path(f"result{dist.get_rank()}.json").write_text(json.dumps({"backend": backend, "size": dist.get_world_size(), "numbers": numbers}))
+    dist.barrier()

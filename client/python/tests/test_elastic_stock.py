@@ -1,0 +1,29 @@
+"""Stock wrappers count on the size at launch. In an elastic group they must stop, not scale the gradients."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+TRAINER = Path(__file__).with_name("stock_elastic_trainer.py")
+
+
+def lose_a_rank(cluster, kind, flags=""):
+    """Returns the gradients of all steps that were taken, and the log."""
+    line = f"srun -N3 --ntasks-per-node=1 -K0 ringd run --replace-backend --min-ranks 2 {flags} -- python {TRAINER} {kind} 2>&1; echo exit code $?"
+    log = cluster.on("head", "sh", "-c", line, cwd=cluster.folder())
+    return [float(found) for found in re.findall(r"gradient ([\d.]+)", log)], log
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp", "lightning", "trainer"])
+def test_a_loss_raises_a_fault_that_names_the_remedy(cluster, kind):
+    gradients, log = lose_a_rank(cluster, kind)
+    assert gradients == pytest.approx([1] * 9), log
+    assert len(re.findall(r"Fault: .*rank 2.* use ringd.elastic.DistributedDataParallel", log)) == 2, log
+    assert "exit code 0" not in log
+
+
+def test_a_newcomer_does_not_hold_the_allocation(cluster):
+    gradients, log = lose_a_rank(cluster, "ddp", "--max-restarts 1")
+    assert len(gradients) >= 9 and gradients == pytest.approx([1] * len(gradients)), log
+    assert "exit code" in log
