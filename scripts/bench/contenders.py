@@ -1,5 +1,6 @@
 """ringd and its peers: how each is installed, and launched at its fair best."""
 
+import functools
 import json
 import os
 import shutil
@@ -82,11 +83,16 @@ def compile_mpibench(peer: str, mpicc: str) -> str:
     return program
 
 
+@functools.cache
+def python_with_ringd() -> str:
+    run(["make", "-C", str(ROOT), "venv", "lib"])
+    return str(CACHE / "venv" / "bin" / "python")
+
+
 def install(peer: str) -> tuple[list[Contender], str]:
     """Returns a peer's variants and its version."""
     if peer == "gloo":
-        python = str(CACHE / "venv" / "bin" / "python")
-        run(["make", "-C", str(ROOT), "venv"])
+        python = python_with_ringd()
         version = run([python, "-c", "import importlib.metadata as m; print(m.version('torch'))"])
         return [Gloo("Gloo", python)], f"Gloo of torch {version.strip()}"
     if peer == "ompi4":

@@ -16,7 +16,7 @@ from pathlib import Path
 import plot
 from contenders import PEERS, install_all
 from hosts import BUILD, CORES, RINGD, ROOT, RunError, cluster_obstacle, open_hosts, ranks_per_node, run, say
-from parts import PARTS, Census, Timing
+from parts import PARTS, Census, Part, Timing
 from samples import KIB, MIB, Results, Sample
 
 PAGE = ROOT / "docs" / "performance.md"
@@ -62,7 +62,7 @@ def parse_size(text: str) -> int:
     return int(match[1]) * {"": 1, "K": KIB, "M": MIB}[match[2]]
 
 
-def narrow(part: Timing | Census, layouts: str | None, sizes: str | None) -> Timing | Census:
+def narrow(part: Part, layouts: str | None, sizes: str | None) -> Part:
     if layouts:
         part = dataclasses.replace(part, layouts=tuple(layouts.split(",")))
     for layout in part.layouts:
@@ -70,7 +70,7 @@ def narrow(part: Timing | Census, layouts: str | None, sizes: str | None) -> Tim
             ranks_per_node(layout)
         elif not re.fullmatch(r"[1-9][0-9]{0,2}x1", layout):
             raise ValueError(f"the part scale wants layouts such as 64x1, not {layout!r}; choose others with --parts")
-    if sizes and isinstance(part, Timing):
+    if sizes and not isinstance(part, Census):
         part = dataclasses.replace(part, sizes=tuple(map(parse_size, sizes.split(","))))
     return part
 

@@ -1,13 +1,14 @@
 """The parts of the benchmark, and the rule by which all contenders are repeated."""
 
+import json
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 
 import daemons
 import tables
-from contenders import Contender, Ringd
-from hosts import BUILD, Hosts, RunError, say
+from contenders import HERE, Contender, Ringd, python_with_ringd
+from hosts import BUILD, Hosts, RunError, run, say
 from samples import KIB, MIB, Results, Sample, show_number
 
 # A cell is measured only once if its calls are this long, or this many times the fastest peer's.
@@ -64,6 +65,29 @@ class Timing:
 
 
 @dataclass(frozen=True)
+class TorchScript:
+    """Runs a script once. Its contenders take turns inside it, and it names each series "row/contender"."""
+
+    name: str
+    render: Callable[[Results], str]
+    script: str
+    layouts: tuple[str, ...]
+    sizes: tuple[int, ...] = ()
+    shaped: bool = False
+
+    def can_run(self, hosts: Hosts, layout: str) -> bool:
+        return hosts.can_place(layout) and (hosts.clustered or not self.shaped)
+
+    def run(self, hosts: Hosts, layout: str, peers: list[Contender], rounds: int) -> Iterator[Sample]:
+        say(f"{self.name} {layout}")
+        command = [*hosts.ringd_run(layout), python_with_ringd(), str(HERE / self.script), *map(str, self.sizes)]
+        with hosts.shaped() if self.shaped else nullcontext():
+            output = run(hosts.on("head", command), hosts.env)
+        for found in (json.loads(line) for line in output.splitlines() if line.startswith("{")):
+            yield Sample(self.name, layout, found["series"], found["size"], found["time_us"])
+
+
+@dataclass(frozen=True)
 class Census:
     """Measures the daemons."""
 
@@ -94,7 +118,9 @@ def versus(name: str, sizes: tuple[int, ...], variants: dict[str, str], layouts:
 SIX_SIZES = (8, 4 * KIB, 64 * KIB, MIB, 25 * MIB, 256 * MIB)
 ODD_SIZES = tuple(4 * (2**power + 1) for power in range(2, 24))
 
-PARTS: tuple[Timing | Census, ...] = (
+Part = Timing | TorchScript | Census
+
+PARTS: tuple[Part, ...] = (
     Timing("speed", tables.against_peers, ("1x2", "1x4", "2x2", "2x1", "4x1"), SIX_SIZES, has_peers=True),
     Timing("shaped", tables.against_wire, ("2x2", "4x1"), (25 * MIB,), has_peers=True, shaped=True),
     Timing("idle", tables.against_peers, ("1x2", "2x2", "2x1"), (4 * KIB, MIB), has_peers=True, idle_ms=50),
@@ -104,6 +130,10 @@ PARTS: tuple[Timing | Census, ...] = (
     versus("shared", (MIB, 25 * MIB), {"heap": "", "shared memory": "--shared"}, ("1x4", "2x2")),
     versus("elastic", (8, MIB, 25 * MIB), {"ordinary": "", "elastic": "--min-ranks=1"}, ("1x2", "1x4", "2x2", "2x1")),
     versus("tracing", (8, 64 * KIB, MIB), {"untraced": "", "traced": f"--trace={BUILD}/trace.json"}),
+    TorchScript("overhead", tables.overhead, "torch_overhead.py", ("1x2",), (8,)),
+    TorchScript("torch", tables.against_gloo, "torch_collectives.py", ("1x2", "2x1", "2x2"), (8, 4 * KIB, 256 * KIB, 4 * MIB, 25 * MIB)),
+    TorchScript("steps", tables.training_steps, "torch_steps.py", ("1x2", "2x1")),
+    TorchScript("shaped-steps", tables.training_steps, "torch_steps.py", ("2x1",), shaped=True),
     Census("startup", daemons.startup, ("3x2",), uses_srun=True),
     Census("scale", daemons.scale, ("64x1", "256x1")),
     Census("footprint", daemons.footprint, ("2x2",)),

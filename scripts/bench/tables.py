@@ -1,5 +1,6 @@
 """A table for each kind of part."""
 
+import itertools
 import statistics
 
 from hosts import ranks_per_node
@@ -71,3 +72,34 @@ def steps(results: Results) -> str:
 def quantities(results: Results) -> str:
     rows = ([show_layout(layout), *(show_number(results.cell(layout, name, 0)) for name in results.series)] for layout in results.layouts)
     return table(["Layout", *results.series], rows)
+
+
+def rows_of(results: Results) -> list[str]:
+    return list(dict.fromkeys(series.partition("/")[0] for series in results.series))
+
+
+def overhead(results: Results) -> str:
+    rows = []
+    for layout, size, row in itertools.product(results.layouts, results.sizes, rows_of(results)):
+        idle, ours = (results.cell(layout, f"{row}/{name}", size) or 0 for name in ("A backend that does nothing", "ringd"))
+        rows.append([show_layout(layout), f"{show_size(size)}, {row}", *map(show_number, (idle, ours, ours - idle))])
+    return table(["Layout", "µs per all-reduce", "A backend that does nothing", "ringd", "Difference"], rows, labels=2)
+
+
+def against_gloo(results: Results) -> str:
+    def cell(layout: str, row: str, size: int) -> str:
+        gloo, ours = (results.cell(layout, f"{row}/{name}", size) for name in ("Gloo", "ringd"))
+        return show_number(ours) + show_ratio(ratio(gloo, ours), " ({:.2f}×)")
+
+    blocks = {
+        layout: [["", row, *(cell(layout, row, size) for size in results.sizes)] for row in rows_of(results)] for layout in results.layouts
+    }
+    return by_layout(results, blocks)
+
+
+def training_steps(results: Results) -> str:
+    rows, names = [], ("No communication", "Gloo", "ringd")
+    for layout, row in itertools.product(results.layouts, rows_of(results)):
+        alone, gloo, ours = times = [(results.cell(layout, f"{row}/{name}", 0) or 0) / 1000 for name in names]
+        rows.append([show_layout(layout), row, *map(show_number, times), show_ratio(ratio(ours - alone, gloo - alone))])
+    return table(["Layout", "ms per step", *names, "Exposed time, ringd ÷ Gloo"], rows, labels=2)

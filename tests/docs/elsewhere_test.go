@@ -19,6 +19,7 @@ var elsewhere = []excuse{
 	{"make", ".ci/run", "demo"},
 	{"make demo", ".ci/run", "demo"},
 	{"make test", ".ci/run", "make test"},
+	{"make quick", "make/test.mk", "quick:"},
 	{"make lint", ".ci/run", "dist lint"},
 	{"go test *", "make/test.mk", "go-test:"},
 	{"make chaos *", "tests/chaos/chaos_test.go", "TestChaos"},
@@ -35,6 +36,7 @@ var elsewhere = []excuse{
 	{"ringd completion fish | source", "cmd/ringd/completion_test.go", "TestBashAndFishComplete"},
 
 	// torch is slow to start. These tests run the same scripts under the same launchers, some with fewer ranks.
+	{"RINGD_REPLACE_BACKEND=1 srun -N3 python train.py", python + "test_frameworks.py", "Hugging Face Trainer"},
 	{"srun * python examples/pytorch/train.py", python + "test_users.py", "test_ddp_under_plain_srun"},
 	{"mpirun * python examples/pytorch/with_optuna.py", python + "test_users.py", "test_optuna_under_mpirun"},
 	{"srun * python examples/pytorch/with_lightning.py", python + "test_users.py", "test_lightning_under_srun"},

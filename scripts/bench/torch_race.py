@@ -1,0 +1,31 @@
+"""How the torch benchmarks time their contenders, which take turns in the same processes."""
+
+import json
+import time
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+Step = Callable[[], object]
+BATCHES = 9
+BATCH_SECONDS = 0.03
+
+
+def slowest_mean(step: Step, repeats: int) -> float:
+    dist.barrier()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        step()
+    seconds = torch.tensor((time.perf_counter() - start) / repeats, dtype=torch.float64)
+    dist.all_reduce(seconds, dist.ReduceOp.MAX)
+    return seconds.item()
+
+
+def race(steps: dict[str, Step], size: int = 0, batches: int = BATCHES, most_repeats: int = 100) -> None:
+    """Prints a line of JSON for each step: the median over the batches of the slowest rank's mean."""
+    repeats = [max(1, min(most_repeats, int(BATCH_SECONDS / slowest_mean(step, 2)))) for step in steps.values()]
+    times = [[slowest_mean(step, count) for step, count in zip(steps.values(), repeats, strict=True)] for _ in range(batches)]
+    if dist.get_rank() == 0:
+        for name, seconds in zip(steps, torch.tensor(times, dtype=torch.float64).median(0).values.tolist(), strict=True):
+            print(json.dumps({"series": name, "size": size, "time_us": seconds * 1e6}), flush=True)
