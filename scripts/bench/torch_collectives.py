@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torch_race import Step, race
+from torch_race import Step, new_group, race
 
 
 def collectives(group: dist.ProcessGroup, size: int, fill: Callable[[int], Tensor]) -> tuple[dict[str, Step], list[Tensor]]:
@@ -68,7 +68,7 @@ def whole_numbers(generator: torch.Generator, count: int) -> Tensor:
 def main() -> None:
     torch.set_num_threads(1)
     dist.init_process_group("ringd")
-    groups, sizes = {"Gloo": dist.new_group(backend="gloo"), "ringd": dist.new_group()}, list(map(int, sys.argv[1:]))
+    groups, sizes = {"Gloo": new_group("gloo"), "ringd": new_group("ringd")}, list(map(int, sys.argv[1:]))
     for name in collectives(groups["ringd"], 0, torch.zeros)[0]:
         for size in sizes[:1] if name == "barrier" else sizes:
             check(name, size, list(groups.values()))

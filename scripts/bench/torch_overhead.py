@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Backend
 
-from torch_race import Step, race
+from torch_race import Step, new_group, race
 
 
 class Finished(dist.Work):
@@ -50,7 +50,7 @@ def main() -> None:
     torch.set_num_threads(1)
     dist.Backend.register_backend("idle", lambda _, rank, size, __: Idle(rank, size), devices=["cpu"])
     dist.init_process_group("ringd")
-    groups = {"A backend that does nothing": dist.new_group(backend="idle"), "ringd": dist.new_group()}
+    groups = {"A backend that does nothing": new_group("idle"), "ringd": new_group("ringd")}
     for size in map(int, sys.argv[1:]):
         data, steps = torch.zeros(size // 4), dict[str, Step]()
         for name, group in groups.items():

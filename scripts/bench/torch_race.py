@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Callable
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -10,6 +11,11 @@ import torch.distributed as dist
 Step = Callable[[], object]
 BATCHES = 9
 BATCH_SECONDS = 0.03
+
+
+def new_group(backend: str) -> dist.ProcessGroup:
+    """A group of all ranks."""
+    return cast(dist.ProcessGroup, dist.new_group(backend=backend))
 
 
 def slowest_mean(step: Step, repeats: int) -> float:

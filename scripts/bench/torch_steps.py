@@ -10,7 +10,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing._internal.distributed import fake_pg
 
-from torch_race import Step, race
+from torch_race import Step, new_group, race
 
 Wrapper = Callable[[nn.TransformerEncoder, dist.ProcessGroup], nn.Module]
 
@@ -49,7 +49,7 @@ def main() -> None:
     torch.set_flush_denormal(True)
     dist.init_process_group("ringd")
     assert fake_pg  # importing it registers the backend
-    groups = {"Gloo": dist.new_group(backend="gloo"), "ringd": dist.new_group(), "No communication": dist.new_group(backend="fake")}
+    groups = {"Gloo": new_group("gloo"), "ringd": new_group("ringd"), "No communication": new_group("fake")}
     for kind, wrap in ("DDP", ddp), ("FSDP2", fsdp2):
         race({f"{kind}/{name}": training_step(wrap, group) for name, group in groups.items()})
     dist.destroy_process_group()

@@ -23,7 +23,7 @@ WIDTH = 512
 
 def contexts() -> list[int]:
     ordinals = range(torch.cuda.device_count())
-    return [ordinal for ordinal in ordinals if torch._C._cuda_hasPrimaryContext(ordinal)]  # type: ignore[attr-defined]
+    return [ordinal for ordinal in ordinals if torch._C._cuda_hasPrimaryContext(ordinal)]
 
 
 def synchronize(device: torch.device) -> None:

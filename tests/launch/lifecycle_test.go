@@ -140,7 +140,9 @@ func TestARestartedRankEndsWithItsJob(t *testing.T) {
 	for name, command := range map[string]func(*testing.T) testbed.Command{
 		"one node":    func(t *testing.T) testbed.Command { return shell(t, "ringd run -n 3 "+trainer) },
 		"three nodes": func(t *testing.T) testbed.Command { return shell(t, "ringd run -n 3 --nodes 3 "+trainer) },
-		"srun":        func(t *testing.T) testbed.Command { return on(t, "head", "srun -N3 -n3 -K0 --wait=0 ringd run "+trainer) },
+		"srun": func(t *testing.T) testbed.Command {
+			return on(t, "head", "srun -N3 -n3 -K0 --wait=0 ringd run "+trainer)
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			result := command(t).Run(t)

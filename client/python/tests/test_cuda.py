@@ -195,7 +195,7 @@ def test_ringd_keeps_its_own_devices_tensors(rank, size):
 @on_ranks("1")
 def test_nccl_is_made_for_cuda_tensors(rank, size):
     if dist.is_nccl_available():
-        with pytest.raises((ValueError, RuntimeError), match="GPUs|CUDA device"):
+        with pytest.raises((ValueError, RuntimeError), match=r"GPUs|CUDA device"):
             dist.new_group(backend="cpu:ringd,cuda:nccl")
-    with pytest.raises((ValueError, RuntimeError), match="not with 'mpi'|MPI built in"):
+    with pytest.raises((ValueError, RuntimeError), match=r"not with 'mpi'|MPI built in"):
         dist.new_group(backend="cpu:ringd,cuda:mpi")

@@ -10,8 +10,8 @@ TRAINER = Path(__file__).with_name("stock_elastic_trainer.py")
 
 def lose_a_rank(cluster, kind, flags=""):
     """Returns the gradients of all steps that were taken, and the log."""
-    line = f"srun -N3 --ntasks-per-node=1 -K0 ringd run --replace-backend --min-ranks 2 {flags} -- python {TRAINER} {kind} 2>&1; echo exit code $?"
-    log = cluster.on("head", "sh", "-c", line, cwd=cluster.folder())
+    line = f"srun -N3 --ntasks-per-node=1 -K0 ringd run --replace-backend --min-ranks 2 {flags} -- python {TRAINER} {kind}"
+    log = cluster.on("head", "sh", "-c", f"{line} 2>&1; echo exit code $?", cwd=cluster.folder())
     return [float(found) for found in re.findall(r"gradient ([\d.]+)", log)], log
 
 

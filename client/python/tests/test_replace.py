@@ -15,8 +15,8 @@ ASKS_FOR_OTHERS = f"""
 import json, os, torch, torch.distributed as dist
 seen = [os.environ[name] for name in {NAMES}]
 master = "tcp://{{MASTER_ADDR}}:{{MASTER_PORT}}".format(**os.environ)
-ways = [dict(backend="gloo", init_method=master, rank=int(seen[0]), world_size=int(seen[1])), dict(backend="gloo"), dict(backend="mpi"), {{}}]
-for way in ways:
+stated = dict(backend="gloo", init_method=master, rank=int(seen[0]), world_size=int(seen[1]))
+for way in stated, dict(backend="gloo"), dict(backend="mpi"), {{}}:
     dist.init_process_group(**way)
     for group in dist.group.WORLD, dist.new_group(backend="gloo"):
         dist.all_reduce(total := torch.ones(1), group=group)

@@ -97,7 +97,7 @@ def test_a_breakpoint_may_outlast_the_timeout(rank, size):
 def test_a_timeout_can_be_shortened(rank, size):
     if rank == 0:
         dist.distributed_c10d._set_pg_timeout(datetime.timedelta(milliseconds=100))
-    with pytest.raises(ringd.Fault, match="rank 0 .* timed out"):
+    with pytest.raises(ringd.Fault, match=r"rank 0 .* timed out"):
         dist.recv(torch.ones(1), 1 - rank)
 
 

@@ -45,8 +45,8 @@ class Call:
                 if deliver is not None:
                     deliver()
                 return
-            how = {"timeout_ms": timeout_ms, "stream": stream, "listed": listed, "brief": brief and stream is None}
-            if request := handle.begin(name, arguments, (inputs, outputs), deliver, **how):
+            kept, brief = (inputs, outputs), brief and stream is None
+            if request := handle.begin(name, arguments, kept, deliver, timeout_ms=timeout_ms, stream=stream, listed=listed, brief=brief):
                 self.requests.append(request)
         except Fault as fault:
             if self.blocking:

@@ -18,7 +18,8 @@ _UNKNOWN_OPERATION = 100
 def _held_by(work: Any) -> Work | None:
     if work._get_op_type() != _UNKNOWN_OPERATION:
         return None
-    revealed.works = found = []
+    found: list[Work] = []
+    revealed.works = found
     try:
         with contextlib.suppress(RuntimeError):  # another backend's Work has no future
             work.get_future()

@@ -52,7 +52,7 @@ def _call_roll(store: dist.Store, size: int, node: str, launched: bool) -> Place
     store.set(_ROLL, roll := secrets.token_hex(16))
     answers = [("", node, launched), *(json.loads(_get(store, f"ringd/answer/{roll}/{peer}", peer)) for peer in range(1, size))]
     words, nodes, votes = zip(*answers, strict=True)
-    job, sizes, placed = None if all(votes) else unique_id(), collections.Counter(nodes), collections.Counter([node])
+    job, sizes, placed = None if all(votes) else unique_id(), collections.Counter[str](nodes), collections.Counter([node])
     for word, peer_node in zip(words[1:], nodes[1:], strict=True):
         store.set(f"ringd/reply/{word}", json.dumps(Place(job, placed[peer_node], sizes[peer_node])))
         placed[peer_node] += 1

@@ -19,7 +19,7 @@ _NAMES = {
     hash(ReduceOp.BXOR): "xor",
 }
 KINDS = {name: kind for kind, name in _NAMES.items()}
-_PREMUL_SUM = hash(ReduceOp.RedOpType.PREMUL_SUM)
+_PREMUL_SUM = hash(ReduceOp.RedOpType.PREMUL_SUM)  # type: ignore[attr-defined]
 
 
 class Reduction:
@@ -28,7 +28,7 @@ class Reduction:
     __slots__ = ("factor", "name")
 
     def __init__(self, options: Any) -> None:
-        op = ReduceOp.SUM if options is None else getattr(options, "reduceOp", options)
+        op: Any = ReduceOp.SUM if options is None else getattr(options, "reduceOp", options)
         self.factor: float | Tensor | None = None
         if (kind := hash(op)) == _PREMUL_SUM:
             self.name, self.factor = "sum", op.__getstate__()[1]

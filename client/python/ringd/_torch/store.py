@@ -99,7 +99,7 @@ class SpareStore(dist.Store):
                 os.unlink(self._path)
 
     def clone(self) -> dist.Store:
-        return self._connected().clone()  # type: ignore[attr-defined, no-any-return]
+        return self._connected().clone()
 
     def has_extended_api(self) -> bool:
         return False
