@@ -1,5 +1,6 @@
 """Trains with a stock wrapper: ddp, fsdp, lightning or trainer. The last rank kills itself once, in its fourth step."""
 
+import gc
 import os
 import signal
 import sys
@@ -29,7 +30,7 @@ def watched(optimizer):
         gradient = optimizer.param_groups[0]["params"][0].grad
         os.write(1, b"gradient %f\n" % (gradient.to_local() if KIND == "fsdp" else gradient)[0, 0].item())
 
-    optimizer.register_step_pre_hook(show)
+    optimizer.register_step_post_hook(show)
     return optimizer
 
 
@@ -60,6 +61,7 @@ else:
     dist.init_process_group()
     model = fully_shard(net) if KIND == "fsdp" else nn.parallel.DistributedDataParallel(net)
     optimizer = watched(torch.optim.SGD(model.parameters(), 0.1))
+    gc.freeze()  # as many trainers do
     for _ in range(8):
         optimizer.zero_grad()
         model(torch.ones(1, 6))["loss"].backward()

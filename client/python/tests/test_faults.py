@@ -29,6 +29,7 @@ def test_mismatch_names_the_rank_and_writes_nothing(rank, size):
     work = dist.barrier(async_op=True)
     with pytest.raises(ringd.Fault):
         work.wait()
+    assert not work.is_success() and isinstance(work.exception(), ringd.Fault)
     with pytest.raises(RuntimeError, match="mismatch"):
         work.get_future().wait()
 

@@ -67,6 +67,18 @@ def test_a_job_that_makes_no_group_is_told():
     assert (done.returncode, done.stderr.count("the job ran as 2 separate copies")) == (0, 1), done.stderr
 
 
+def test_a_group_that_is_smaller_than_the_job_is_told():
+    script = "import torch.distributed as dist; dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)"
+    done = finish(*ringd_run("-n", "2", "--replace-backend"), "-c", script)
+    assert (done.returncode, done.stderr.count("started 2 ranks, but the default process group has only 1")) == (0, 1), done.stderr
+
+
+def test_the_rank_of_the_node_is_set_for_lightning():
+    script = "import os, torch; os.write(1, '{RANK}/{GROUP_RANK} '.format(**os.environ).encode())"
+    done = finish(*ringd_run("-n", "4", "--nodes", "2", "--replace-backend"), "-c", script)
+    assert sorted(done.stdout.split()) == ["0/0", "1/0", "2/1", "3/1"], done.stderr
+
+
 def test_an_accelerator_that_was_made_too_early_is_named(cluster):
     script = "import accelerate, torch.distributed as dist; accelerate.Accelerator(); dist.init_process_group('ringd')"
     log = cluster.on("head", "sh", "-c", f'srun -N2 python -c "{script}" 2>&1', cwd=cluster.folder())

@@ -135,6 +135,7 @@ def test_ddp_with_sparse_gradients(rank, size):
     torch.testing.assert_close(model.module.weight.grad.to_dense(), reference.weight.grad.to_dense())
 
 
+@needs_torch("2.11")  # the oldest has no FSDP2 on CPUs
 @on_ranks("2", "2+2")
 def test_fsdp2_and_checkpoints(rank, size):
     mesh = init_device_mesh("cpu", (2,)) if size == 2 else init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))

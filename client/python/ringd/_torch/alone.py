@@ -31,6 +31,15 @@ def _warn_of_no_group(size: str) -> None:
         )
 
 
+def check_size(size: int, launched: int) -> None:
+    if size < launched:
+        _log.write(
+            "warn",
+            f"the launcher started {launched} ranks, but the default process group has only {size}, so they train apart. "
+            "Give the framework the launcher's numbers of nodes and ranks",
+        )
+
+
 def check_accelerate(size: int) -> None:
     """accelerate, and transformers through it, decide once whether they are distributed."""
     state = getattr(getattr(sys.modules.get("accelerate.state"), "PartialState", None), "_shared_state", {})

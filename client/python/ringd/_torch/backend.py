@@ -48,8 +48,7 @@ def _hide_from_dynamo(*classes: type) -> None:
 
 
 _hide_from_dynamo(Backend, Collectives, Work)
-if torch.__version__ < "2.16":
-    holder.forward_to_python()
+holder.forward_to_python()
 
 
 def adapter_for(options: Any, backend_options: object) -> Callable[[Handle], Any]:

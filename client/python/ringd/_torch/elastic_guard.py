@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -12,9 +13,20 @@ from ringd._torch.lookup import backend_of
 _REMEDY = "To go on without lost ranks, use ringd.elastic.DistributedDataParallel; otherwise leave out --min-ranks (RINGD_MIN_RANKS)"
 
 
+def _all_objects() -> list[Any]:
+    """Includes those that gc.freeze hides."""
+    if not gc.get_freeze_count():
+        return gc.get_objects()
+    gc.unfreeze()
+    gc.collect()
+    found = gc.get_objects()
+    gc.freeze()
+    return found
+
+
 def stock_wrappers(handle: Handle) -> Iterator[torch.nn.Module]:
     """Finds torch's DDP modules on a group, and FSDP2's on any. It takes a walk over all objects."""
-    for found in gc.get_objects():
+    for found in _all_objects():
         if issubclass(type(found), torch.nn.Module):
             backend = backend_of(vars(found).get("process_group"))
             if (backend is not None and backend._handle is handle) or hasattr(type(found), "_get_fsdp_state"):

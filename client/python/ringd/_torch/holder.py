@@ -1,12 +1,13 @@
-"""torch 2.14 and 2.15 wrap a Python backend's Work in a holder that passes on only wait and get_future.
+"""torch wraps a Python backend's Work in a holder, which does not pass on all methods. This forwards the rest.
 
-So is_completed would never be true, and a receive from any rank would raise. This forwards the rest.
+Otherwise a failed call would report success, and before 2.16 is_completed would never be true.
 """
 
 import contextlib
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from ringd._torch.work import Work, revealed
@@ -34,5 +35,8 @@ def _forwarded(name: str) -> Callable[[Any], Any]:
 
 
 def forward_to_python() -> None:
-    for name in ("is_completed", "is_success", "exception", "result", "source_rank", "_source_rank"):
+    names = ["is_success", "exception"]
+    if torch.__version__ < "2.16":
+        names += ["is_completed", "result", "source_rank", "_source_rank"]
+    for name in names:
         setattr(dist.Work, name, _forwarded(name))

@@ -130,6 +130,8 @@ def create_group(options: Any, backend_options: object) -> Any:
     found, config = identity(), _config(options.timeout)
     launched = not ranks and found.launcher != b"none" and _agrees(found, options.group_rank, options.group_size)
     local_rank = None
+    if not ranks and found.rank == 0:
+        alone.check_size(options.group_size, found.size)
     if not (launched and _is_elastic()):
         local_rank = _meet_by_store(options, config, launched and _launcher_names_job(found))
     group = adapt(Handle.connect(config))

@@ -28,6 +28,7 @@ def install() -> None:
         patch.intercept(name, _replace_named)
     variables.export_early()
     if variables.has_siblings():
+        variables.export_node_rank()
         variables.export_device()
         alone.expect_group()
 
@@ -48,7 +49,7 @@ def _replace_default(given: dict[str, Any]) -> None:
         _replace_named(given)
         return
     given["backend"] = "cpu:ringd,cuda:nccl" if dist.is_nccl_available() and torch.cuda.device_count() else NAME
-    _announce("torch's default backend", given["backend"])
+    _announce("torch's default backend", given)
 
 
 def _replace_named(given: dict[str, Any]) -> None:
@@ -56,13 +57,14 @@ def _replace_named(given: dict[str, Any]) -> None:
     if not any(name in _REPLACED for name in asked.values()):
         return
     chosen = {device: NAME if name in _REPLACED else name for device, name in asked.items()}
-    backend = ",".join(f"{device}:{name}".removeprefix(":") for device, name in chosen.items())
-    _announce(f"the backend {str(given['backend'])!r}", backend)
-    given["backend"] = backend
+    replaced = f"the backend {str(given['backend'])!r}"
+    given["backend"] = ",".join(f"{device}:{name}".removeprefix(":") for device, name in chosen.items())
+    _announce(replaced, given)
 
 
-def _announce(asked: str, backend: str) -> None:
+def _announce(asked: str, given: dict[str, Any]) -> None:
     """One rank speaks for the job."""
-    if asked not in _announced and os.environ.get("RANK", "0") == "0":
-        _log.write("warn", f"RINGD_REPLACE_BACKEND: using {backend!r} in place of {asked}")
+    rank = dist.get_rank() if dist.is_initialized() else given.get("rank", -1)
+    if asked not in _announced and (rank == 0 or (rank < 0 and os.environ.get("RANK", "0") == "0")):
+        _log.write("warn", f"RINGD_REPLACE_BACKEND: using {given['backend']!r} in place of {asked}")
     _announced.add(asked)

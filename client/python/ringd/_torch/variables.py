@@ -1,5 +1,6 @@
 """torch's usual variables. Frameworks read them, not the process group, to see whether they are distributed."""
 
+import contextlib
 import importlib.metadata
 import json
 import os
@@ -31,6 +32,15 @@ def export_ranks(rank: int, size: int | None, local_rank: int | None, local_size
     """A process on its own stays so: frameworks take LOCAL_RANK to mean that there are others."""
     if size != 1:
         _set_unset(RANK=rank, WORLD_SIZE=size, LOCAL_RANK=local_rank, LOCAL_WORLD_SIZE=local_size)
+        export_node_rank()
+
+
+def export_node_rank() -> None:
+    """Outside Slurm, Lightning works its rank out from the node's. That is known where all nodes have equal blocks of ranks."""
+    with contextlib.suppress(KeyError, ValueError, ZeroDivisionError):
+        rank, size, local_rank, local_size = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"))
+        if size % local_size == 0 and rank % local_size == local_rank:
+            _set_unset(GROUP_RANK=rank // local_size)
 
 
 def export_device() -> None:
