@@ -9,10 +9,12 @@ import (
 	"runtime"
 	"strings"
 	"sync/atomic"
+	"time"
 	"unsafe"
 
 	"github.com/ringd/ringd/client/internal/comm"
 	"github.com/ringd/ringd/client/internal/engine"
+	"github.com/ringd/ringd/internal/settings"
 )
 
 // leastThreads lets the driver, the session and a waiting caller run without queueing for one another, also
@@ -67,7 +69,7 @@ func goConnect(out *C.uintptr_t, given *C.ringd_config_t, options *C.ringd_optio
 		}
 		chosen := comm.Options{Rank: int(config.rank), Size: int(config.size), LocalSize: int(config.local_size),
 			MinRanks: int(config.min_ranks), RoundOnce: config.round_once != 0,
-			Timeout: milliseconds(config.timeout_ms), StartTimeout: milliseconds(config.start_timeout_ms)}
+			Timeout: groupTimeout(config.timeout_ms), StartTimeout: groupTimeout(config.start_timeout_ms)}
 		if config.unique_id != nil {
 			chosen.UniqueID, _, _ = strings.Cut(C.GoStringN(&config.unique_id.text[0], C.RINGD_UNIQUE_ID_BYTES), "\x00")
 		}
@@ -87,7 +89,7 @@ func goSubgroup(handle C.uintptr_t, listed *C.int, count C.size_t, timeout C.int
 			ranks[i] = int(rank)
 		}
 		return m.open(out, func(ctx context.Context) (*comm.Comm, error) {
-			return c.TimedSubgroup(ctx, ranks, milliseconds(timeout))
+			return c.TimedSubgroup(ctx, ranks, groupTimeout(timeout))
 		})
 	})
 }
@@ -151,7 +153,7 @@ func goContributors(handle C.uintptr_t, ranks *C.int, capacity C.size_t, count *
 
 //export goSetTimeout
 func goSetTimeout(handle C.uintptr_t, timeout C.int64_t) C.ringd_status_t {
-	return withComm(handle, func(c *comm.Comm) error { return c.SetTimeout(milliseconds(timeout)) })
+	return withComm(handle, func(c *comm.Comm) error { return c.SetTimeout(groupTimeout(timeout)) })
 }
 
 //export goAbort
@@ -191,4 +193,9 @@ func goAdmit(handle C.uintptr_t, ranks *C.int, capacity C.size_t, count *C.size_
 			return err
 		}, func() { list.fill(newcomers) })
 	})
+}
+
+// groupTimeout reads RINGD_FOREVER as the longest time that a setting may have.
+func groupTimeout(count C.int64_t) time.Duration {
+	return min(milliseconds(count), settings.MaxDuration)
 }

@@ -18,7 +18,7 @@ const (
 	maxNodeName = 128
 	// Tickers run at a fraction of a duration, and deadlines at a multiple of it.
 	minDuration = time.Millisecond
-	maxDuration = 10 * 365 * 24 * time.Hour
+	MaxDuration = 10 * 365 * 24 * time.Hour
 )
 
 type value interface {
@@ -65,7 +65,7 @@ var syntax = map[string]string{
 
 func duration(target *time.Duration, fallback time.Duration) value {
 	return field[time.Duration]{target, fallback, "duration", time.ParseDuration, func(d time.Duration) error {
-		if d < minDuration || d > maxDuration {
+		if d < minDuration || d > MaxDuration {
 			return errors.New("want a time between 1ms and ten years")
 		}
 		return nil

@@ -124,7 +124,7 @@ def test_coalescing_on_a_device(rank, size):
     assert (taken.item(), [tensor.tolist() for tensor in ones]) == ((rank - 1) % size, [[3, 3], [3, 3, 3]])
 
 
-@needs_torch("2.14")
+@needs_torch("2.15")
 @on_ranks("2+2")
 def test_split_group(rank, size):
     half = dist.split_group(split_ranks=[[0, 2], [1, 3]])
