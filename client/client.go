@@ -16,7 +16,7 @@ import (
 
 	"github.com/ringd/ringd/client/internal/comm"
 	"github.com/ringd/ringd/client/internal/engine"
-	"github.com/ringd/ringd/internal/plan"
+	"github.com/ringd/ringd/internal/data/plan"
 )
 
 // Comm is one rank's handle on a group. It may be used from several goroutines, but the order of

@@ -4,8 +4,8 @@ import (
 	"context"
 
 	"github.com/ringd/ringd/client/internal/engine"
-	"github.com/ringd/ringd/internal/kernel"
-	"github.com/ringd/ringd/internal/plan"
+	"github.com/ringd/ringd/internal/data/kernel"
+	"github.com/ringd/ringd/internal/data/plan"
 )
 
 func spec[T Element](kind plan.Kind, out, in []T, op Op, root int) engine.Spec {

@@ -5,7 +5,7 @@ import (
 	"unsafe"
 
 	"github.com/ringd/ringd/client/internal/engine"
-	"github.com/ringd/ringd/internal/kernel"
+	"github.com/ringd/ringd/internal/data/kernel"
 )
 
 // Float16 holds the bits of an IEEE 754 half.

@@ -41,13 +41,13 @@ cuda-tagged-test:
 port-test: test-tools ## Build without cgo and for arm64, and test the portable and NEON kernels
 	CGO_ENABLED=0 go build ./...
 	CGO_ENABLED=0 GOARCH=arm64 go build ./...
-	$(GO_TEST) -tags purego ./internal/kernel
-	@$(call with,qemu-aarch64,command -v qemu-aarch64,GOARCH=arm64 $(GO_TEST) -exec qemu-aarch64 ./internal/kernel)
+	$(GO_TEST) -tags purego ./internal/data/kernel
+	@$(call with,qemu-aarch64,command -v qemu-aarch64,GOARCH=arm64 $(GO_TEST) -exec qemu-aarch64 ./internal/data/kernel)
 
 generated-test: ## Check that the assembly and the PTX match their sources
-	before=$$(cat internal/kernel/*.s | cksum) && go generate ./internal/kernel && \
-		[ "$$before" = "$$(cat internal/kernel/*.s | cksum)" ] || \
-		{ echo "internal/kernel/*.s did not match its generator; commit the new files" >&2; exit 1; }
+	before=$$(cat internal/data/kernel/*.s | cksum) && go generate ./internal/data/kernel && \
+		[ "$$before" = "$$(cat internal/data/kernel/*.s | cksum)" ] || \
+		{ echo "internal/data/kernel/*.s did not match its generator; commit the new files" >&2; exit 1; }
 	@$(call with,micromamba,command -v micromamba || [ -x '$(CACHE)/cuda/bin/nvcc' ],$(MAKE) check-ptx)
 
 optional-python-test:
@@ -59,7 +59,7 @@ go-lint:
 	@scripts/fetch-tool golangci-lint
 	$(GO_LINT) ./...
 	$(CUDA_ENV) $(GO_LINT) --build-tags cuda,realgpu ./... $(TESTDATA_PROGRAMS)
-	cd internal/kernel/gen && $(GO_LINT) ./...
+	cd internal/data/kernel/gen && $(GO_LINT) ./...
 
 shell-lint:
 	@$(call with,shellcheck,command -v shellcheck,shellcheck $$(grep -rlE '^#!/(usr/)?bin/(env )?(ba)?sh' .ci client examples scripts tests))

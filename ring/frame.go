@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"unsafe"
 
-	"github.com/ringd/ringd/internal/plan"
+	"github.com/ringd/ringd/internal/data/plan"
 )
 
 // header leads every transfer. The receiver knows which header must come next and only compares, so

@@ -7,7 +7,7 @@ package ring
 import (
 	"math/bits"
 
-	"github.com/ringd/ringd/internal/plan"
+	"github.com/ringd/ringd/internal/data/plan"
 )
 
 type action uint8

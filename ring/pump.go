@@ -1,7 +1,7 @@
 package ring
 
 import (
-	"github.com/ringd/ringd/internal/plan"
+	"github.com/ringd/ringd/internal/data/plan"
 )
 
 // Link is a byte stream to one node. Both methods return 0 and no error when they would block.

@@ -8,8 +8,8 @@ import (
 	"math/rand/v2"
 	"testing"
 
-	"github.com/ringd/ringd/internal/kernel"
-	"github.com/ringd/ringd/internal/plan"
+	"github.com/ringd/ringd/internal/data/kernel"
+	"github.com/ringd/ringd/internal/data/plan"
 )
 
 // pipe is a socket buffer that moves a random number of bytes at a time.

@@ -1,6 +1,6 @@
 package ring
 
-import "github.com/ringd/ringd/internal/kernel"
+import "github.com/ringd/ringd/internal/data/kernel"
 
 const (
 	// inboxBytes stays in the second-level cache between the kernel's copy and the fold. It must hold a

@@ -12,7 +12,7 @@ import (
 	"github.com/ringd/ringd/client/internal/comm"
 	"github.com/ringd/ringd/client/internal/engine"
 	"github.com/ringd/ringd/env"
-	"github.com/ringd/ringd/internal/gpubind"
+	"github.com/ringd/ringd/internal/gpu/gpubind"
 	"github.com/ringd/ringd/internal/settings"
 )
 

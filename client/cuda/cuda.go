@@ -19,8 +19,8 @@ import (
 	"github.com/ringd/ringd/client/internal/comm"
 	"github.com/ringd/ringd/client/internal/device"
 	"github.com/ringd/ringd/client/internal/engine"
-	"github.com/ringd/ringd/internal/kernel"
-	"github.com/ringd/ringd/internal/plan"
+	"github.com/ringd/ringd/internal/data/kernel"
+	"github.com/ringd/ringd/internal/data/plan"
 )
 
 // Slice is Len elements of device memory at Ptr, a CUdeviceptr. Both buffers of a call must be on one GPU.

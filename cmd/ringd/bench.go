@@ -8,11 +8,11 @@ import (
 	"os"
 	"strings"
 
-	"github.com/spf13/pflag"
+	"github.com/spf13/cobra"
 
 	"github.com/ringd/ringd/client"
-	"github.com/ringd/ringd/internal/bench"
-	"github.com/ringd/ringd/internal/kernel"
+	"github.com/ringd/ringd/cmd/ringd/internal/bench"
+	"github.com/ringd/ringd/internal/data/kernel"
 	"github.com/ringd/ringd/internal/settings"
 )
 
@@ -24,31 +24,28 @@ type benchOptions struct {
 	shared, asJSON        bool
 }
 
-func benchCommand() command {
-	return command{
-		name:    "bench",
-		summary: "check and time a collective, as one rank of a job",
-		examples: []string{
-			"ringd run -n 4 --nodes 2 -- ringd bench --sizes 8,4K,25M",
-			"srun -N4 --ntasks-per-node=8 ringd bench --json",
-			"mpirun -np 8 ringd bench --collective all-gather --dtype bfloat16",
-		},
-		takesSettings: true,
-		define: func(flags *pflag.FlagSet) action {
-			o := new(benchOptions)
-			flags.StringSliceVar(&o.sizes, "sizes", []string{"8", "4K", "64K", "1M", "25M"}, "`bytes` in a call's largest buffer; K, M and G are powers of 1024")
-			flags.StringVar(&o.collective, "collective", string(bench.AllReduce), "the `name` of one of "+strings.Join(bench.Collectives(), ", "))
-			flags.StringVar(&o.dtype, "dtype", "float32", "the element `type`")
-			flags.StringVar(&o.op, "op", "sum", "the `reduction`")
-			flags.StringVar(&o.device, "device", "cpu", "`where` the buffers are: cpu or cuda")
-			flags.BoolVar(&o.shared, "shared", false, "allocate the buffers in shared memory")
-			flags.IntVar(&o.Async, "async", 0, "start `N` all-reduces, then wait for them; the time is per call")
-			flags.DurationVar(&o.Idle, "idle", 0, "sleep this `long` before each timed call")
-			flags.BoolVar(&o.Once, "once", false, "make and time only one checked call per size")
-			flags.BoolVar(&o.asJSON, "json", false, "print a line of JSON per size")
-			return o.run
-		},
+func benchCommand() *cobra.Command {
+	c := &cobra.Command{
+		Use:   "bench [flags]",
+		Short: "check and time a collective, as one rank of a job",
+		Example: `ringd run -n 4 --nodes 2 -- ringd bench --sizes 8,4K,25M
+srun -N4 --ntasks-per-node=8 ringd bench --json
+mpirun -np 8 ringd bench --collective all-gather --dtype bfloat16`,
+		Args: noArguments,
 	}
+	flags := c.Flags()
+	o := new(benchOptions)
+	flags.StringSliceVar(&o.sizes, "sizes", []string{"8", "4K", "64K", "1M", "25M"}, "`bytes` in a call's largest buffer; K, M and G are powers of 1024")
+	flags.StringVar(&o.collective, "collective", string(bench.AllReduce), "the `name` of one of "+strings.Join(bench.Collectives(), ", "))
+	flags.StringVar(&o.dtype, "dtype", "float32", "the element `type`")
+	flags.StringVar(&o.op, "op", "sum", "the `reduction`")
+	flags.StringVar(&o.device, "device", "cpu", "`where` the buffers are: cpu or cuda")
+	flags.BoolVar(&o.shared, "shared", false, "allocate the buffers in shared memory")
+	flags.IntVar(&o.Async, "async", 0, "start `N` all-reduces, then wait for them; the time is per call")
+	flags.DurationVar(&o.Idle, "idle", 0, "sleep this `long` before each timed call")
+	flags.BoolVar(&o.Once, "once", false, "make and time only one checked call per size")
+	flags.BoolVar(&o.asJSON, "json", false, "print a line of JSON per size")
+	return withSettings(c, o.run)
 }
 
 func (o *benchOptions) run(s settings.Settings, _ []string) (err error) {

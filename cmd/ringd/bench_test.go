@@ -5,7 +5,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/ringd/ringd/internal/bench"
+	"github.com/ringd/ringd/cmd/ringd/internal/bench"
 	"github.com/ringd/ringd/internal/testbed"
 )
 

@@ -29,15 +29,24 @@ func completionScript(t *testing.T, shell string) string {
 	return path
 }
 
+// The scripts ask the program what to offer.
+func pathWithRingd(t *testing.T) string {
+	return "PATH=" + filepath.Dir(testbed.Ringd(t)) + ":" + os.Getenv("PATH")
+}
+
 func TestBashAndFishComplete(t *testing.T) {
+	if _, err := os.Stat("/usr/share/bash-completion/bash_completion"); err != nil {
+		testbed.Missing(t, "bash-completion")
+	}
 	for shell, ask := range map[string][]string{
-		"bash": {"-c", `source "$1"; COMP_WORDS=($2); COMP_CWORD=$((${#COMP_WORDS[@]} - 1)); _ringd; echo "${COMPREPLY[@]}"`, "bash"},
+		"bash": {"-c", `source /usr/share/bash-completion/bash_completion; source "$1"; compopt() { :; }
+			COMP_LINE=$2 COMP_POINT=${#2} COMP_WORDS=($2); COMP_CWORD=$((${#COMP_WORDS[@]} - 1)); __start_ringd; echo "${COMPREPLY[@]}"`, "bash"},
 		"fish": {"--no-config", "-c", `source $argv[1]; complete -C $argv[2] | cut -f1`},
 	} {
 		t.Run(shell, func(t *testing.T) {
 			args := slices.Concat([]string{testbed.Tool(t, shell)}, ask, []string{completionScript(t, shell)})
 			for line, want := range completions {
-				result := testbed.Command{Args: append(args, line), Env: []string{"HOME=" + testbed.Folder(t)}}.MustRun(t)
+				result := testbed.Command{Args: append(args, line), Env: []string{"HOME=" + testbed.Folder(t), pathWithRingd(t)}}.MustRun(t)
 				if result.Stdout != want+"\n" || result.Stderr != "" {
 					t.Errorf("%q: want %q: %v", line, want, result)
 				}
@@ -59,7 +68,7 @@ func TestZshCompletes(t *testing.T) {
 			}
 		}
 	}
-	tmux("new-session", "-d", testbed.Tool(t, "zsh"), "-f")
+	tmux("new-session", "-d", "env", pathWithRingd(t), testbed.Tool(t, "zsh"), "-f")
 	t.Cleanup(func() { tmux("kill-server") })
 	tmux("send-keys", "autoload compinit; compinit -uD; source "+completionScript(t, "zsh")+"; PS1=$((40+2))' '", "Enter")
 	await("\n42")

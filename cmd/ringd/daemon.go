@@ -1,33 +1,30 @@
 package main
 
 import (
-	"github.com/spf13/pflag"
+	"github.com/spf13/cobra"
 
 	"github.com/ringd/ringd/daemon"
 	"github.com/ringd/ringd/internal/job"
 	"github.com/ringd/ringd/internal/settings"
 )
 
-func daemonCommand() command {
-	return command{
-		name:    "daemon",
-		summary: "serve the trainers of all later steps on this node",
-		examples: []string{
-			"srun --overlap --ntasks-per-node=1 ringd daemon &",
-			"ringd daemon --job NAME --join node01:7400",
-		},
-		takesSettings: true,
-		define: func(flags *pflag.FlagSet) action {
-			spawned := flags.Bool("spawned", false, "take the job and the socket from the task that started this daemon")
-			flags.Lookup("spawned").Hidden = true
-			return func(s settings.Settings, _ []string) error {
-				if *spawned {
-					return daemon.ServeSpawned()
-				}
-				return stand(s)
-			}
-		},
+func daemonCommand() *cobra.Command {
+	c := &cobra.Command{
+		Use:   "daemon [flags]",
+		Short: "serve the trainers of all later steps on this node",
+		Example: `srun --overlap --ntasks-per-node=1 ringd daemon &
+ringd daemon --job NAME --join node01:7400`,
+		Args: noArguments,
 	}
+	flags := c.Flags()
+	spawned := flags.Bool("spawned", false, "take the job and the socket from the task that started this daemon")
+	flags.Lookup("spawned").Hidden = true
+	return withSettings(c, func(s settings.Settings, _ []string) error {
+		if *spawned {
+			return daemon.ServeSpawned()
+		}
+		return stand(s)
+	})
 }
 
 func stand(s settings.Settings) error {

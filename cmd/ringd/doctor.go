@@ -8,10 +8,10 @@ import (
 	"strings"
 	"time"
 
-	"github.com/spf13/pflag"
+	"github.com/spf13/cobra"
 
+	"github.com/ringd/ringd/cmd/ringd/internal/doctor"
 	"github.com/ringd/ringd/env"
-	"github.com/ringd/ringd/internal/doctor"
 	"github.com/ringd/ringd/internal/job"
 	"github.com/ringd/ringd/internal/settings"
 )
@@ -23,18 +23,16 @@ const formingRemedy = "compare the nodes' reports. Where fingerprints differ, gi
 	"where addresses are on different networks, set --interface; where a report is missing, see why that task did not start. " +
 	"Otherwise suspect a firewall, and give --port-range the ports that it leaves open"
 
-func doctorCommand() command {
-	return command{
-		name:    "doctor",
-		summary: "check a launch's addresses, links, secret, CPUs and GPUs, as one rank of it",
-		examples: []string{
-			"srun -N4 --ntasks-per-node=8 ringd doctor",
-			"mpirun -np 32 ringd doctor --interface ib0",
-			"ringd run -n 4 --nodes 2 -- ringd doctor",
-		},
-		takesSettings: true,
-		define:        func(*pflag.FlagSet) action { return runDoctor },
+func doctorCommand() *cobra.Command {
+	c := &cobra.Command{
+		Use:   "doctor [flags]",
+		Short: "check a launch's addresses, links, secret, CPUs and GPUs, as one rank of it",
+		Example: `srun -N4 --ntasks-per-node=8 ringd doctor
+mpirun -np 32 ringd doctor --interface ib0
+ringd run -n 4 --nodes 2 -- ringd doctor`,
+		Args: noArguments,
 	}
+	return withSettings(c, runDoctor)
 }
 
 func runDoctor(s settings.Settings, _ []string) error {

@@ -7,9 +7,9 @@ import (
 	"time"
 
 	"github.com/ringd/ringd/client"
+	"github.com/ringd/ringd/cmd/ringd/internal/doctor"
+	"github.com/ringd/ringd/cmd/ringd/internal/inspect"
 	"github.com/ringd/ringd/internal/attach"
-	"github.com/ringd/ringd/internal/doctor"
-	"github.com/ringd/ringd/internal/inspect"
 	"github.com/ringd/ringd/internal/job"
 	"github.com/ringd/ringd/internal/settings"
 	"github.com/ringd/ringd/internal/wire"

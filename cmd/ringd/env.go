@@ -7,33 +7,34 @@ import (
 	"os"
 	"strings"
 
-	"github.com/spf13/pflag"
+	"github.com/spf13/cobra"
 
 	"github.com/ringd/ringd/env"
 	"github.com/ringd/ringd/internal/job"
-	"github.com/ringd/ringd/internal/settings"
 )
 
-func envCommand() command {
-	return command{
-		name:     "env",
-		summary:  "show which launcher and rank this process has, and why",
-		examples: []string{"srun -N2 --ntasks-per-node=2 ringd env", "mpirun -np 4 ringd env --json"},
-		define: func(flags *pflag.FlagSet) action {
-			asJSON := flags.Bool("json", false, "print one line of JSON, with null for what is unknown")
-			return func(settings.Settings, []string) error {
-				id, err := detect()
-				if err != nil {
-					return err
-				}
-				if *asJSON {
-					return json.NewEncoder(os.Stdout).Encode(summarize(id))
-				}
-				_, err = fmt.Print(explain(id))
-				return err
-			}
-		},
+func envCommand() *cobra.Command {
+	c := &cobra.Command{
+		Use:   "env [flags]",
+		Short: "show which launcher and rank this process has, and why",
+		Example: `srun -N2 --ntasks-per-node=2 ringd env
+mpirun -np 4 ringd env --json`,
+		Args: noArguments,
 	}
+	flags := c.Flags()
+	asJSON := flags.Bool("json", false, "print one line of JSON, with null for what is unknown")
+	c.RunE = func(*cobra.Command, []string) error {
+		id, err := detect()
+		if err != nil {
+			return err
+		}
+		if *asJSON {
+			return json.NewEncoder(os.Stdout).Encode(summarize(id))
+		}
+		_, err = fmt.Print(explain(id))
+		return err
+	}
+	return c
 }
 
 // detect reads this process's identity and reports its warnings.

@@ -18,11 +18,11 @@ func ringd(t *testing.T, variables string, args ...string) testbed.Command {
 
 func TestEveryCommandHasHelpDespiteABadVariable(t *testing.T) {
 	overview := ringd(t, "", "--help").MustRun(t).Stdout
-	for _, c := range commands() {
-		help := ringd(t, "RINGD_TIMEOUT=soon", c.name, "--help").MustRun(t).Stdout
-		if !strings.Contains(overview, c.summary) || !strings.Contains(help, "Usage: ringd "+c.name) ||
-			strings.Contains(help, "--dead-after duration") != c.takesSettings {
-			t.Errorf("%s:\n%s", c.name, help)
+	for _, c := range rootCommand().Commands() {
+		help := ringd(t, "RINGD_TIMEOUT=soon", c.Name(), "--help").MustRun(t).Stdout
+		if !strings.Contains(overview, c.Short) || !strings.Contains(help, "Usage: ringd "+c.Name()) ||
+			strings.Contains(help, "--dead-after duration") != (c.Flag("timeout") != nil) {
+			t.Errorf("%s:\n%s", c.Name(), help)
 		}
 	}
 	if result := ringd(t, "", "version").MustRun(t); !strings.Contains(result.Stdout, "protocol") {
@@ -38,6 +38,7 @@ func TestBadCommandLines(t *testing.T) {
 	}{
 		{"", "", 2, "Usage"},
 		{"", "rum", 2, `unknown command "rum"`},
+		{"", "help rum", 2, `unknown command "rum"`},
 		{"", "env extra", 2, "unexpected argument"},
 		{"", "env --\x1b[2J", 2, `\x1b[2J`},
 		{"RINGD_JSON=maybe", "env", 2, "RINGD_JSON"},

@@ -8,6 +8,7 @@ import (
 	"os/exec"
 	"strconv"
 
+	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
 	"github.com/ringd/ringd/internal/job"
@@ -24,31 +25,26 @@ type runOptions struct {
 	bindGPU      bool
 }
 
-func runCommand() command {
-	return command{
-		name:      "run",
-		summary:   "wrap one rank under a launcher, or launch several on this machine",
-		arguments: "-- COMMAND [ARG...]",
-		examples: []string{
-			"ringd run -n 4 -- python train.py",
-			"ringd run -n 4 --nodes 2 -- ./trainer",
-			"srun -N4 --ntasks-per-node=8 ringd run --bind-gpu -- python train.py",
-			"mpirun -np 32 ringd run -- ./trainer",
-		},
-		takesSettings: true,
-		define: func(flags *pflag.FlagSet) action {
-			o := new(runOptions)
-			o.bind(flags)
-			flags.SetInterspersed(false)
-			return func(s settings.Settings, argv []string) error {
-				// Zero otherwise means that another launcher places the ranks.
-				if flags.Changed("ranks") && o.ranks == 0 {
-					return usagef("-n wants 1 to %d ranks, not 0", maxLocalRanks)
-				}
-				return o.run(s, argv)
-			}
-		},
+func runCommand() *cobra.Command {
+	c := &cobra.Command{
+		Use:   "run [flags] -- COMMAND [ARG...]",
+		Short: "wrap one rank under a launcher, or launch several on this machine",
+		Example: `ringd run -n 4 -- python train.py
+ringd run -n 4 --nodes 2 -- ./trainer
+srun -N4 --ntasks-per-node=8 ringd run --bind-gpu -- python train.py
+mpirun -np 32 ringd run -- ./trainer`,
 	}
+	flags := c.Flags()
+	o := new(runOptions)
+	o.bind(flags)
+	flags.SetInterspersed(false)
+	return withSettings(c, func(s settings.Settings, argv []string) error {
+		// Zero otherwise means that another launcher places the ranks.
+		if flags.Changed("ranks") && o.ranks == 0 {
+			return usagef("-n wants 1 to %d ranks, not 0", maxLocalRanks)
+		}
+		return o.run(s, argv)
+	})
 }
 
 func (o *runOptions) bind(flags *pflag.FlagSet) {

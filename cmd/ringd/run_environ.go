@@ -16,7 +16,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/ringd/ringd/env"
-	"github.com/ringd/ringd/internal/gpubind"
+	"github.com/ringd/ringd/internal/gpu/gpubind"
 	"github.com/ringd/ringd/internal/job"
 	"github.com/ringd/ringd/internal/settings"
 )

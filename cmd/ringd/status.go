@@ -8,34 +8,31 @@ import (
 	"fmt"
 	"os"
 
+	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/ringd/ringd/internal/inspect"
-	"github.com/ringd/ringd/internal/settings"
+	"github.com/ringd/ringd/cmd/ringd/internal/inspect"
 )
 
-func statusCommand() command {
-	return command{
-		name:      "status",
-		summary:   "show where each rank of your running jobs is, and who waits for whom",
-		arguments: "[JOB]",
-		examples: []string{
-			"ringd status",
-			"ringd status 81234    # a Slurm job id, also from a login node",
-			"ringd status --json",
-		},
-		define: func(flags *pflag.FlagSet) action {
-			asJSON := flags.Bool("json", false, "print one line of JSON")
-			choose := defineJobChoice(flags)
-			return func(_ settings.Settings, args []string) error {
-				choice, err := choose(args)
-				if err != nil {
-					return err
-				}
-				return printStatus(choice, *asJSON)
-			}
-		},
+func statusCommand() *cobra.Command {
+	c := &cobra.Command{
+		Use:   "status [flags] [JOB]",
+		Short: "show where each rank of your running jobs is, and who waits for whom",
+		Example: `ringd status
+ringd status 81234    # a Slurm job id, also from a login node
+ringd status --json`,
 	}
+	flags := c.Flags()
+	asJSON := flags.Bool("json", false, "print one line of JSON")
+	choose := defineJobChoice(flags)
+	c.RunE = func(_ *cobra.Command, args []string) error {
+		choice, err := choose(args)
+		if err != nil {
+			return err
+		}
+		return printStatus(choice, *asJSON)
+	}
+	return c
 }
 
 // jobChoice is which job to look at.

@@ -9,41 +9,37 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/spf13/pflag"
+	"github.com/spf13/cobra"
 
-	"github.com/ringd/ringd/internal/inspect"
-	"github.com/ringd/ringd/internal/settings"
-	"github.com/ringd/ringd/internal/top"
+	"github.com/ringd/ringd/cmd/ringd/internal/inspect"
+	"github.com/ringd/ringd/cmd/ringd/internal/top"
 )
 
 // Less than shortestInterval gives too few samples of a link.
 const shortestInterval, longestInterval = 200 * time.Millisecond, time.Minute
 
-func topCommand() command {
-	return command{
-		name:      "top",
-		summary:   "watch a running job's links and waits, and name its straggler",
-		arguments: "[JOB]",
-		examples: []string{
-			"ringd top",
-			"ringd top 81234    # a Slurm job id, also from a login node",
-			"ringd top --interval 5s > frame.txt",
-		},
-		define: func(flags *pflag.FlagSet) action {
-			interval := flags.Duration("interval", time.Second, "the `time` between two surveys")
-			choose := defineJobChoice(flags)
-			return func(_ settings.Settings, args []string) error {
-				choice, err := choose(args)
-				if err != nil {
-					return err
-				}
-				if *interval < shortestInterval || *interval > longestInterval {
-					return usagef("--interval wants %v to %v, not %v", shortestInterval, longestInterval, *interval)
-				}
-				return watch(choice, *interval)
-			}
-		},
+func topCommand() *cobra.Command {
+	c := &cobra.Command{
+		Use:   "top [flags] [JOB]",
+		Short: "watch a running job's links and waits, and name its straggler",
+		Example: `ringd top
+ringd top 81234    # a Slurm job id, also from a login node
+ringd top --interval 5s > frame.txt`,
 	}
+	flags := c.Flags()
+	interval := flags.Duration("interval", time.Second, "the `time` between two surveys")
+	choose := defineJobChoice(flags)
+	c.RunE = func(_ *cobra.Command, args []string) error {
+		choice, err := choose(args)
+		if err != nil {
+			return err
+		}
+		if *interval < shortestInterval || *interval > longestInterval {
+			return usagef("--interval wants %v to %v, not %v", shortestInterval, longestInterval, *interval)
+		}
+		return watch(choice, *interval)
+	}
+	return c
 }
 
 func watch(choice jobChoice, interval time.Duration) error {

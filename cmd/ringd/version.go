@@ -6,25 +6,26 @@ import (
 	"runtime"
 	"runtime/debug"
 
-	"github.com/spf13/pflag"
+	"github.com/spf13/cobra"
 
-	"github.com/ringd/ringd/internal/kernel"
-	"github.com/ringd/ringd/internal/settings"
+	"github.com/ringd/ringd/internal/data/kernel"
 	"github.com/ringd/ringd/internal/wire"
 )
 
 // version is set with -ldflags "-X main.version=..."; otherwise the module's version is shown.
 var version string
 
-func versionCommand() command {
-	return command{
-		name:    "version",
-		summary: "print the version of ringd and of its protocol",
-		define:  func(*pflag.FlagSet) action { return printVersion },
+func versionCommand() *cobra.Command {
+	c := &cobra.Command{
+		Use:   "version [flags]",
+		Short: "print the version of ringd and of its protocol",
+		Args:  noArguments,
 	}
+	c.RunE = printVersion
+	return c
 }
 
-func printVersion(settings.Settings, []string) error {
+func printVersion(*cobra.Command, []string) error {
 	module := "(unknown)"
 	if build, ok := debug.ReadBuildInfo(); ok {
 		module = build.Main.Version

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/ringd/ringd/internal/plan"
+	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/wire"
 )
 

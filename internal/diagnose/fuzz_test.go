@@ -5,13 +5,13 @@ import (
 	"testing"
 	"time"
 
-	"github.com/ringd/ringd/internal/plan"
+	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/wire"
 )
 
 // Reports come from other nodes, which read them from shared memory.
 func FuzzReports(f *testing.F) {
-	layout := wire.Layout{Size: 4, Streams: 1}
+	layout := wire.Layout{Size: 4, Lanes: 1}
 	for id := range layout.Size {
 		layout.Seat(id, wire.Node{Boot: uint64(1 + id/2), Host: "host"}, 0)
 	}

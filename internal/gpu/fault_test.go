@@ -8,10 +8,10 @@ import (
 	"testing"
 	"time"
 
+	"github.com/ringd/ringd/internal/data/kernel"
 	"github.com/ringd/ringd/internal/gpu"
 	"github.com/ringd/ringd/internal/gpu/kernels"
 	"github.com/ringd/ringd/internal/gpu/testdriver"
-	"github.com/ringd/ringd/internal/kernel"
 )
 
 const outOfMemory = 2

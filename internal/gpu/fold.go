@@ -9,8 +9,8 @@ import (
 
 	"gorgonia.org/cu"
 
+	"github.com/ringd/ringd/internal/data/kernel"
 	"github.com/ringd/ringd/internal/gpu/kernels"
-	"github.com/ringd/ringd/internal/kernel"
 )
 
 // maxCount keeps sizes in bytes far from overflow.

@@ -10,10 +10,10 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/ringd/ringd/internal/data/kernel"
 	"github.com/ringd/ringd/internal/gpu"
 	"github.com/ringd/ringd/internal/gpu/kernels"
 	"github.com/ringd/ringd/internal/gpu/testdriver"
-	"github.com/ringd/ringd/internal/kernel"
 )
 
 // elements mixes random bits, numbers of like size, and the edges of every format: a run of ones

@@ -6,9 +6,9 @@ import (
 	"fmt"
 	"testing"
 
+	"github.com/ringd/ringd/internal/data/kernel"
 	"github.com/ringd/ringd/internal/gpu"
 	"github.com/ringd/ringd/internal/gpu/kernels"
-	"github.com/ringd/ringd/internal/kernel"
 )
 
 // Only make gpu-check builds this, since the stand-in driver would need gibibytes of host memory.

@@ -13,10 +13,10 @@ import (
 	"strconv"
 	"testing"
 
+	"github.com/ringd/ringd/internal/data/kernel"
 	"github.com/ringd/ringd/internal/gpu"
 	"github.com/ringd/ringd/internal/gpu/kernels"
 	"github.com/ringd/ringd/internal/gpu/testdriver"
-	"github.com/ringd/ringd/internal/kernel"
 )
 
 // rank is one process of a node. Files in a folder stand in for the node's shared memory.

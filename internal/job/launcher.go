@@ -11,8 +11,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/ringd/ringd/internal/pmi"
-	"github.com/ringd/ringd/internal/pmix"
+	"github.com/ringd/ringd/internal/job/pmi"
+	"github.com/ringd/ringd/internal/job/pmix"
 	"github.com/ringd/ringd/internal/settings"
 )
 

@@ -10,7 +10,7 @@ import (
 	"os"
 	"strings"
 
-	"github.com/ringd/ringd/internal/pmi"
+	"github.com/ringd/ringd/internal/job/pmi"
 	"github.com/ringd/ringd/internal/settings"
 )
 

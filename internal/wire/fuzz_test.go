@@ -53,7 +53,7 @@ func FuzzRequest(f *testing.F) {
 }
 
 func FuzzReply(f *testing.F) {
-	layout := Layout{Size: 3, MinRanks: 1, Streams: 1}
+	layout := Layout{Size: 3, MinRanks: 1, Lanes: 1}
 	for id := range layout.Size {
 		layout.Seat(id, Node{Boot: uint64(1 + id/2), Host: "host"}, uint64(id))
 	}

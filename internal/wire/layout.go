@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/ringd/ringd/internal/plan"
+	"github.com/ringd/ringd/internal/data/plan"
 )
 
 // Member is one rank of a group.
@@ -26,7 +26,7 @@ type Layout struct {
 	// Size is the size that the job was launched with.
 	Size     int `msgpack:"size"`
 	MinRanks int `msgpack:"min_ranks"`
-	Streams  int `msgpack:"streams"`
+	Lanes    int `msgpack:"lanes"`
 	// Nodes stand in ring order and Members in rank order.
 	Nodes   []Node   `msgpack:"nodes"`
 	Members []Member `msgpack:"members"`
@@ -65,7 +65,7 @@ func (l *Layout) Topology(self int) (*plan.Topology, error) {
 		}
 		nodeOf[rank] = member.Node
 	}
-	topology, err := plan.NewTopology(nodeOf, self, l.Streams)
+	topology, err := plan.NewTopology(nodeOf, self, l.Lanes)
 	if err == nil && topology.Nodes() != len(l.Nodes) {
 		return nil, fmt.Errorf("a layout lists %d nodes and has ranks on %d", len(l.Nodes), topology.Nodes())
 	}

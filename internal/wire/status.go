@@ -3,7 +3,7 @@ package wire
 import (
 	"time"
 
-	"github.com/ringd/ringd/internal/plan"
+	"github.com/ringd/ringd/internal/data/plan"
 )
 
 // Status is one daemon's answer about all the groups that it serves.

@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/ringd/ringd/client"
-	"github.com/ringd/ringd/internal/plan"
+	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/testbed"
 	"github.com/ringd/ringd/tests/internal/crew"
 	"github.com/ringd/ringd/tests/internal/puppet"

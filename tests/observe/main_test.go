@@ -11,7 +11,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/ringd/ringd/internal/inspect"
+	"github.com/ringd/ringd/cmd/ringd/internal/inspect"
 	"github.com/ringd/ringd/internal/testbed"
 )
 

@@ -8,7 +8,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/ringd/ringd/internal/inspect"
+	"github.com/ringd/ringd/cmd/ringd/internal/inspect"
 	"github.com/ringd/ringd/internal/testbed"
 )
 

@@ -4,8 +4,8 @@ import (
 	"context"
 
 	"github.com/ringd/ringd/client/internal/engine"
-	"github.com/ringd/ringd/internal/kernel"
-	"github.com/ringd/ringd/internal/plan"
+	"github.com/ringd/ringd/internal/data/kernel"
+	"github.com/ringd/ringd/internal/data/plan"
 )
 
 // Admit lets in the ranks that are waiting to join an elastic group, and returns their ids. It is collective, and

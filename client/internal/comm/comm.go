@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/ringd/ringd/client/internal/engine"
-	"github.com/ringd/ringd/internal/plan"
+	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/wire"
 )
 

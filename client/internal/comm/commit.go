@@ -6,7 +6,7 @@ import (
 	"slices"
 
 	"github.com/ringd/ringd/client/internal/engine"
-	"github.com/ringd/ringd/internal/plan"
+	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/wire"
 )
 

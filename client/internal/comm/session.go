@@ -11,7 +11,7 @@ import (
 
 	"github.com/ringd/ringd/client/internal/engine"
 	"github.com/ringd/ringd/internal/attach"
-	"github.com/ringd/ringd/internal/plan"
+	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/process"
 	"github.com/ringd/ringd/internal/settings"
 	"github.com/ringd/ringd/internal/wire"

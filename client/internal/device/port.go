@@ -9,9 +9,9 @@ import (
 	"math"
 	"sync/atomic"
 
+	"github.com/ringd/ringd/internal/data/kernel"
 	"github.com/ringd/ringd/internal/gpu"
 	"github.com/ringd/ringd/internal/gpu/kernels"
-	"github.com/ringd/ringd/internal/kernel"
 )
 
 // stagingBytes is the GPU memory that the peer path takes per group. It makes blocks of 16 MiB of float32.

@@ -11,8 +11,8 @@ import (
 	"github.com/ringd/ringd/client"
 	"github.com/ringd/ringd/client/cuda"
 	"github.com/ringd/ringd/internal/gpu"
+	"github.com/ringd/ringd/internal/gpu/gpubind"
 	"github.com/ringd/ringd/internal/gpu/testdriver"
-	"github.com/ringd/ringd/internal/gpubind"
 )
 
 func TestVisibleDevices(t *testing.T) {

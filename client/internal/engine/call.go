@@ -5,9 +5,9 @@ import (
 	"time"
 	"unsafe"
 
-	"github.com/ringd/ringd/internal/kernel"
-	"github.com/ringd/ringd/internal/plan"
-	"github.com/ringd/ringd/internal/shm"
+	"github.com/ringd/ringd/internal/data/kernel"
+	"github.com/ringd/ringd/internal/data/plan"
+	"github.com/ringd/ringd/internal/data/shm"
 )
 
 // AnySource is the Root of a receive that takes a message from whoever sends first.

@@ -3,7 +3,7 @@ package engine
 import (
 	"slices"
 
-	"github.com/ringd/ringd/internal/shm"
+	"github.com/ringd/ringd/internal/data/shm"
 )
 
 // A GPU copies straight to and from the mailboxes, one packet per mailbox at a time. A send or receive stays

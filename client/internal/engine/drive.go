@@ -4,8 +4,8 @@ import (
 	"runtime"
 	"time"
 
-	"github.com/ringd/ringd/internal/plan"
-	"github.com/ringd/ringd/internal/shm"
+	"github.com/ringd/ringd/internal/data/plan"
+	"github.com/ringd/ringd/internal/data/shm"
 )
 
 const (

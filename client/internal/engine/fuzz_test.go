@@ -10,9 +10,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/ringd/ringd/internal/kernel"
-	"github.com/ringd/ringd/internal/plan"
-	"github.com/ringd/ringd/internal/shm"
+	"github.com/ringd/ringd/internal/data/kernel"
+	"github.com/ringd/ringd/internal/data/plan"
+	"github.com/ringd/ringd/internal/data/shm"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -32,7 +32,7 @@ func FuzzMail(f *testing.F) {
 	f.Add(packets(shm.Packet{Kind: shm.Part, Total: part, Length: part}, shm.Packet{Kind: shm.Claim, Total: 1}))
 	f.Add(binary.LittleEndian.AppendUint64(nil, 1<<63))
 
-	given := &wire.Epoch{Layout: wire.Layout{Size: 2, Streams: 1}}
+	given := &wire.Epoch{Layout: wire.Layout{Size: 2, Lanes: 1}}
 	given.Layout.Seat(0, wire.Node{Boot: 1}, 0)
 	given.Layout.Seat(1, wire.Node{Boot: 2}, 0)
 	f.Fuzz(func(t *testing.T, input []byte) {

@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ringd/ringd/internal/shm"
+	"github.com/ringd/ringd/internal/data/shm"
 )
 
 // Heap hands out buffers that the node's other ranks can read in place. Offsets are never reused, so

@@ -1,6 +1,6 @@
 package engine
 
-import "github.com/ringd/ringd/internal/shm"
+import "github.com/ringd/ringd/internal/data/shm"
 
 // These leave the rank's own flags alone, since whoever polls them has their cache lines.
 

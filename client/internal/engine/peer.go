@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"log/slog"
 
-	"github.com/ringd/ringd/internal/plan"
-	"github.com/ringd/ringd/internal/shm"
+	"github.com/ringd/ringd/internal/data/plan"
+	"github.com/ringd/ringd/internal/data/shm"
 )
 
 // On the peer path a node's GPUs add among themselves. Each call takes it only if all ranks of the node wish

@@ -8,8 +8,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/ringd/ringd/internal/kernel"
-	"github.com/ringd/ringd/internal/shm"
+	"github.com/ringd/ringd/internal/data/kernel"
+	"github.com/ringd/ringd/internal/data/shm"
 	"github.com/ringd/ringd/internal/wire"
 )
 

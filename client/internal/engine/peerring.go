@@ -1,9 +1,9 @@
 package engine
 
 import (
-	"github.com/ringd/ringd/internal/kernel"
-	"github.com/ringd/ringd/internal/plan"
-	"github.com/ringd/ringd/internal/shm"
+	"github.com/ringd/ringd/internal/data/kernel"
+	"github.com/ringd/ringd/internal/data/plan"
+	"github.com/ringd/ringd/internal/data/shm"
 )
 
 // The ring takes a tensor in blocks, each cut into a slice per local rank. With L ranks, a block takes L hops to

@@ -1,9 +1,9 @@
 package engine
 
 import (
-	"github.com/ringd/ringd/internal/kernel"
-	"github.com/ringd/ringd/internal/plan"
-	"github.com/ringd/ringd/internal/shm"
+	"github.com/ringd/ringd/internal/data/kernel"
+	"github.com/ringd/ringd/internal/data/plan"
+	"github.com/ringd/ringd/internal/data/shm"
 )
 
 // Where a node has two ranks, memory is written by the one that read it last, which has its cache lines at hand.

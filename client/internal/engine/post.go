@@ -1,6 +1,6 @@
 package engine
 
-import "github.com/ringd/ringd/internal/shm"
+import "github.com/ringd/ringd/internal/data/shm"
 
 // mail is the part of a call that travels pair by pair.
 type mail struct {

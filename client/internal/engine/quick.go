@@ -4,9 +4,9 @@ import (
 	"context"
 	"time"
 
-	"github.com/ringd/ringd/internal/kernel"
-	"github.com/ringd/ringd/internal/plan"
-	"github.com/ringd/ringd/internal/shm"
+	"github.com/ringd/ringd/internal/data/kernel"
+	"github.com/ringd/ringd/internal/data/plan"
+	"github.com/ringd/ringd/internal/data/shm"
 )
 
 // quick tries a small all-reduce or a barrier of a one-node group in a straight line, since the queue and its

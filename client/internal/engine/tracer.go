@@ -1,8 +1,8 @@
 package engine
 
 import (
-	"github.com/ringd/ringd/internal/plan"
-	"github.com/ringd/ringd/internal/shm"
+	"github.com/ringd/ringd/internal/data/plan"
+	"github.com/ringd/ringd/internal/data/shm"
 )
 
 // tracer records a span per call for the daemon. The engine's lock guards it.

@@ -35,10 +35,10 @@ type Report struct {
 
 // Applicant is a newcomer that asks to be admitted.
 type Applicant struct {
-	Rank    int       `msgpack:"rank"`
-	Node    wire.Node `msgpack:"node"`
-	Ticket  uint64    `msgpack:"ticket"`
-	Streams int       `msgpack:"streams"`
+	Rank   int       `msgpack:"rank"`
+	Node   wire.Node `msgpack:"node"`
+	Ticket uint64    `msgpack:"ticket"`
+	Lanes  int       `msgpack:"lanes"`
 }
 
 // Survivor is a node of the old list, with its ranks that go on.
@@ -98,8 +98,8 @@ func (a Applicant) Validate() error {
 	switch {
 	case !isRank(a.Rank):
 		return fmt.Errorf("an applicant has the impossible rank %d", a.Rank)
-	case a.Streams < 0:
-		return fmt.Errorf("applicant rank %d asks for %d streams", a.Rank, a.Streams)
+	case a.Lanes < 0:
+		return fmt.Errorf("applicant rank %d asks for %d streams", a.Rank, a.Lanes)
 	case len(a.Node.Host) > maxHostBytes:
 		return fmt.Errorf("applicant rank %d has a host name of more than %d bytes", a.Rank, maxHostBytes)
 	case len(a.Node.Addrs) > maxAddrs:

@@ -5,7 +5,7 @@ import (
 	"io"
 	"net"
 
-	"github.com/ringd/ringd/internal/shm"
+	"github.com/ringd/ringd/internal/data/shm"
 )
 
 var errBadPacket = errors.New("a malformed packet of mail arrived")

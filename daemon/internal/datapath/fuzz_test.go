@@ -9,9 +9,9 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/ringd/ringd/internal/kernel"
-	"github.com/ringd/ringd/internal/plan"
-	"github.com/ringd/ringd/internal/shm"
+	"github.com/ringd/ringd/internal/data/kernel"
+	"github.com/ringd/ringd/internal/data/plan"
+	"github.com/ringd/ringd/internal/data/shm"
 )
 
 // idlePath is the first of two nodes, with ranks 0 and 1. Nothing runs, and the other node cannot be reached.

@@ -14,8 +14,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ringd/ringd/internal/plan"
-	"github.com/ringd/ringd/internal/shm"
+	"github.com/ringd/ringd/internal/data/plan"
+	"github.com/ringd/ringd/internal/data/shm"
 )
 
 // MailStream numbers the stream that carries mail. Lanes have the numbers below it.

@@ -9,7 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/ringd/ringd/internal/shm"
+	"github.com/ringd/ringd/internal/data/shm"
 )
 
 // anyCall is the call that a broken outgoing link stops: it matters only in an epoch with no other fault,

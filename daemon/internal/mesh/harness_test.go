@@ -14,6 +14,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/ringd/ringd/daemon/internal/liveness"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -77,16 +78,16 @@ func open(t *testing.T, config Config) *Mesh {
 	return m
 }
 
-func watch(m *Mesh, node wire.Node) <-chan Verdict {
-	verdicts := make(chan Verdict, 100)
-	m.Watch(node, func(v Verdict) { verdicts <- v })
-	return verdicts
+func watch(m *Mesh, node wire.Node) <-chan liveness.State {
+	states := make(chan liveness.State, 100)
+	m.Watch(node, func(v liveness.State) { states <- v })
+	return states
 }
 
-func wantVerdict(t *testing.T, verdicts <-chan Verdict, want Verdict) {
+func wantState(t *testing.T, states <-chan liveness.State, want liveness.State) {
 	t.Helper()
 	began := time.Now()
-	if got := receive(t, verdicts); got != want {
+	if got := receive(t, states); got != want {
 		t.Fatalf("got %v, want %v", got, want)
 	}
 	t.Logf("%v after %v", want, time.Since(began))
@@ -118,7 +119,7 @@ func TestMain(m *testing.M) {
 		fmt.Println(must(mesh.Find(context.Background(), 1)).Boot)
 	}
 	if o.Watch != nil {
-		mesh.Watch(*o.Watch, func(v Verdict) { fmt.Println(v) })
+		mesh.Watch(*o.Watch, func(v liveness.State) { fmt.Println(v) })
 		fmt.Println(string(must(mesh.Call(context.Background(), *o.Watch, []byte("watching")))))
 	}
 	must(io.Copy(io.Discard, os.Stdin)) // ends with the parent

@@ -6,7 +6,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/ringd/ringd/internal/uptime"
+	"github.com/ringd/ringd/daemon/internal/liveness"
+	"github.com/ringd/ringd/daemon/internal/uptime"
 	"github.com/ringd/ringd/internal/wire"
 	"github.com/ringd/ringd/transport"
 )
@@ -27,7 +28,7 @@ type link struct {
 	queued   int     // the cost of the messages and calls in both
 	calls    map[uint64]*call
 	watchers map[*watcher]bool
-	verdict  Verdict
+	state    liveness.State
 	dialErr  error
 	used     time.Time
 	heard    time.Duration // on clock: the last byte or handshake
@@ -53,7 +54,7 @@ func (m *Mesh) linkTo(peer wire.Node) *link {
 		beat := m.beat()
 		l = &link{
 			mesh: m, peer: peer, beat: beat, clock: uptime.New(2 * beat),
-			calls: map[uint64]*call{}, watchers: map[*watcher]bool{}, verdict: Alive,
+			calls: map[uint64]*call{}, watchers: map[*watcher]bool{}, state: liveness.Alive,
 		}
 		m.links[peer.Boot] = l
 		go l.supervise()
@@ -195,7 +196,7 @@ func (l *link) hear(s *session) {
 	if l.session == s {
 		l.heard = l.clock.Now()
 		s.heard, s.strikes = l.heard, 0
-		l.setVerdict(Alive)
+		l.setState(liveness.Alive)
 	}
 }
 

@@ -16,6 +16,7 @@ import (
 
 	"github.com/hashicorp/memberlist"
 
+	"github.com/ringd/ringd/daemon/internal/liveness"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -88,7 +89,7 @@ func TestAnIdleLinkClosesAndReopens(t *testing.T) {
 	job := newJob()
 	b, messages := openReceiver(t, job)
 	a := open(t, job)
-	a.Watch(b.Self(), func(Verdict) {})()
+	a.Watch(b.Self(), func(liveness.State) {})()
 	a.Send(b.Self(), []byte("0"))
 	wantNumbers(t, messages, 1)
 	eventually(t, "the link closes", func() bool {

@@ -19,6 +19,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/ringd/ringd/daemon/internal/liveness"
 	"github.com/ringd/ringd/internal/wire"
 	"github.com/ringd/ringd/transport"
 )
@@ -218,7 +219,7 @@ func (m *Mesh) Stream(ctx context.Context, to wire.Node, label []byte) (net.Conn
 }
 
 // Close delivers queued messages, says goodbye and stops listening, all within linger. A peer that
-// has been written to but is frozen delays it by closeGrace at most. Streams stay open.
+// has been written to but is frozen delays it by closeGrace at most. Lanes stay open.
 func (m *Mesh) Close(linger time.Duration) {
 	m.closeOnce.Do(func() {
 		deadline := time.Now().Add(linger)
@@ -234,7 +235,7 @@ func (m *Mesh) Close(linger time.Duration) {
 
 func (m *Mesh) owes(debt func(*link) bool) bool {
 	for _, l := range m.links {
-		if l.verdict == Alive && debt(l) {
+		if l.state == liveness.Alive && debt(l) {
 			return true
 		}
 	}

@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/ringd/ringd/daemon/internal/liveness"
 	"github.com/ringd/ringd/transport"
 )
 
@@ -16,7 +17,7 @@ const (
 	// back-off. Replacing it would fail its calls, so if it has any it gets maxStrikes beats to recover.
 	stallBeats, maxStrikes = 2, 4
 
-	// A verdict on silence follows pingCount gossip pings, pingGap apart.
+	// A report of silence follows pingCount gossip pings, pingGap apart.
 	pingCount, pingGap = 4, 100 * time.Millisecond
 
 	idleAfter = 2 * time.Second
@@ -117,7 +118,7 @@ func (s *supervisor) onDial(result dialResult) {
 	s.dialled, s.dialErr = nil, result.err
 	if result.err != nil {
 		if isGone(result.err) {
-			s.setVerdict(Gone)
+			s.setState(liveness.Gone)
 			s.retire(result.err)
 		} else if s.stalled() && time.Since(s.lastDial) >= dialSpell {
 			s.startDial()
@@ -128,16 +129,16 @@ func (s *supervisor) onDial(result dialResult) {
 	if old := s.session; old != nil {
 		if old.strikes++; !s.stalled() || s.hasSentCalls() && old.strikes < maxStrikes {
 			go hangUp(result.conn)
-			s.setVerdict(Alive)
+			s.setState(liveness.Alive)
 			return
 		}
 		s.detach(errStalled)
 		s.broke = true
 	}
 	s.attach(result.conn)
-	if s.broke || s.verdict != Alive {
-		s.verdict, s.broke = Alive, false
-		s.report(Alive)
+	if s.broke || s.state != liveness.Alive {
+		s.state, s.broke = liveness.Alive, false
+		s.report(liveness.Alive)
 	}
 }
 
@@ -203,9 +204,9 @@ func (s *supervisor) onPings(answered bool) {
 	case s.clock.Now()-s.heard < s.mesh.config.DeadAfter:
 		s.answeredBefore = false
 	case !answered:
-		s.setVerdict(Silent)
-	case s.verdict != Silent || answeredTwice: // a first answer after silence is usually an outage ending
-		s.setVerdict(Blocked)
+		s.setState(liveness.Silent)
+	case s.state != liveness.Silent || answeredTwice: // a first answer after silence is usually an outage ending
+		s.setState(liveness.Blocked)
 	}
 }
 

@@ -5,6 +5,8 @@ import (
 	"syscall"
 	"testing"
 	"time"
+
+	"github.com/ringd/ringd/daemon/internal/liveness"
 )
 
 func TestAFrozenThenKilledProcess(t *testing.T) {
@@ -12,23 +14,23 @@ func TestAFrozenThenKilledProcess(t *testing.T) {
 	job := newJob()
 	m, peer := open(t, job), spawn(t, order{JobID: job.JobID})
 	node := peer.node(t)
-	verdicts := watch(m, node)
+	states := watch(m, node)
 	must(m.Call(within(t, patience), node, nil))
 
 	check(t, peer.Signal(syscall.SIGSTOP))
-	wantVerdict(t, verdicts, Silent)
-	wantVerdict(t, watch(m, node), Silent)
-	if got := m.Probe(within(t, 50*time.Millisecond), node); got != Silent {
+	wantState(t, states, liveness.Silent)
+	wantState(t, watch(m, node), liveness.Silent)
+	if got := m.Probe(within(t, 50*time.Millisecond), node); got != liveness.Silent {
 		t.Errorf("a probe says %v", got)
 	}
 	check(t, peer.Signal(syscall.SIGCONT))
-	wantVerdict(t, verdicts, Alive)
-	if got := m.Probe(within(t, patience), node); got != Alive {
+	wantState(t, states, liveness.Alive)
+	if got := m.Probe(within(t, patience), node); got != liveness.Alive {
 		t.Errorf("a probe says %v", got)
 	}
 	check(t, peer.Kill())
-	wantVerdict(t, verdicts, Gone)
-	if got := m.Probe(within(t, patience), node); got != Gone {
+	wantState(t, states, liveness.Gone)
+	if got := m.Probe(within(t, patience), node); got != liveness.Gone {
 		t.Errorf("a probe says %v", got)
 	}
 }
@@ -46,16 +48,16 @@ func TestASuspendedJobSeesNoDeath(t *testing.T) {
 	check(t, observer.Signal(syscall.SIGSTOP))
 	time.Sleep(2 * job.DeadAfter)
 	check(t, observer.Signal(syscall.SIGCONT))
-	time.Sleep(job.DeadAfter * 6 / 10) // longer than the pings that precede a verdict
+	time.Sleep(job.DeadAfter * 6 / 10) // longer than the pings that precede a state
 	check(t, peer.Signal(syscall.SIGCONT))
 	time.Sleep(job.DeadAfter)
 	check(t, peer.Kill())
-	verdict := receive(t, observer.lines)
-	for verdict == "alive" {
-		verdict = receive(t, observer.lines)
+	state := receive(t, observer.lines)
+	for state == "alive" {
+		state = receive(t, observer.lines)
 	}
-	if verdict != "gone" {
-		t.Errorf("the observer said %q", verdict)
+	if state != "gone" {
+		t.Errorf("the observer said %q", state)
 	}
 }
 
@@ -64,23 +66,23 @@ func TestNetworkFaults(t *testing.T) {
 	job := newJob()
 	b, messages := openReceiver(t, job)
 	a, cable := open(t, job), newCable(t, b.Self())
-	verdicts := watch(a, cable.node)
+	states := watch(a, cable.node)
 	must(a.Call(within(t, patience), cable.node, nil))
 
 	cable.reset()
-	wantVerdict(t, verdicts, Alive)
+	wantState(t, states, liveness.Alive)
 
 	cable.cut(true, true)
 	a.Send(cable.node, []byte("0"))
-	wantVerdict(t, verdicts, Silent)
+	wantState(t, states, liveness.Silent)
 	cable.cut(false, false)
-	wantVerdict(t, verdicts, Alive)
+	wantState(t, states, liveness.Alive)
 	wantNumbers(t, messages, 1)
 
 	cable.cut(true, false)
-	wantVerdict(t, verdicts, Blocked)
+	wantState(t, states, liveness.Blocked)
 	cable.cut(false, false)
-	wantVerdict(t, verdicts, Alive)
+	wantState(t, states, liveness.Alive)
 }
 
 func TestAForgivenNodeIsNotJudgedByItsOldSilence(t *testing.T) {
@@ -88,14 +90,14 @@ func TestAForgivenNodeIsNotJudgedByItsOldSilence(t *testing.T) {
 	job := newJob()
 	b, _ := openReceiver(t, job)
 	a, cable := open(t, job), newCable(t, b.Self())
-	verdicts := watch(a, cable.node)
+	states := watch(a, cable.node)
 	must(a.Call(within(t, patience), cable.node, nil))
 	cable.cut(true, true)
-	wantVerdict(t, verdicts, Silent)
+	wantState(t, states, liveness.Silent)
 
 	forgiven := time.Now()
 	a.Forgive(cable.node)
-	wantVerdict(t, watch(a, cable.node), Silent)
+	wantState(t, watch(a, cable.node), liveness.Silent)
 	if waited := time.Since(forgiven); waited < job.DeadAfter {
 		t.Errorf("it was called silent again after %v, not %v", waited, job.DeadAfter)
 	}
@@ -107,20 +109,20 @@ func TestARestartedDaemonIsAnotherNode(t *testing.T) {
 	old.Close(0)
 	job.Seeds = old.Self().Addrs
 	open(t, job)
-	wantVerdict(t, watch(a, old.Self()), Gone)
+	wantState(t, watch(a, old.Self()), liveness.Gone)
 }
 
 func TestCloseDeliversBeforeItIsSeen(t *testing.T) {
 	job := newJob()
 	b, messages := openReceiver(t, job)
-	a, deliveredAtVerdict := open(t, job), make(chan int, 10)
-	b.Watch(a.Self(), func(Verdict) { deliveredAtVerdict <- len(messages) })
+	a, deliveredAtState := open(t, job), make(chan int, 10)
+	b.Watch(a.Self(), func(liveness.State) { deliveredAtState <- len(messages) })
 	for i := range 500 {
 		a.Send(b.Self(), []byte(strconv.Itoa(i)))
 	}
 	a.Close(patience)
-	if got := receive(t, deliveredAtVerdict); got != 500 {
-		t.Errorf("%d of 500 messages came before the verdict", got)
+	if got := receive(t, deliveredAtState); got != 500 {
+		t.Errorf("%d of 500 messages came before the state", got)
 	}
 }
 

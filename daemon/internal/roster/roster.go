@@ -7,7 +7,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/ringd/ringd/internal/plan"
+	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -24,7 +24,7 @@ type Registration struct {
 	Name     string  `msgpack:"name"`
 	Size     int     `msgpack:"size"`
 	MinRanks int     `msgpack:"min_ranks"`
-	Streams  int     `msgpack:"streams"`
+	Lanes    int     `msgpack:"lanes"`
 	Entries  []Entry `msgpack:"entries"`
 	// Attempt changes when the node has had an outcome, and Version when its entries change.
 	Attempt uint64 `msgpack:"attempt"`
@@ -111,7 +111,7 @@ func (r *Roster) form(added *node) {
 		Entry
 	}
 	seats, taken := make([]seat, added.Size), 0
-	layout := &wire.Layout{Group: rand.Uint64(), Job: added.Job, Name: added.Name, Size: added.Size, MinRanks: added.MinRanks, Streams: plan.MaxLanes}
+	layout := &wire.Layout{Group: rand.Uint64(), Job: added.Job, Name: added.Name, Size: added.Size, MinRanks: added.MinRanks, Lanes: plan.MaxLanes}
 	for _, n := range r.nodes {
 		for _, entry := range n.Entries {
 			switch {
@@ -123,7 +123,7 @@ func (r *Roster) form(added *node) {
 				return
 			}
 			seats[entry.Rank] = seat{n, entry}
-			layout.Streams = max(min(layout.Streams, n.Streams), 1)
+			layout.Lanes = max(min(layout.Lanes, n.Lanes), 1)
 			taken++
 		}
 	}

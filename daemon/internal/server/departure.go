@@ -7,8 +7,8 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/ringd/ringd/internal/data/shm"
 	"github.com/ringd/ringd/internal/process"
-	"github.com/ringd/ringd/internal/shm"
 	"github.com/ringd/ringd/internal/wire"
 )
 

@@ -15,8 +15,8 @@ import (
 
 	"github.com/ringd/ringd/daemon/internal/agree"
 	"github.com/ringd/ringd/daemon/internal/datapath"
-	"github.com/ringd/ringd/internal/plan"
-	"github.com/ringd/ringd/internal/shm"
+	"github.com/ringd/ringd/internal/data/plan"
+	"github.com/ringd/ringd/internal/data/shm"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -197,7 +197,7 @@ func (e *epoch) open(clients []*client) error {
 // begin greets the neighbours, and reports the ranks that left before they got their place.
 func (e *epoch) begin() {
 	e.log.Info("group formed", "job", e.layout.Job, "epoch", e.layout.Epoch, "ranks", len(e.layout.Members),
-		"nodes", len(e.layout.Nodes), "streams", e.layout.Streams)
+		"nodes", len(e.layout.Nodes), "streams", e.layout.Lanes)
 	if e.leadsNewcomers() {
 		e.mesh.Claim(e.name().claim(), true)
 	}
@@ -287,10 +287,10 @@ func (s *Server) streams(clients []*client) int {
 // reserveThreads keeps polling lanes from starving gossip, whatever binding the daemon has inherited.
 func (e *epoch) reserveThreads() {
 	const control, most = 2, 64
-	lanes := e.layout.Streams
+	lanes := e.layout.Lanes
 	for _, other := range e.epochs {
 		if other.path != nil {
-			lanes += other.layout.Streams + 1
+			lanes += other.layout.Lanes + 1
 		}
 	}
 	if wanted := min(1<<bits.Len(uint(lanes+control)), most); wanted > runtime.GOMAXPROCS(0) {

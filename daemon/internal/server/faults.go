@@ -7,9 +7,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/ringd/ringd/daemon/internal/mesh"
+	"github.com/ringd/ringd/daemon/internal/liveness"
+	"github.com/ringd/ringd/internal/data/shm"
 	"github.com/ringd/ringd/internal/diagnose"
-	"github.com/ringd/ringd/internal/shm"
 	"github.com/ringd/ringd/internal/wire"
 	"github.com/ringd/ringd/ring"
 )
@@ -91,7 +91,7 @@ func (e *epoch) investigate(node int, seq uint64, cause error) {
 	ctx, cancel := context.WithTimeout(e.ctx, e.settings.DeadAfter+time.Second)
 	defer cancel()
 	verdict := e.mesh.Probe(ctx, peer)
-	if verdict == mesh.Alive {
+	if verdict == liveness.Alive {
 		// A daemon that is being killed may still accept for an instant, so it has to answer as well.
 		var theirs state
 		if e.call(ctx, peer, question{ID: e.id(), Exchange: &state{}}, &theirs) == nil {
@@ -100,14 +100,14 @@ func (e *epoch) investigate(node int, seq uint64, cause error) {
 			verdict = e.mesh.Probe(ctx, peer)
 		}
 	}
-	if verdict != mesh.Alive {
+	if verdict != liveness.Alive {
 		time.Sleep(newsWithin - time.Since(start))
 	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	switch {
 	case seq >= e.state.Faults.Limit():
-	case verdict == mesh.Alive:
+	case verdict == liveness.Alive:
 		e.raise(e.linkFault(node, cause.Error()))
 	default:
 		e.giveUp(node, verdict)
@@ -119,13 +119,13 @@ func (e *epoch) linkFault(node int, how string) wire.Fault {
 		e.layout.Nodes[min(node, e.node)].Host, e.layout.Nodes[max(node, e.node)].Host, how)}
 }
 
-func (e *epoch) giveUp(node int, verdict mesh.Verdict) {
+func (e *epoch) giveUp(node int, verdict liveness.State) {
 	fault := wire.Fault{Cause: wire.NodeLost, Host: e.layout.Nodes[node].Host}
 	for _, rank := range e.topology.Ranks[node] {
 		fault.Ranks = append(fault.Ranks, e.layout.Members[rank].ID)
 	}
 	fault.Message = fmt.Sprintf("the daemon on %s died, with %s", fault.Host, wire.RankList(fault.Ranks))
-	if verdict != mesh.Gone {
+	if verdict != liveness.Gone {
 		fault.Message = fmt.Sprintf("%s, with %s, has been silent for %v: it is frozen, down or cut off from %s",
 			fault.Host, wire.RankList(fault.Ranks), e.settings.DeadAfter, e.local.Host)
 	}
@@ -157,7 +157,7 @@ func (e *epoch) rewatch() {
 	keep := map[int]bool{}
 	for _, node := range wanted {
 		if keep[node] = !e.gone(node); keep[node] && e.watches[node] == nil {
-			e.watches[node] = e.mesh.Watch(e.layout.Nodes[node], func(verdict mesh.Verdict) { e.judge(node, verdict) })
+			e.watches[node] = e.mesh.Watch(e.layout.Nodes[node], func(verdict liveness.State) { e.judge(node, verdict) })
 		}
 	}
 	for node, stop := range e.watches {
@@ -168,22 +168,22 @@ func (e *epoch) rewatch() {
 	}
 }
 
-func (e *epoch) judge(node int, verdict mesh.Verdict) {
-	if verdict == mesh.Gone {
+func (e *epoch) judge(node int, verdict liveness.State) {
+	if verdict == liveness.Gone {
 		time.Sleep(newsWithin)
 	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	switch {
 	case e.ctx.Err() != nil || e.gone(node):
-	case verdict == mesh.Alive:
+	case verdict == liveness.Alive:
 		e.machine.Trust(node)
 		e.send(node, message{State: &e.state})
-	case verdict == mesh.Blocked:
+	case verdict == liveness.Blocked:
 		e.machine.Suspect(node)
 		e.raise(e.linkFault(node, "TCP is silent, though gossip gets through"))
 		e.reviewRecovery()
-	case verdict == mesh.Gone && len(e.state.Faults) > 0:
+	case verdict == liveness.Gone && len(e.state.Faults) > 0:
 		// As a job ends, a daemon may exit before word of that gets here. If a call needs it, its link will say so.
 		e.merge(state{Dead: []int{node}})
 	default:

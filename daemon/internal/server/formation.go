@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/ringd/ringd/daemon/internal/roster"
-	"github.com/ringd/ringd/internal/plan"
+	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -182,7 +182,7 @@ func (f *formation) end() {
 
 func (f *formation) registration() roster.Registration {
 	r := roster.Registration{Job: f.name.job, Name: f.name.name, Size: f.join.Size, MinRanks: f.join.MinRanks,
-		Streams: f.streams(slices.Collect(maps.Values(f.waiting))), Attempt: f.attempt, Version: f.version, Failure: f.failure}
+		Lanes: f.streams(slices.Collect(maps.Values(f.waiting))), Attempt: f.attempt, Version: f.version, Failure: f.failure}
 	for rank, c := range f.waiting {
 		r.Entries = append(r.Entries, roster.Entry{Rank: rank, ID: c.id(), Ticket: c.ticket})
 	}

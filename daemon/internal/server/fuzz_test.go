@@ -47,7 +47,7 @@ func fuzzServer(f *testing.F, feed func(s *Server, rank *client, input []byte), 
 		s := must(New(job.Job{ID: "fuzz"}, settings.Default(), false))(t)
 		s.mesh, s.log = network, slog.New(slog.DiscardHandler)
 		rank := connect(t, s, &wire.Join{Job: "fuzz", Size: 3, MinRanks: 1, OneNode: true, Timeout: time.Minute})
-		layout := &wire.Layout{Group: running.Group, Job: "fuzz", Size: 4, MinRanks: 1, Streams: 1}
+		layout := &wire.Layout{Group: running.Group, Job: "fuzz", Size: 4, MinRanks: 1, Lanes: 1}
 		layout.Seat(0, s.local, rank.ticket)
 		layout.Seat(1, peers[0], 0)
 		layout.Seat(2, peers[1], 0)
@@ -119,11 +119,11 @@ func FuzzPeerCall(f *testing.F) {
 	}, question{ID: running, Fetch: true}, question{ID: running, Exchange: &state{Dead: []int{0}}},
 		question{ID: running, Survey: &surveyOrder{Nodes: []int{0, 2}, Within: time.Millisecond, Watcher: 1}},
 		question{Register: &roster.Registration{Job: "fuzz", Size: 4, Entries: entries}},
-		question{Register: &roster.Registration{Job: "fuzz", Name: "pair", Size: 4, Streams: 1, Entries: entries}})
+		question{Register: &roster.Registration{Job: "fuzz", Name: "pair", Size: 4, Lanes: 1, Entries: entries}})
 }
 
 func FuzzLayout(f *testing.F) {
-	next := wire.Layout{Group: running.Group, Epoch: 1, Job: "fuzz", Size: 4, MinRanks: 1, Streams: 2}
+	next := wire.Layout{Group: running.Group, Epoch: 1, Job: "fuzz", Size: 4, MinRanks: 1, Lanes: 2}
 	next.Seat(0, wire.Node{Boot: 1}, 1)
 	next.Seat(1, wire.Node{Boot: 1}, 0)
 	next.Seat(2, peers[0], 0)

@@ -5,8 +5,8 @@ import (
 	"os"
 	"slices"
 
+	"github.com/ringd/ringd/internal/data/shm"
 	"github.com/ringd/ringd/internal/process"
-	"github.com/ringd/ringd/internal/shm"
 )
 
 // heap is the file from which a job's ranks on this node allocate shared buffers. The daemon never maps it.

@@ -4,7 +4,7 @@ import (
 	"context"
 	"time"
 
-	"github.com/ringd/ringd/daemon/internal/mesh"
+	"github.com/ringd/ringd/daemon/internal/liveness"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -49,7 +49,7 @@ func (f *formation) tickLatecomer() {
 func (s *Server) finishedOn(node wire.Node) (finished string) {
 	ctx, cancel := context.WithTimeout(context.Background(), pollFor)
 	defer cancel()
-	if s.call(ctx, node, question{Finished: true}, &finished) == nil || s.mesh.Probe(ctx, node) != mesh.Gone {
+	if s.call(ctx, node, question{Finished: true}, &finished) == nil || s.mesh.Probe(ctx, node) != liveness.Gone {
 		return wire.Printable(finished)
 	}
 	// A daemon that was killed has a successor by now, if its ranks were restarted.

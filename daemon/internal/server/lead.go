@@ -177,7 +177,7 @@ func (e *epoch) apply(from wire.Node, r *roster.Registration) outcome {
 	}
 	var news state
 	for _, entry := range r.Entries {
-		applicant := agree.Applicant{Rank: entry.Rank, Node: from, Ticket: entry.Ticket, Streams: r.Streams}
+		applicant := agree.Applicant{Rank: entry.Rank, Node: from, Ticket: entry.Ticket, Lanes: r.Lanes}
 		if err := applicant.Validate(); err != nil {
 			return outcome{Failure: err.Error()}
 		}

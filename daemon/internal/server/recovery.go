@@ -182,7 +182,7 @@ func (e *epoch) follow(decision agree.Decision) {
 	next.Epoch, next.Committed, next.Nodes, next.Members = next.Epoch+1, decision.Committed, nil, nil
 	for _, applicant := range decision.Admitted {
 		seats = append(seats, seat{wire.Member{ID: applicant.Rank, Ticket: applicant.Ticket}, applicant.Node})
-		next.Streams = max(min(next.Streams, applicant.Streams), 1)
+		next.Lanes = max(min(next.Lanes, applicant.Lanes), 1)
 	}
 	if next.MinRanks > 0 {
 		slices.SortFunc(seats, func(a, b seat) int { return a.ID - b.ID })

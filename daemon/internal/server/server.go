@@ -16,9 +16,9 @@ import (
 
 	"github.com/ringd/ringd/daemon/internal/mesh"
 	"github.com/ringd/ringd/daemon/internal/metrics"
+	"github.com/ringd/ringd/daemon/internal/uptime"
 	"github.com/ringd/ringd/internal/job"
 	"github.com/ringd/ringd/internal/settings"
-	"github.com/ringd/ringd/internal/uptime"
 	"github.com/ringd/ringd/internal/wire"
 )
 

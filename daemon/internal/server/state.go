@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/ringd/ringd/daemon/internal/agree"
-	"github.com/ringd/ringd/internal/shm"
+	"github.com/ringd/ringd/internal/data/shm"
 	"github.com/ringd/ringd/internal/wire"
 )
 

@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/ringd/ringd/daemon/internal/tracing"
-	"github.com/ringd/ringd/internal/shm"
+	"github.com/ringd/ringd/internal/data/shm"
 	"github.com/ringd/ringd/internal/wire"
 )
 

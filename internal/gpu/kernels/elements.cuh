@@ -1,4 +1,4 @@
-// Element types and their arithmetic, with the bits of internal/kernel.
+// Element types and their arithmetic, with the bits of internal/data/kernel.
 //
 // Halves are converted in plain C++ and not with the GPU's instructions, so that the test
 // driver runs the very code that ships. The kernels are bound by memory either way.

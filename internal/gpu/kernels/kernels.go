@@ -7,7 +7,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/ringd/ringd/internal/kernel"
+	"github.com/ringd/ringd/internal/data/kernel"
 )
 
 // PTX is the module. Every kernel in it takes (dst, a, b, count, op, divisor), 64 bits each.

@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/ringd/ringd/internal/kernel"
+	"github.com/ringd/ringd/internal/data/kernel"
 )
 
 // The test driver runs the source and not the PTX, so what only the PTX can get wrong is checked here.

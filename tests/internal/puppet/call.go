@@ -7,7 +7,7 @@ import (
 	"slices"
 
 	"github.com/ringd/ringd/client"
-	"github.com/ringd/ringd/internal/plan"
+	"github.com/ringd/ringd/internal/data/plan"
 )
 
 // Call is a call whose right result every rank can work out alone.

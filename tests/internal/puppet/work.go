@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/ringd/ringd/client"
-	"github.com/ringd/ringd/internal/plan"
+	"github.com/ringd/ringd/internal/data/plan"
 )
 
 // randomCall draws a collective. Its sizes reach into every algorithm, and over several chunks.

@@ -1,0 +1,122 @@
+// Package doctor examines a launch from inside, and says what would make it fail or run slowly.
+package doctor
+
+import (
+	"crypto/hmac"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ringd/ringd/internal/gpu"
+	"github.com/ringd/ringd/internal/gpu/gpubind"
+	"github.com/ringd/ringd/internal/job"
+	"github.com/ringd/ringd/internal/netaddr"
+	"github.com/ringd/ringd/internal/settings"
+)
+
+// Facts is what one rank finds out by itself, so also when the group cannot form.
+type Facts struct {
+	Rank     int
+	Host     string
+	Launcher string
+	Warnings []string
+	// Addresses are those that the node offers, best first.
+	Addresses    []string
+	AddressError string
+	// Secret says where it came from. Nodes with the same secret have the same Fingerprint.
+	Secret, Fingerprint string
+	CPUs                []int
+	// GPU is the one that the rank would take, out of Visible. GPUError says why there is none, if there is a driver.
+	GPU      *gpu.Surveyed
+	Visible  []gpu.UUID
+	GPUError string
+	GPUPath  string
+	// Link is set on each node's first rank, once it has been measured.
+	Link *Link
+}
+
+// Examine gathers a rank's facts. The job is the zero one if it could not be resolved.
+func Examine(id job.Identity, j job.Job, s settings.Settings) Facts {
+	f := Facts{Rank: id.Rank, Host: s.NodeName, Launcher: id.Launcher, Warnings: id.Warnings, GPUPath: s.GPUPath}
+	if f.Host == "" {
+		f.Host, _ = os.Hostname() // the daemon reports a failure
+	}
+	localRank := id.LocalRank
+	if j.ID != "" {
+		f.Rank, localRank = j.Rank, j.LocalRank
+	}
+	if !j.OneNode {
+		f.findAddresses(s)
+	}
+	f.findSecret(id, j, s)
+	f.findCPUs()
+	f.findGPU(localRank, s)
+	return f
+}
+
+func (f *Facts) findAddresses(s settings.Settings) {
+	addresses, err := netaddr.Local(s.Interface)
+	if err != nil {
+		f.AddressError = err.Error()
+	}
+	for _, address := range addresses {
+		f.Addresses = append(f.Addresses, address.String())
+	}
+}
+
+func (f *Facts) findSecret(id job.Identity, j job.Job, s settings.Settings) {
+	switch {
+	case j.ID == "":
+		return
+	case j.OneNode:
+		f.Secret = "none is needed: a job on one node opens no port"
+		return
+	case id.Launcher == "ringd":
+		f.Secret = "from ringd run"
+	case strings.HasPrefix(j.ID, "unique/"):
+		f.Secret = "made for this launch and passed on by the launcher"
+	case strings.TrimSpace(s.Secret) != "":
+		f.Secret = "from RINGD_SECRET"
+	case s.SecretFile != "":
+		f.Secret = "from " + s.SecretFile
+	default:
+		f.Secret = "from ~/.ringd/secret"
+	}
+	// Two bytes tell secrets apart, and are too few to confirm a guess with.
+	mac := hmac.New(sha256.New, j.Secret)
+	mac.Write([]byte("ringd doctor"))
+	f.Fingerprint = fmt.Sprintf("%x", mac.Sum(nil)[:2])
+}
+
+func (f *Facts) findCPUs() {
+	var set unix.CPUSet
+	_ = unix.SchedGetaffinity(0, &set) // an empty set is reported as unknown
+	for cpu := 0; len(f.CPUs) < set.Count(); cpu++ {
+		if set.IsSet(cpu) {
+			f.CPUs = append(f.CPUs, cpu)
+		}
+	}
+}
+
+func (f *Facts) findGPU(localRank int, s settings.Settings) {
+	all, err := gpu.Survey()
+	if errors.Is(err, gpu.ErrNoDriver) && os.Getenv(gpubind.Variable) == "" {
+		return
+	}
+	picked := gpubind.Device{Ordinal: -1}
+	if err == nil {
+		picked, err = gpubind.Pick(localRank, os.LookupEnv, len(all), s.Devices)
+	}
+	if err != nil {
+		f.GPUError = err.Error()
+	} else if picked.Ordinal >= 0 {
+		f.GPU = &all[picked.Ordinal]
+	}
+	for _, visible := range all {
+		f.Visible = append(f.Visible, visible.UUID)
+	}
+}

@@ -1,0 +1,100 @@
+package plan
+
+import "github.com/ringd/ringd/internal/data/kernel"
+
+// SmallBytes is the most that travels in a step's own cell, beside its flag.
+const SmallBytes = 4096
+
+// flatBytes bounds what each rank of a one-node group reads when it sums a whole chunk by itself.
+const flatBytes = 32 << 10
+
+// Mode says how a node's ranks combine their chunks.
+type Mode uint8
+
+const (
+	// Flat: each rank posts its chunk, and whoever needs the sum adds them all. One wait.
+	Flat Mode = iota
+	// Sliced: each rank posts its chunk, then sums one slice onto the node's board.
+	Sliced
+	// Direct: there is nothing to add inside the node, so ranks post straight onto the board.
+	Direct
+)
+
+// Plan is how a call's data moves. It differs from the signature for calls whose steps carry no tensor.
+type Plan struct {
+	Kind Kind
+	// DType is the ranks' type and Carried the type between nodes.
+	DType, Carried kernel.DType
+	Op             kernel.Op
+	Mode           Mode
+	// Pieces is the number of per-rank pieces in a chunk: the group's size for all-gather and reduce-scatter.
+	Pieces int
+	// Steps is at least one, so that every call has a verdict.
+	Steps int
+
+	count, perChunk int
+	// verdictSteps is 1 where a rank's output does not depend on every node, so data cannot carry the verdict.
+	verdictSteps int
+}
+
+// Make plans a call whose signature has passed Check.
+func (p *Plan) Make(t *Topology, s *Signature) {
+	*p = Plan{Kind: s.Kind, DType: s.DType, Op: s.Op, count: int(s.Count), Pieces: 1, Steps: 1}
+	switch {
+	case s.Kind == AllToAll:
+		// The step sums a digest of the counts, which is zero when every pair agrees.
+		p.Kind, p.DType, p.Op, p.count = AllReduce, kernel.Int64, kernel.Sum, 1
+	case s.Kind == Barrier || s.Kind.Mailed() || s.Count == 0:
+		p.Kind, p.DType, p.Op, p.count = AllReduce, kernel.Uint8, kernel.Sum, 0
+	}
+	p.Carried = p.DType
+	oneNode := t.Nodes() == 1
+	// A float16 sum overflows long before its average does.
+	widens := s.Flags&RoundOnce != 0 || (p.Op == kernel.Avg && p.DType == kernel.Float16)
+	if !oneNode && widens && p.Kind.Reduces() && p.DType.IsHalf() {
+		p.Carried = kernel.Float32
+	}
+	if p.Kind == AllGather || p.Kind == ReduceScatter {
+		p.Pieces = t.Size()
+	}
+	p.perChunk = p.count
+	if p.count*p.Carried.Size() > t.ChunkBytes || p.Pieces > 1 {
+		p.perChunk = (t.ChunkBytes / p.Pieces &^ 63) / p.Carried.Size()
+		p.Steps = (p.count + p.perChunk - 1) / p.perChunk
+	}
+	if !oneNode && (p.Kind == Broadcast || p.Kind == Reduce) {
+		p.verdictSteps = 1
+		p.Steps++
+	}
+
+	bytes := p.count * p.DType.Size()
+	switch {
+	case !p.Kind.Reduces():
+		p.Mode = Direct
+	case p.Kind != ReduceScatter && (bytes <= SmallBytes || (oneNode && bytes <= flatBytes && bytes*t.Locals() <= flatBytes)):
+		p.Mode = Flat
+	case !oneNode && t.Locals() == 1 && p.Carried == p.DType:
+		p.Mode = Direct
+	default:
+		p.Mode = Sliced
+	}
+}
+
+// Span gives the elements that a step covers: of the tensor, or of each piece. A verdict step covers none.
+func (p *Plan) Span(chunk int) (offset, count int) {
+	if chunk < p.verdictSteps {
+		return 0, 0
+	}
+	offset = (chunk - p.verdictSteps) * p.perChunk
+	return offset, min(p.perChunk, p.count-offset)
+}
+
+// Small reports whether a step of count elements fits in its cell.
+func (p *Plan) Small(count int) bool { return count*p.Pieces*p.DType.Size() <= SmallBytes }
+
+// Share cuts count elements into parts that start on cache lines, and returns the bounds of one.
+func Share(count, parts, part int) (start, end int) {
+	const line = 64
+	each := (count + parts*line - 1) / (parts * line) * line
+	return min(part*each, count), min((part+1)*each, count)
+}

@@ -1,0 +1,133 @@
+package shm
+
+import (
+	"errors"
+	"math/bits"
+	"unsafe"
+
+	"github.com/ringd/ringd/internal/data/kernel"
+	"github.com/ringd/ringd/internal/data/plan"
+)
+
+// PacketKind says what a packet of mail is for.
+type PacketKind uint8
+
+const (
+	// Offer announces a send, and carries the data if that is small.
+	Offer PacketKind = iota + 1
+	// Accept is the receiver's verdict on an offer. Its Total is zero unless Data must follow.
+	Accept
+	// Data is part of an accepted send.
+	Data
+	// Part is part of an all-to-all, gather or scatter that has had its verdict.
+	Part
+	// Claim says how much an all-to-all would have sent, once its counts are known to disagree.
+	Claim
+	// Flush and Goodbye pass between daemons only. A Flush is echoed once all mail before it is in its mailbox.
+	Flush
+	Goodbye
+)
+
+// PacketBytes is the size of a Packet, and the alignment of everything in a mailbox.
+const PacketBytes = 64
+
+// Packet heads a piece of mail. It crosses the network as it is.
+type Packet struct {
+	Kind     PacketKind
+	DType    kernel.DType
+	From, To int32
+	// Length counts the bytes that follow.
+	Length uint32
+	Tag    int64
+	// ID numbers the sender's sends, or is the collective's sequence number.
+	ID            uint64
+	Total, Offset uint64
+	_             [16]byte
+}
+
+// Bytes views the packet as it travels.
+func (p *Packet) Bytes() []byte { return (*[PacketBytes]byte)(unsafe.Pointer(p))[:] }
+
+// ErrScribbled reports shared memory that no correct process wrote.
+var ErrScribbled = errors.New("shared memory was overwritten")
+
+type cursors struct{ written, taken Counter }
+
+// Mailbox is a queue of packets from one endpoint to another. The endpoints of a window are its ranks
+// and, after them, the daemon, which relays to other nodes.
+type Mailbox struct {
+	*cursors
+	data []byte
+}
+
+// mailboxBytes is the same on all nodes, so that any packet fits any mailbox.
+func mailboxBytes(t *plan.Topology) int {
+	const perRank, smallest, largest = 2 << 20, 32 << 10, 512 << 10
+	return min(max(perRank>>bits.Len(uint(t.Busiest-1)), smallest), largest)
+}
+
+// MaxPayload bounds a packet's Length.
+func (w *Window) MaxPayload() int { return w.layout.mailboxBytes / 4 }
+
+// Mailbox returns the queue between two endpoints.
+func (w *Window) Mailbox(from, to int) Mailbox {
+	l, index := &w.layout, to*w.layout.endpoints+from
+	start := l.mailboxes + index*l.mailboxBytes
+	return Mailbox{
+		cursors: (*cursors)(unsafe.Pointer(&w.memory[l.cursors+index*int(unsafe.Sizeof(cursors{}))])),
+		data:    w.memory[start : start+l.mailboxBytes],
+	}
+}
+
+// Payload is a packet's data, in two parts where it wraps round the end of the mailbox.
+type Payload [2][]byte
+
+// Fill copies data in.
+func (p Payload) Fill(data []byte) { copy(p[1], data[copy(p[0], data):]) }
+
+// CopyTo copies the payload out.
+func (p Payload) CopyTo(data []byte) { copy(data[copy(data, p[0]):], p[1]) }
+
+func footprint(length uint32) uint64 { return uint64(PacketBytes + roundUp(int(length), PacketBytes)) }
+
+// at masks the position, so that scribbled cursors stay inside the mailbox.
+func (m Mailbox) at(position uint64) int { return int(position) & (len(m.data) - PacketBytes) }
+
+func (m Mailbox) payload(position uint64, length uint32) Payload {
+	start := m.at(position + PacketBytes)
+	first := min(int(length), len(m.data)-start)
+	return Payload{m.data[start : start+first], m.data[:int(length)-first]}
+}
+
+// Reserve returns the room for a packet of at most MaxPayload bytes, if there is any. Commit posts it.
+func (m Mailbox) Reserve(length uint32) (Payload, bool) {
+	written := m.written.Load()
+	if written-m.taken.Load() > uint64(len(m.data))-footprint(length) {
+		return Payload{}, false
+	}
+	return m.payload(written, length), true
+}
+
+// Commit posts a packet whose payload has been reserved and filled.
+func (m Mailbox) Commit(packet *Packet) {
+	written := m.written.Load()
+	copy(m.data[m.at(written):], packet.Bytes())
+	m.written.Store(written + footprint(packet.Length))
+}
+
+// Empty reports whether everything posted has been taken.
+func (m Mailbox) Empty() bool { return m.written.Load() == m.taken.Load() }
+
+// Peek reads the oldest packet of a mailbox that is not empty.
+func (m Mailbox) Peek(packet *Packet) (Payload, error) {
+	taken := m.taken.Load()
+	copy(packet.Bytes(), m.data[m.at(taken):])
+	queued := m.written.Load() - taken
+	if int(packet.Length) > len(m.data)/4 || queued > uint64(len(m.data)) || footprint(packet.Length) > queued {
+		return Payload{}, ErrScribbled
+	}
+	return m.payload(taken, packet.Length), nil
+}
+
+// Take removes the packet that Peek returned.
+func (m Mailbox) Take(packet *Packet) { m.taken.Add(footprint(packet.Length)) }

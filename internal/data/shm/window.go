@@ -1,0 +1,216 @@
+package shm
+
+import (
+	"os"
+	"sync/atomic"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ringd/ringd/internal/data/plan"
+)
+
+const (
+	// lineBytes keeps flags apart. Processors fetch cache lines in pairs.
+	lineBytes = 128
+	// pageBytes is the largest page that Linux uses by default on any supported machine.
+	pageBytes = 64 << 10
+
+	// Cells is how many steps may be in flight. Step s uses cell s % Cells.
+	Cells = 32
+	// History is how many recent signatures a rank keeps. It exceeds the calls that may be in flight.
+	History = 2 * Cells
+)
+
+// Counter is a flag on a cache line of its own.
+type Counter struct {
+	atomic.Uint64
+	_ [lineBytes - 8]byte
+}
+
+// Cell is what a rank posts for one step. A tiny message shares the stamp's cache line.
+type Cell struct {
+	// Stamp is the step's number plus one, and is written last.
+	Stamp     atomic.Uint64
+	Signature plan.Signature
+	Chunk     uint64
+	Slot      uint32
+	Place     Place
+	tiny      [16]byte
+	data      [plan.SmallBytes + lineBytes - 64]byte
+}
+
+// Place says where a rank has put a chunk that is too large for its cell.
+type Place uint32
+
+const (
+	// InSlot means in the rank's slot.
+	InSlot Place = iota
+	// Lent means still in the rank's shared buffer, which Loan locates.
+	Lent
+	// OnBoard means that the node's only other rank finds its slice where the sum is to go.
+	OnBoard
+	// InHold is OnBoard for an elastic call, whose sum goes to the memory that holds it.
+	InHold
+)
+
+// Loan locates a chunk in the heap.
+type Loan struct{ BufferOffset, BufferBytes, Start int64 }
+
+// Loan is meaningful for a chunk that is Lent.
+func (c *Cell) Loan() *Loan { return (*Loan)(unsafe.Pointer(&c.data)) }
+
+// Data holds a small step's chunk.
+func (c *Cell) Data(bytes int) []byte {
+	if bytes <= len(c.tiny) {
+		return c.tiny[:bytes]
+	}
+	return c.data[:bytes]
+}
+
+// Rank is the part of a window that one rank writes.
+type Rank struct {
+	// Reduced and Collected count the steps whose slice this rank has summed, and whose result it has taken.
+	Reduced, Collected Counter
+	// Withdrawn is set before a failed call returns: from then on lent buffers may hold anything.
+	Withdrawn Counter
+	Progress
+	Cells [Cells]Cell
+	// Scratch holds small results on their way to a device.
+	Scratch [Cells][plan.SmallBytes]byte
+	GPU     GPU
+}
+
+// Progress is how the daemon follows a rank.
+type Progress struct {
+	Started, Finished atomic.Uint64
+	// Held counts the elastic calls whose result this rank has put by.
+	Held atomic.Uint64
+	// Waited sums the nanoseconds spent waiting for others.
+	Waited atomic.Uint64
+	// Packets counts the mail that this rank has moved. The other three describe its oldest send or receive.
+	Packets, MailKind atomic.Uint64
+	MailPeer, MailTag atomic.Int64
+	_                 [lineBytes - 64]byte
+	Recent            [History]plan.Signature
+}
+
+// Result is the node's side of one step.
+type Result struct {
+	// Done is the step's number plus one, once the daemon has finished with it.
+	Done Counter
+	// data has room for a small chunk widened to float32.
+	data [2 * plan.SmallBytes]byte
+}
+
+// Lane is one stream's list of steps. The node's first rank appends step numbers, plus one.
+type Lane struct {
+	Bell  Bell
+	Steps [Cells]atomic.Uint64
+}
+
+// Common is the part of a window that belongs to no rank.
+type Common struct {
+	RankBell, RelayBell Bell
+	Lanes               [plan.MaxLanes]Lane
+	Results             [Cells]Result
+	// GPUAnnounced has a bit for each thing about the GPU path that some rank has logged.
+	GPUAnnounced Counter
+	// Traced asks the ranks for spans. The daemon sets it before they get the window.
+	Traced Counter
+}
+
+// Window is one group's shared memory on one node, for one epoch. Its size does not depend on any tensor.
+type Window struct {
+	*Common
+	Ranks []*Rank
+	// Slots is how many chunks that are too large for a cell may be in flight.
+	Slots int
+
+	memory []byte
+	layout layout
+}
+
+// layout puts each rank's parts on pages of their own, so that they land on the NUMA node of the
+// rank, which touches them first.
+type layout struct {
+	locals, endpoints, slots                          int
+	chunkBytes, rankBytes, mailboxBytes               int
+	ranks, slotData, cursors, mailboxes, spans, total int
+}
+
+func roundUp(size, unit int) int { return (size + unit - 1) / unit * unit }
+
+func layOut(t *plan.Topology) layout {
+	const slotBudget = 16 << 20
+	l := layout{locals: t.Locals(), endpoints: t.Locals() + 1, chunkBytes: roundUp(t.ChunkBytes, pageBytes)}
+	l.slots = min(max(4, 2*t.Lanes), slotBudget/l.chunkBytes)
+	l.rankBytes = roundUp(int(unsafe.Sizeof(Rank{})), pageBytes)
+	l.mailboxBytes = mailboxBytes(t)
+	l.ranks = roundUp(int(unsafe.Sizeof(Common{})), pageBytes)
+	l.slotData = l.ranks + l.locals*l.rankBytes
+	l.cursors = l.slotData + l.endpoints*l.slots*l.chunkBytes
+	l.mailboxes = l.cursors + roundUp(l.endpoints*l.endpoints*int(unsafe.Sizeof(cursors{})), pageBytes)
+	l.spans = roundUp(l.mailboxes+l.endpoints*l.endpoints*l.mailboxBytes, pageBytes)
+	l.total = l.spans + l.locals*spansBytes
+	return l
+}
+
+// WindowBytes is the size of a window, and the offset at which an elastic group's held result follows.
+func WindowBytes(t *plan.Topology) int64 { return int64(layOut(t).total) }
+
+// OpenWindow maps a window. The file may be closed afterwards.
+func OpenWindow(file *os.File, t *plan.Topology) (*Window, error) {
+	l := layOut(t)
+	memory, err := Map(file, 0, l.total, unix.PROT_READ|unix.PROT_WRITE)
+	if err != nil {
+		return nil, err
+	}
+	w := &Window{Common: (*Common)(unsafe.Pointer(&memory[0])), Slots: l.slots, memory: memory, layout: l}
+	// A forked loader worker has no use for the window, and must not keep it alive.
+	_ = unix.Madvise(memory, unix.MADV_DONTFORK)
+	for local := range l.locals {
+		w.Ranks = append(w.Ranks, (*Rank)(unsafe.Pointer(&memory[l.ranks+local*l.rankBytes])))
+	}
+	return w, nil
+}
+
+// Close unmaps the window. Nothing may touch it afterwards.
+func (w *Window) Close() error { return unix.Munmap(w.memory) }
+
+// Slot holds a chunk that a local rank posts.
+func (w *Window) Slot(local, slot, bytes int) []byte {
+	start := w.layout.slotData + (local*w.Slots+slot)*w.layout.chunkBytes
+	return w.memory[start : start+bytes : start+w.layout.chunkBytes]
+}
+
+// Board holds the node's sum for a step, and then the group's.
+func (w *Window) Board(step uint64, small bool, slot, bytes int) []byte {
+	if small {
+		return w.Results[step%Cells].data[:bytes]
+	}
+	return w.Slot(w.layout.locals, slot, bytes)
+}
+
+// Memory is all of the window that tensors pass through, for a device to pin.
+func (w *Window) Memory() []byte { return w.memory[:w.layout.spans] }
+
+// AllPosted reports whether every local rank has posted a step.
+func (w *Window) AllPosted(step uint64) bool {
+	for _, rank := range w.Ranks {
+		if rank.Cells[step%Cells].Stamp.Load() != step+1 {
+			return false
+		}
+	}
+	return true
+}
+
+// AllReduced reports whether every local rank has summed its slice of a step.
+func (w *Window) AllReduced(step uint64) bool {
+	for _, rank := range w.Ranks {
+		if rank.Reduced.Load() <= step {
+			return false
+		}
+	}
+	return true
+}
