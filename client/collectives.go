@@ -3,19 +3,20 @@ package client
 import (
 	"context"
 
+	"github.com/ringd/ringd/client/internal/buffer"
 	"github.com/ringd/ringd/client/internal/engine"
 	"github.com/ringd/ringd/internal/data/kernel"
 	"github.com/ringd/ringd/internal/data/plan"
 )
 
 func spec[T Element](kind plan.Kind, out, in []T, op Op, root int) engine.Spec {
-	return engine.Spec{Kind: kind, DType: dtypeOf[T](), Op: kernel.Op(op), Root: root, In: bytesOf(in), Out: bytesOf(out)}
+	return engine.Spec{Kind: kind, DType: dtypeOf[T](), Op: kernel.Op(op), Root: root, In: buffer.Host(bytesOf(in)), Out: buffer.Host(bytesOf(out))}
 }
 
 func run[T Element](ctx context.Context, c *Comm, kind plan.Kind, out, in []T, op Op, root int) error {
 	// Copying what spec returns would add a tenth to the smallest call.
 	var call engine.Spec
-	call.Kind, call.DType, call.Op, call.Root, call.In, call.Out = kind, dtypeOf[T](), kernel.Op(op), root, bytesOf(in), bytesOf(out)
+	call.Kind, call.DType, call.Op, call.Root, call.In, call.Out = kind, dtypeOf[T](), kernel.Op(op), root, buffer.Host(bytesOf(in)), buffer.Host(bytesOf(out))
 	return c.run(ctx, &call)
 }
 

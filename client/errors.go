@@ -4,15 +4,15 @@ import (
 	"errors"
 	"slices"
 
-	"github.com/ringd/ringd/client/internal/engine"
+	"github.com/ringd/ringd/client/internal/errs"
 	"github.com/ringd/ringd/internal/wire"
 )
 
 var (
 	// ErrInvalid marks a call that was refused on this rank alone. It never started, and the group goes on.
-	ErrInvalid = engine.ErrInvalid
+	ErrInvalid = errs.ErrInvalid
 	// ErrClosed is the error of calls on a Comm that this rank has closed.
-	ErrClosed = engine.ErrClosed
+	ErrClosed = errs.ErrClosed
 )
 
 // Cause is the kind of a [Fault]. Later releases may add more.

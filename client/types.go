@@ -1,10 +1,9 @@
 package client
 
 import (
-	"reflect"
 	"unsafe"
 
-	"github.com/ringd/ringd/client/internal/engine"
+	"github.com/ringd/ringd/client/internal/errs"
 	"github.com/ringd/ringd/internal/data/kernel"
 )
 
@@ -55,20 +54,7 @@ const (
 
 func (o Op) String() string { return kernel.Op(o).String() }
 
-var dtypeOfKind = [...]kernel.DType{reflect.Float32: kernel.Float32, reflect.Float64: kernel.Float64, reflect.Int8: kernel.Int8,
-	reflect.Uint8: kernel.Uint8, reflect.Int16: kernel.Int16, reflect.Int32: kernel.Int32, reflect.Int64: kernel.Int64}
-
-func dtypeOf[T Element]() kernel.DType {
-	switch any((*T)(nil)).(type) {
-	case *float32:
-		return kernel.Float32
-	case *Float16:
-		return kernel.Float16
-	case *BFloat16:
-		return kernel.BFloat16
-	}
-	return dtypeOfKind[reflect.TypeFor[T]().Kind()]
-}
+func dtypeOf[T Element]() kernel.DType { return kernel.DTypeOf[T, Float16, BFloat16]() }
 
 func bytesOf[T Element](data []T) []byte {
 	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(data))), len(data)*int(unsafe.Sizeof(*new(T))))
@@ -79,7 +65,7 @@ func bytesOf[T Element](data []T) []byte {
 func Alloc[T Element](c *Comm, count int) ([]T, error) {
 	size := dtypeOf[T]().Size()
 	if count < 0 || count*size/size != count {
-		return nil, engine.Invalid("alloc", "cannot allocate %d elements", count)
+		return nil, errs.Invalid("alloc", "cannot allocate %d elements", count)
 	}
 	memory, err := c.core().Alloc(count * size)
 	if err != nil {

@@ -7,10 +7,10 @@ import (
 	"slices"
 	"unsafe"
 
-	"github.com/ringd/ringd/client/internal/engine"
+	"github.com/ringd/ringd/client/internal/errs"
 )
 
-func missing(call, what string) error { return engine.Invalid(call, "%s is NULL", what) }
+func missing(call, what string) error { return errs.Invalid(call, "%s is NULL", what) }
 
 // maxStructBytes tells a struct of some later release from one whose size was never set.
 const maxStructBytes = 4096
@@ -29,7 +29,7 @@ func readSized[T any](name string, given *T) (T, error) {
 	}
 	copied := copy(unsafe.Slice((*byte)(unsafe.Pointer(&known)), unsafe.Sizeof(known)), from)
 	if slices.ContainsFunc(from[copied:], func(b byte) bool { return b != 0 }) {
-		return known, engine.Invalid(name, "it sets a field that this libringd.so does not know; install a later one")
+		return known, errs.Invalid(name, "it sets a field that this libringd.so does not know; install a later one")
 	}
 	return known, nil
 }
@@ -37,7 +37,7 @@ func readSized[T any](name string, given *T) (T, error) {
 func sizedBytes[T any](name string, given *T) ([]byte, error) {
 	size := *(*C.size_t)(unsafe.Pointer(given))
 	if size < C.sizeof_size_t || size > maxStructBytes || size%C.sizeof_size_t != 0 {
-		return nil, engine.Invalid(name, "struct_size is %d; start from the struct's RINGD_*_INIT", size)
+		return nil, errs.Invalid(name, "struct_size is %d; start from the struct's RINGD_*_INIT", size)
 	}
 	return unsafe.Slice((*byte)(unsafe.Pointer(given)), size), nil
 }

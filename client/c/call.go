@@ -8,8 +8,11 @@ import (
 	"errors"
 	"unsafe"
 
+	"github.com/ringd/ringd/client/internal/buffer"
 	"github.com/ringd/ringd/client/internal/comm"
+	"github.com/ringd/ringd/client/internal/device"
 	"github.com/ringd/ringd/client/internal/engine"
+	"github.com/ringd/ringd/client/internal/errs"
 	"github.com/ringd/ringd/internal/data/kernel"
 	"github.com/ringd/ringd/internal/data/plan"
 )
@@ -32,9 +35,13 @@ var (
 
 //export goCall
 func goCall(call *C.struct_call) C.ringd_status_t {
-	return callOn(call.comm, call.options, func(g *group, m manner) error {
+	return callOn(call.comm, call.options, func(g *group, m callOptions) error {
 		c := g.comm.Load()
-		spec, err := readCall(c, call, m.listed)
+		var gpu *device.Call
+		if m.onDevice {
+			gpu = new(device.Call)
+		}
+		spec, err := readCall(c, call, m.listed, gpu)
 		if err != nil {
 			return err
 		}
@@ -48,29 +55,29 @@ func goCall(call *C.struct_call) C.ringd_status_t {
 		}
 		return m.follow(func(ctx context.Context) pending {
 			if m.onDevice {
-				return submitOnDevice(ctx, c, spec, m.stream, m.patience)
+				return gpu.Submit(ctx, c, spec, m.stream, m.patience)
 			}
 			return c.Submit(ctx, spec, m.patience)
 		}, deliver)
 	})
 }
 
-func readCall(c *comm.Comm, call *C.struct_call, listed bool) (*engine.Spec, error) {
+func readCall(c *comm.Comm, call *C.struct_call, listed bool, gpu *device.Call) (*engine.Spec, error) {
 	spec := &engine.Spec{Kind: kinds[call.kind], Root: int(call.root), Tag: int64(call.tag)}
 	if spec.Kind == plan.Barrier {
 		return spec, nil
 	}
 	if call.dtype < 1 || int(call.dtype) >= len(dtypes) {
-		return nil, engine.Invalid(spec.Kind, "%d is no ringd_dtype_t", call.dtype)
+		return nil, errs.Invalid(spec.Kind, "%d is no ringd_dtype_t", call.dtype)
 	}
 	if spec.DType = dtypes[call.dtype]; spec.Kind.Reduces() {
 		if call.op < 1 || int(call.op) >= len(ops) {
-			return nil, engine.Invalid(spec.Kind, "%d is no ringd_op_t", call.op)
+			return nil, errs.Invalid(spec.Kind, "%d is no ringd_op_t", call.op)
 		}
 		spec.Op = ops[call.op]
 	}
 	members := len(c.Members())
-	in, out := side{name: "input", start: call.in, count: call.count}, side{name: "output", start: call.out, count: call.count}
+	in, out := side{name: "input", start: call.in, count: call.count, gpu: gpu}, side{name: "output", start: call.out, count: call.count, gpu: gpu}
 	in.shape, out.shape = shapes(spec.Kind, spec.Root == c.Rank())
 	var inErr, outErr error
 	if call.kind == C.CALL_ALL_TO_ALL_V {
@@ -123,28 +130,30 @@ type side struct {
 	count C.size_t
 	// counts, if set, has each piece's.
 	counts []int
+	// gpu is nil for host memory.
+	gpu *device.Call
 }
 
 // read returns the memory: as one buffer, or as a list of pieces.
-func (s *side) read(spec *engine.Spec, members int, listed bool) (joined []byte, pieces [][]byte, err error) {
+func (s *side) read(spec *engine.Spec, members int, listed bool) (joined buffer.Buffer, pieces []buffer.Buffer, err error) {
 	if !listed || s.shape != whole {
-		joined, err = buffer(spec, s.name, s.start, s.count, [...]int{unused: 0, single: 1, whole: members}[s.shape])
+		joined, err = s.buffer(spec, s.start, s.count, [...]int{unused: 0, single: 1, whole: members}[s.shape])
 		return joined, nil, err
 	}
 	if s.start == nil {
-		return nil, nil, engine.Invalid(spec.Kind, "the %s's list is NULL", s.name)
+		return joined, nil, errs.Invalid(spec.Kind, "the %s's list is NULL", s.name)
 	}
-	pieces = make([][]byte, members)
+	pieces = make([]buffer.Buffer, members)
 	for i, start := range unsafe.Slice((*unsafe.Pointer)(s.start), members) {
 		count := s.count
 		if s.counts != nil {
 			count = C.size_t(s.counts[i])
 		}
-		if pieces[i], err = buffer(spec, s.name, start, count, 1); err != nil {
-			return nil, nil, err
+		if pieces[i], err = s.buffer(spec, start, count, 1); err != nil {
+			return joined, nil, err
 		}
 	}
-	return nil, pieces, nil
+	return joined, pieces, nil
 }
 
 func readCounts(given *C.size_t, members int) (counts []int, total C.size_t, err error) {
@@ -154,24 +163,26 @@ func readCounts(given *C.size_t, members int) (counts []int, total C.size_t, err
 	counts = make([]int, members)
 	for i, count := range unsafe.Slice(given, members) {
 		if count > maxBufferBytes-total {
-			return nil, 0, engine.Invalid(plan.AllToAll, "the count for rank %d is %d, more than memory holds", i, count)
+			return nil, 0, errs.Invalid(plan.AllToAll, "the count for rank %d is %d, more than memory holds", i, count)
 		}
 		counts[i], total = int(count), total+count
 	}
 	return counts, total, nil
 }
 
-func buffer(spec *engine.Spec, side string, start unsafe.Pointer, count C.size_t, pieces int) ([]byte, error) {
+func (s *side) buffer(spec *engine.Spec, start unsafe.Pointer, count C.size_t, pieces int) (none buffer.Buffer, err error) {
 	element := spec.DType.Size()
 	switch {
 	case count == 0 || pieces == 0:
-		return nil, nil
+		return none, nil
 	case start == nil:
-		return nil, engine.Invalid(spec.Kind, "the %s is NULL", side)
+		return none, errs.Invalid(spec.Kind, "the %s is NULL", s.name)
 	case uintptr(start)%uintptr(element) != 0:
-		return nil, engine.Invalid(spec.Kind, "the %s is not aligned for %v", side, spec.DType)
+		return none, errs.Invalid(spec.Kind, "the %s is not aligned for %v", s.name, spec.DType)
 	case count > C.size_t(maxBufferBytes/element/pieces):
-		return nil, engine.Invalid(spec.Kind, "the count is %d, more than memory holds", count)
+		return none, errs.Invalid(spec.Kind, "the count is %d, more than memory holds", count)
+	case s.gpu != nil:
+		return buffer.On(s.gpu, uintptr(start), int(count)*element*pieces), nil
 	}
-	return unsafe.Slice((*byte)(start), int(count)*element*pieces), nil
+	return buffer.Host(unsafe.Slice((*byte)(start), int(count)*element*pieces)), nil
 }

@@ -13,7 +13,7 @@ import (
 	"unsafe"
 
 	"github.com/ringd/ringd/client/internal/comm"
-	"github.com/ringd/ringd/client/internal/engine"
+	"github.com/ringd/ringd/client/internal/errs"
 	"github.com/ringd/ringd/internal/settings"
 )
 
@@ -29,8 +29,8 @@ type group struct {
 
 var groups = newTable[*group]("communicator")
 
-func callOn(handle C.uintptr_t, options *C.ringd_options_t, body func(*group, manner) error) C.ringd_status_t {
-	return withOptions(options, func(m manner) error {
+func callOn(handle C.uintptr_t, options *C.ringd_options_t, body func(*group, callOptions) error) C.ringd_status_t {
+	return withOptions(options, func(m callOptions) error {
 		g, err := groups.get(uintptr(handle))
 		if err != nil {
 			return err
@@ -40,11 +40,11 @@ func callOn(handle C.uintptr_t, options *C.ringd_options_t, body func(*group, ma
 }
 
 func withComm(handle C.uintptr_t, body func(*comm.Comm) error) C.ringd_status_t {
-	return callOn(handle, nil, func(g *group, _ manner) error { return body(g.comm.Load()) })
+	return callOn(handle, nil, func(g *group, _ callOptions) error { return body(g.comm.Load()) })
 }
 
 // open runs a call that makes a group.
-func (m manner) open(out *C.uintptr_t, join func(context.Context) (*comm.Comm, error)) error {
+func (m callOptions) open(out *C.uintptr_t, join func(context.Context) (*comm.Comm, error)) error {
 	if out == nil {
 		return missing("connect", "the place for the new communicator")
 	}
@@ -59,7 +59,7 @@ func (m manner) open(out *C.uintptr_t, join func(context.Context) (*comm.Comm, e
 
 //export goConnect
 func goConnect(out *C.uintptr_t, given *C.ringd_config_t, options *C.ringd_options_t) C.ringd_status_t {
-	return withOptions(options, func(m manner) error {
+	return withOptions(options, func(m callOptions) error {
 		config, err := readSized("ringd_config_t", given)
 		if err = errors.Join(err, syncEnviron()); err != nil {
 			return err
@@ -79,10 +79,10 @@ func goConnect(out *C.uintptr_t, given *C.ringd_config_t, options *C.ringd_optio
 
 //export goSubgroup
 func goSubgroup(handle C.uintptr_t, listed *C.int, count C.size_t, timeout C.int64_t, out *C.uintptr_t, options *C.ringd_options_t) C.ringd_status_t {
-	return callOn(handle, options, func(g *group, m manner) error {
+	return callOn(handle, options, func(g *group, m callOptions) error {
 		c := g.comm.Load()
 		if listed == nil || count > C.size_t(c.Size()) {
-			return engine.Invalid("subgroup", "list from 1 to %d ranks", c.Size())
+			return errs.Invalid("subgroup", "list from 1 to %d ranks", c.Size())
 		}
 		ranks := make([]int, count)
 		for i, rank := range unsafe.Slice(listed, count) {
@@ -166,14 +166,14 @@ func goAbort(handle C.uintptr_t, reason *C.char) C.ringd_status_t {
 
 //export goRecover
 func goRecover(handle C.uintptr_t, options *C.ringd_options_t) C.ringd_status_t {
-	return callOn(handle, options, func(g *group, m manner) error {
+	return callOn(handle, options, func(g *group, m callOptions) error {
 		return m.runTask(func(ctx context.Context) error {
 			next, err := g.comm.Load().Recover(ctx)
 			if err != nil {
 				return err
 			}
 			if g.comm.Store(next); g.closed.Load() {
-				return errors.Join(engine.ErrClosed, next.Close())
+				return errors.Join(errs.ErrClosed, next.Close())
 			}
 			return nil
 		}, nil)
@@ -182,7 +182,7 @@ func goRecover(handle C.uintptr_t, options *C.ringd_options_t) C.ringd_status_t 
 
 //export goAdmit
 func goAdmit(handle C.uintptr_t, ranks *C.int, capacity C.size_t, count *C.size_t, options *C.ringd_options_t) C.ringd_status_t {
-	return callOn(handle, options, func(g *group, m manner) error {
+	return callOn(handle, options, func(g *group, m callOptions) error {
 		c, list := g.comm.Load(), rankList{ranks, capacity, count}
 		if err := list.check("admit"); err != nil {
 			return err

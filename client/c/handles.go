@@ -6,7 +6,7 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/ringd/ringd/client/internal/engine"
+	"github.com/ringd/ringd/client/internal/errs"
 )
 
 // lastHandle is shared by all tables and never repeats, so a stale or misplaced handle finds nothing.
@@ -49,7 +49,7 @@ func (t *table[T]) remove(handle uintptr) (T, error) {
 func (t *table[T]) find(handle uintptr) (T, error) {
 	entry, ok := t.entries[handle]
 	if !ok {
-		return entry, engine.Invalid(t.what, "%#x is not one, or has been released", handle)
+		return entry, errs.Invalid(t.what, "%#x is not one, or has been released", handle)
 	}
 	return entry, nil
 }

@@ -10,7 +10,7 @@ import (
 	"unsafe"
 
 	"github.com/ringd/ringd/client/internal/comm"
-	"github.com/ringd/ringd/client/internal/engine"
+	"github.com/ringd/ringd/client/internal/errs"
 	"github.com/ringd/ringd/env"
 	"github.com/ringd/ringd/internal/gpu/gpubind"
 	"github.com/ringd/ringd/internal/settings"
@@ -97,7 +97,7 @@ func goPickDevice(localRank, count C.int, list *C.char, ordinal *C.int) C.ringd_
 		}
 		device, err := gpubind.Pick(id.LocalRank, os.LookupEnv, max(int(count), gpubind.Uncounted), s.Devices)
 		if err != nil {
-			return engine.Invalid("pick-device", "%v", err)
+			return errs.Invalid("pick-device", "%v", err)
 		}
 		*ordinal = C.int(device.Ordinal)
 		return nil

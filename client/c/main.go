@@ -11,7 +11,7 @@ import (
 	"runtime/debug"
 	"unsafe"
 
-	"github.com/ringd/ringd/client/internal/engine"
+	"github.com/ringd/ringd/client/internal/errs"
 	"github.com/ringd/ringd/internal/job"
 	"github.com/ringd/ringd/internal/wire"
 )
@@ -58,9 +58,9 @@ func record(err error) C.ringd_status_t {
 	switch {
 	case isFault:
 		described.status = C.RINGD_ERROR_FAULT
-	case errors.Is(err, engine.ErrInvalid):
+	case errors.Is(err, errs.ErrInvalid):
 		described.status = C.RINGD_ERROR_INVALID
-	case errors.Is(err, engine.ErrClosed):
+	case errors.Is(err, errs.ErrClosed):
 		described.status = C.RINGD_ERROR_CLOSED
 	case errors.Is(err, errPanic):
 		described.status = C.RINGD_ERROR_INTERNAL

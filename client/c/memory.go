@@ -7,7 +7,7 @@ import (
 	"unsafe"
 
 	"github.com/ringd/ringd/client/internal/comm"
-	"github.com/ringd/ringd/client/internal/engine"
+	"github.com/ringd/ringd/client/internal/errs"
 )
 
 type sharedBuffer struct {
@@ -25,7 +25,7 @@ func goAlloc(handle C.uintptr_t, bytes C.size_t, out *C.uintptr_t) C.ringd_statu
 			return missing("alloc", "the place for the address")
 		}
 		if *out = 0; bytes > maxBufferBytes {
-			return engine.Invalid("alloc", "cannot allocate %d bytes", bytes)
+			return errs.Invalid("alloc", "cannot allocate %d bytes", bytes)
 		}
 		memory, err := c.Alloc(int(bytes))
 		if len(memory) > 0 {

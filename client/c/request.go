@@ -10,6 +10,7 @@ import (
 	"unsafe"
 
 	"github.com/ringd/ringd/client/internal/engine"
+	"github.com/ringd/ringd/client/internal/errs"
 )
 
 // pending is a call that has started.
@@ -40,8 +41,8 @@ func (r *request) wait(limit time.Duration) error {
 	return err
 }
 
-// manner is how a call is to run: a checked ringd_options_t.
-type manner struct {
+// callOptions is how a call is to run: a checked ringd_options_t.
+type callOptions struct {
 	// request is nil in a blocking call.
 	request           *C.uintptr_t
 	patience, timeout time.Duration
@@ -49,25 +50,25 @@ type manner struct {
 	stream            uintptr
 }
 
-func readOptions(given *C.ringd_options_t) (manner, error) {
+func readOptions(given *C.ringd_options_t) (callOptions, error) {
 	options, err := readSized("ringd_options_t", given)
 	if err != nil {
-		return manner{}, err
+		return callOptions{}, err
 	}
-	m := manner{request: (*C.uintptr_t)(unsafe.Pointer(options.request)), patience: engine.Forever, timeout: milliseconds(options.timeout_ms),
+	m := callOptions{request: (*C.uintptr_t)(unsafe.Pointer(options.request)), patience: engine.Forever, timeout: milliseconds(options.timeout_ms),
 		onDevice: options.memory == C.RINGD_MEMORY_CUDA, stream: uintptr(options.stream), listed: options.listed != 0}
 	if m.request != nil {
 		*m.request, m.patience = 0, duration(options.patience_us, time.Microsecond)
 		m.patience += min(milliseconds(options.patience_ms), engine.Forever-m.patience)
 	}
 	if !m.onDevice && options.memory != C.RINGD_MEMORY_HOST {
-		return m, engine.Invalid("ringd_options_t", "%d is no kind of memory", options.memory)
+		return m, errs.Invalid("ringd_options_t", "%d is no kind of memory", options.memory)
 	}
 	return m, nil
 }
 
 // withOptions reads the options first, so that a call that is refused has cleared the caller's request.
-func withOptions(given *C.ringd_options_t, body func(manner) error) C.ringd_status_t {
+func withOptions(given *C.ringd_options_t, body func(callOptions) error) C.ringd_status_t {
 	return guard(func() error {
 		m, err := readOptions(given)
 		if err != nil {
@@ -86,7 +87,7 @@ func duration(count C.int64_t, unit time.Duration) time.Duration {
 	return time.Duration(count) * unit
 }
 
-func (m manner) context() (context.Context, context.CancelFunc) {
+func (m callOptions) context() (context.Context, context.CancelFunc) {
 	switch {
 	case m.timeout != 0 && m.timeout != engine.Forever:
 		return context.WithTimeout(context.Background(), m.timeout)
@@ -97,7 +98,7 @@ func (m manner) context() (context.Context, context.CancelFunc) {
 }
 
 // follow starts a call, and returns its result or, when patience ends, hands out its request.
-func (m manner) follow(start func(context.Context) pending, deliver func()) error {
+func (m callOptions) follow(start func(context.Context) pending, deliver func()) error {
 	ctx, cancel := m.context()
 	began := time.Now()
 	call := start(ctx)
@@ -127,7 +128,7 @@ type task struct {
 	err  error
 }
 
-func (m manner) runTask(body func(context.Context) error, deliver func()) error {
+func (m callOptions) runTask(body func(context.Context) error, deliver func()) error {
 	return m.follow(func(ctx context.Context) pending {
 		t := &task{done: make(chan struct{})}
 		go func() {

@@ -12,13 +12,14 @@ package cuda
 
 import (
 	"context"
-	"reflect"
 	"slices"
 
 	"github.com/ringd/ringd/client"
+	"github.com/ringd/ringd/client/internal/buffer"
 	"github.com/ringd/ringd/client/internal/comm"
 	"github.com/ringd/ringd/client/internal/device"
 	"github.com/ringd/ringd/client/internal/engine"
+	"github.com/ringd/ringd/client/internal/errs"
 	"github.com/ringd/ringd/internal/data/kernel"
 	"github.com/ringd/ringd/internal/data/plan"
 )
@@ -87,34 +88,26 @@ func StartReceive[T client.Element](ctx context.Context, c *client.Comm, data Sl
 	return start(ctx, c, engine.Spec{Kind: plan.Receive, Root: from, Tag: tag, Source: sender}, data, Slice[T]{}, stream)
 }
 
-func onRoot[T client.Element](c *client.Comm, root int, buffer Slice[T]) Slice[T] {
+func onRoot[T client.Element](c *client.Comm, root int, given Slice[T]) Slice[T] {
 	if c.Rank() != root {
 		return Slice[T]{}
 	}
-	return buffer
+	return given
 }
 
 func start[T client.Element](ctx context.Context, c *client.Comm, spec engine.Spec, out, in Slice[T], stream Stream) client.Request {
 	const addressSpace = 1 << 57
 	spec.DType = dtypeOf[T]()
-	for _, buffer := range [...]Slice[T]{in, out} {
-		if buffer.Len < 0 || buffer.Len > plan.MaxCount || (buffer.Len > 0 && (buffer.Ptr == 0 || buffer.Ptr >= addressSpace)) {
-			return client.Request(comm.Failed(engine.Invalid(spec.Kind, "there cannot be %d elements at address %#x", buffer.Len, buffer.Ptr)))
+	for _, given := range [...]Slice[T]{in, out} {
+		if given.Len < 0 || given.Len > plan.MaxCount || (given.Len > 0 && (given.Ptr == 0 || given.Ptr >= addressSpace)) {
+			return client.Request(comm.Failed(errs.Invalid(spec.Kind, "there cannot be %d elements at address %#x", given.Len, given.Ptr)))
 		}
 	}
-	spec.In, spec.Out = device.Span(in.Ptr, in.Len*spec.DType.Size()), device.Span(out.Ptr, out.Len*spec.DType.Size())
-	return client.Request(device.Submit(ctx, (*comm.Comm)(c), &spec, uintptr(stream), engine.Async))
+	call := new(device.Call)
+	spec.In, spec.Out = buffer.On(call, in.Ptr, in.Len*spec.DType.Size()), buffer.On(call, out.Ptr, out.Len*spec.DType.Size())
+	return client.Request(call.Submit(ctx, (*comm.Comm)(c), &spec, uintptr(stream), engine.Async))
 }
 
-var dtypeOfKind = map[reflect.Kind]kernel.DType{reflect.Float32: kernel.Float32, reflect.Float64: kernel.Float64, reflect.Int8: kernel.Int8,
-	reflect.Uint8: kernel.Uint8, reflect.Int16: kernel.Int16, reflect.Int32: kernel.Int32, reflect.Int64: kernel.Int64}
-
 func dtypeOf[T client.Element]() kernel.DType {
-	switch any(*new(T)).(type) {
-	case client.Float16:
-		return kernel.Float16
-	case client.BFloat16:
-		return kernel.BFloat16
-	}
-	return dtypeOfKind[reflect.TypeFor[T]().Kind()]
+	return kernel.DTypeOf[T, client.Float16, client.BFloat16]()
 }

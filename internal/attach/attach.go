@@ -75,7 +75,7 @@ func Own(ctx context.Context, j job.Job, s settings.Settings, request wire.Reque
 			// A daemon exits cleanly if others came and went before we were heard.
 			select {
 			case failure := <-exited:
-				if failure != nil || starts == mostStarts {
+				if failure != nil || starts >= mostStarts {
 					return nil, fmt.Errorf("this node's daemon ended as it started: %w", errors.Join(failure, err))
 				}
 			case <-time.After(SendWithin):

@@ -6,5 +6,5 @@ import "fmt"
 
 // Devices lists the GPUs that this process can see, which in this build is none.
 func Devices() ([]Info, error) {
-	return nil, fmt.Errorf("%w: this program was built without GPU support. Build it with -tags cuda", ErrUnavailable)
+	return nil, fmt.Errorf("%w: this program, or its libringd.so, was built without GPU support. Rebuild it; a Go program needs -tags cuda", ErrUnavailable)
 }

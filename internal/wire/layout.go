@@ -94,3 +94,13 @@ func (l *Layout) Blame(rank int, cause Cause, format string, arguments ...any) F
 	return Fault{Cause: cause, Ranks: []int{l.Members[rank].ID}, Host: l.Host(rank),
 		Message: l.Who(rank) + " " + fmt.Sprintf(format, arguments...)}
 }
+
+// DeviceFailed is the fault of a rank whose GPU gave an error in a call.
+func (l *Layout) DeviceFailed(rank int, call fmt.Stringer, err error) *Fault {
+	return new(l.Blame(rank, DeviceError, "failed in %v: %v", call, err))
+}
+
+// FoundCorrupt is the fault of a rank that found something in shared memory which no correct process wrote.
+func (l *Layout) FoundCorrupt(rank int, what string) *Fault {
+	return new(l.Blame(rank, Corrupt, "found %s: some process on that node writes where it should not", what))
+}

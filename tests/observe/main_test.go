@@ -11,7 +11,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/ringd/ringd/cmd/ringd/internal/inspect"
 	"github.com/ringd/ringd/internal/testbed"
 )
 
@@ -63,9 +62,32 @@ func (m machine) train(ranks int, line string, env ...string) *testbed.Process {
 	return job
 }
 
-func (m machine) status(args string) inspect.Report {
+func (m machine) status(args string) report {
 	m.t.Helper()
-	return decode[inspect.Report](m.t, m.command("ringd status --json "+args).Run(m.t).Stdout)
+	return decode[report](m.t, m.command("ringd status --json "+args).Run(m.t).Stdout)
+}
+
+// report is what these tests read of ringd status --json, as a user's script would.
+type report struct {
+	Jobs []struct {
+		SlurmJob *string `json:"slurm_job"`
+		Daemon   struct {
+			Pid     int
+			Metrics *string
+		}
+		Forming   []string
+		LastFault *struct{ Cause string } `json:"last_fault"`
+		Groups    []struct {
+			Links []struct{ Bytes uint64 }
+			Ranks []struct {
+				PendingCall *struct{ Number *uint64 } `json:"pending_call"`
+			}
+			Waits []struct {
+				Missing []int
+				Seconds float64
+			}
+		}
+	}
 }
 
 func decode[T any](t *testing.T, text string) (value T) {

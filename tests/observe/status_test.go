@@ -8,7 +8,6 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/ringd/ringd/cmd/ringd/internal/inspect"
 	"github.com/ringd/ringd/internal/testbed"
 )
 
@@ -98,7 +97,7 @@ func TestFromALoginNode(t *testing.T) {
 	expect(t, on("head", "ringd status "+job.id).MustRun(t).Stdout, "as seen from node01", wait)
 	eventually(t, output(t, on("head", "ringd top --interval 200ms "+job.id)), "stalled: ranks 0,2", wait)
 
-	first := decode[inspect.Report](t, on("head", "ringd status --json "+job.id).MustRun(t).Stdout).Jobs[0]
+	first := decode[report](t, on("head", "ringd status --json "+job.id).MustRun(t).Stdout).Jobs[0]
 	if *first.SlurmJob != job.id {
 		t.Errorf("%+v", first)
 	}

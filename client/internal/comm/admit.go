@@ -3,6 +3,7 @@ package comm
 import (
 	"context"
 
+	"github.com/ringd/ringd/client/internal/buffer"
 	"github.com/ringd/ringd/client/internal/engine"
 	"github.com/ringd/ringd/internal/data/kernel"
 	"github.com/ringd/ringd/internal/data/plan"
@@ -61,5 +62,5 @@ func (e *elastic) openDoor(ctx context.Context) (bool, error) {
 }
 
 func anyOf(flags []byte) *engine.Spec {
-	return &engine.Spec{Kind: plan.AllReduce, DType: kernel.Uint8, Op: kernel.Max, In: flags, Out: flags}
+	return &engine.Spec{Kind: plan.AllReduce, DType: kernel.Uint8, Op: kernel.Max, In: buffer.Host(flags), Out: buffer.Host(flags)}
 }

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/ringd/ringd/client/internal/engine"
+	"github.com/ringd/ringd/client/internal/errs"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/wire"
 )
@@ -120,7 +121,7 @@ func (c *Comm) SetTimeout(timeout time.Duration) error {
 	changed := c.session.settings
 	changed.Timeout = timeout
 	if err := changed.Validate(); err != nil {
-		return engine.Invalid("set-timeout", "%v", err)
+		return errs.Invalid("set-timeout", "%v", err)
 	}
 	c.session.timeout.Store(int64(timeout))
 	return nil
@@ -142,7 +143,7 @@ func (c *Comm) Abort(reason string) {
 // Recover returns the group's next epoch, once every rank that is left has asked for it.
 func (c *Comm) Recover(ctx context.Context) (*Comm, error) {
 	if c.replaced.Swap(true) {
-		return nil, engine.Invalid("recover", "this communicator has been recovered already; use the one that Recover returned")
+		return nil, errs.Invalid("recover", "this communicator has been recovered already; use the one that Recover returned")
 	}
 	var flags plan.Flags
 	if c.elastic != nil {
@@ -179,7 +180,7 @@ func (c *Comm) Close() error {
 // of them might divide among the rest as well.
 func (c *Comm) CheckEven(outCounts, inCounts []int) error {
 	if members := len(c.Members()); members != c.Size() && (outCounts == nil || inCounts == nil) {
-		return engine.Invalid(plan.AllToAll, "only %d of %d ranks are present, so give a count for each member", members, c.Size())
+		return errs.Invalid(plan.AllToAll, "only %d of %d ranks are present, so give a count for each member", members, c.Size())
 	}
 	return nil
 }

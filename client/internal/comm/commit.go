@@ -5,6 +5,7 @@ import (
 	"errors"
 	"slices"
 
+	"github.com/ringd/ringd/client/internal/buffer"
 	"github.com/ringd/ringd/client/internal/engine"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/wire"
@@ -103,17 +104,18 @@ func (e *elastic) attempt(ctx context.Context, current *epoch, spec *engine.Spec
 	return runOn(ctx, current, &engine.Spec{Kind: plan.Barrier})
 }
 
-func prepare(ctx context.Context, current *epoch, spec *engine.Spec) (err error) {
+func prepare(ctx context.Context, current *epoch, spec *engine.Spec) error {
 	if spec.Kind == plan.AllReduce {
 		if _, err := spec.Check(current.rank, len(current.ids)); err != nil {
 			return err
 		}
 		current.holding.Lock()
 		defer current.holding.Unlock()
-		if spec.Out, err = current.held(len(spec.In)); err != nil {
+		held, err := current.held(spec.In.Len())
+		if err != nil {
 			return err
 		}
-		spec.Hold = true
+		spec.Out = buffer.Held(held)
 	}
 	return runOn(ctx, current, spec)
 }
@@ -126,18 +128,32 @@ func runOn(ctx context.Context, current *epoch, spec *engine.Spec) error {
 // conclude hands the caller the result of a call that was made in the given epoch.
 func (e *elastic) conclude(made *epoch, spec *engine.Spec) error {
 	e.contributors.Store(&made.ids)
-	if spec.Kind != plan.AllReduce || len(spec.Out) == 0 {
+	if spec.Kind != plan.AllReduce || spec.Out.Len() == 0 {
 		return nil
 	}
 	made.holding.Lock()
 	defer made.holding.Unlock()
-	result, err := made.held(len(spec.Out))
+	result, err := made.held(spec.Out.Len())
 	if err != nil {
 		return err
 	}
 	if spec.Device != nil {
 		return e.storeOnDevice(made, spec)
 	}
-	made.engine.CopyHeld(spec.Out, result, spec.DType.Size())
+	made.engine.CopyHeld(spec.Out.Bytes(), result, spec.DType.Size())
 	return nil
+}
+
+// storeOnDevice hands a held result to a GPU. The call has been committed, so only the group's timeout ends the wait.
+func (e *elastic) storeOnDevice(made *epoch, spec *engine.Spec) error {
+	ctx, cancel := context.WithTimeout(context.Background(), made.session.callTimeout())
+	defer cancel()
+	err := spec.Device.StoreHeld(ctx, spec.Out, made.hold, &made.holdPins)
+	if err == nil {
+		return nil
+	}
+	current := e.comm.current.Load()
+	fault := current.layout.DeviceFailed(current.rank, spec.Kind, err)
+	_ = current.engine.Stop(*fault) // an earlier cause must not hide that the output is missing
+	return fault
 }

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/ringd/ringd/client/internal/engine"
+	"github.com/ringd/ringd/client/internal/errs"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/wire"
 )
@@ -82,7 +83,7 @@ func (c *elasticCall) wait(limit time.Duration) (bool, error) {
 
 func (e *elastic) submit(ctx context.Context, spec *engine.Spec, patience time.Duration) Request {
 	if e.newcomer.Load() {
-		return Failed(engine.Invalid(spec.Kind, "this rank has joined a running group, so its first call must be admit"))
+		return Failed(errs.Invalid(spec.Kind, "this rank has joined a running group, so its first call must be admit"))
 	}
 	if spec.Kind >= plan.Send {
 		if loss := e.loss.Load(); loss != nil {
@@ -170,7 +171,7 @@ func (e *elastic) place(current *epoch, spec *engine.Spec) (engine.Spec, error) 
 		return placed, nil
 	}
 	if spec.Root < 0 || spec.Root >= current.layout.Size {
-		return placed, engine.Invalid(spec.Kind, "there is no rank %d in a group of %d", spec.Root, current.layout.Size)
+		return placed, errs.Invalid(spec.Kind, "there is no rank %d in a group of %d", spec.Root, current.layout.Size)
 	}
 	if placed.Root = e.comm.index(current, spec.Root); placed.Root < 0 {
 		return placed, &wire.Fault{Cause: wire.RankLost, Ranks: []int{spec.Root},

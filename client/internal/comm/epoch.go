@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ringd/ringd/client/internal/engine"
+	"github.com/ringd/ringd/client/internal/errs"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/data/shm"
 	"github.com/ringd/ringd/internal/wire"
@@ -25,8 +26,8 @@ type epoch struct {
 	holding sync.Mutex
 	window  *os.File
 	hold    []byte
-	// holdPorts lets GPUs read hold.
-	holdPorts engine.Ports
+	// holdPins lets GPUs read hold.
+	holdPins engine.Pins
 }
 
 // newEpoch takes over the window's file. The caller holds the session's lock.
@@ -52,14 +53,10 @@ func newEpoch(s *session, given *wire.Epoch, window *os.File) (*epoch, error) {
 // held returns room for the node's one copy of an elastic call's result. The caller holds e.holding.
 func (e *epoch) held(bytes int) ([]byte, error) {
 	if e.window == nil {
-		return nil, engine.ErrClosed
+		return nil, errs.ErrClosed
 	}
 	if bytes > len(e.hold) {
-		topology, err := e.layout.Topology(e.layout.Members[e.rank].Node)
-		if err != nil {
-			return nil, err
-		}
-		larger, err := shm.Map(e.window, shm.WindowBytes(topology), bytes, unix.PROT_READ|unix.PROT_WRITE)
+		larger, err := shm.Map(e.window, shm.WindowBytes(e.engine.Topology), bytes, unix.PROT_READ|unix.PROT_WRITE)
 		if err != nil {
 			return nil, err
 		}
@@ -73,11 +70,12 @@ func (e *epoch) held(bytes int) ([]byte, error) {
 }
 
 func (e *epoch) unmapHold() error {
-	hold := e.hold
-	if e.hold = nil; hold == nil {
+	hold, pins := e.hold, e.holdPins
+	e.hold, e.holdPins = nil, nil
+	if hold == nil {
 		return nil
 	}
-	return e.holdPorts.Close(func() {}, func() error { return unix.Munmap(hold) })
+	return engine.Unmap(pins, func() error { return unix.Munmap(hold) })
 }
 
 func (e *epoch) close() error {

@@ -9,7 +9,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/ringd/ringd/client/internal/engine"
+	"github.com/ringd/ringd/client/internal/errs"
+	"github.com/ringd/ringd/client/internal/heap"
 	"github.com/ringd/ringd/internal/attach"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/process"
@@ -39,15 +40,15 @@ type session struct {
 
 	mu        sync.Mutex
 	current   *epoch
-	heap      *engine.Heap
+	heap      *heap.Heap
 	nextFlags plan.Flags
 	err       error
 	closed    bool
 }
 
 // newSession takes over a connection on which the daemon has accepted a Join. A subgroup brings its parent's heap.
-func newSession(conn *wire.Conn, socket string, s settings.Settings, heap *engine.Heap) *session {
-	session := &session{conn: conn, socket: socket, settings: s, heap: heap, placed: make(chan *epoch, 1),
+func newSession(conn *wire.Conn, socket string, s settings.Settings, shared *heap.Heap) *session {
+	session := &session{conn: conn, socket: socket, settings: s, heap: shared, placed: make(chan *epoch, 1),
 		ended: make(chan struct{}), hungUp: make(chan struct{})}
 	session.timeout.Store(int64(s.Timeout))
 	go session.listen()
@@ -113,7 +114,7 @@ func (s *session) enter(given *wire.Epoch, files []*os.File) error {
 		return errors.New("the daemon's shared memory did not arrive; is this process out of descriptors?")
 	}
 	if s.heap == nil {
-		s.heap = engine.NewHeap(files[1], given.HeapRange)
+		s.heap = heap.New(files[1], given.HeapRange)
 	} else {
 		wire.CloseFiles(files[1:])
 	}
@@ -206,7 +207,7 @@ func (s *session) watchDaemon() {
 
 // recover ends an epoch, if nothing else has, and waits for the next. The caller closes the old one.
 func (s *session) recover(ctx context.Context, old *epoch, admit bool, flags plan.Flags) (*epoch, error) {
-	if err := old.engine.Stop(old.layout.Blame(old.rank, wire.Regroup, recovering)); errors.Is(err, engine.ErrClosed) {
+	if err := old.engine.Stop(old.layout.Blame(old.rank, wire.Regroup, recovering)); errors.Is(err, errs.ErrClosed) {
 		return nil, err
 	}
 	s.mu.Lock()
@@ -229,9 +230,9 @@ func (s *session) close() error {
 }
 
 func (s *session) finish(settle bool) error {
-	s.end(engine.ErrClosed)
+	s.end(errs.ErrClosed)
 	s.mu.Lock()
-	closed, current, heap := s.closed, s.current, s.heap
+	closed, current, shared := s.closed, s.current, s.heap
 	s.closed = true
 	s.mu.Unlock()
 	if closed {
@@ -250,8 +251,8 @@ func (s *session) finish(settle bool) error {
 		attach.AwaitSettled(s.hungUp)
 	}
 	s.conn.Close()
-	if heap != nil {
-		heap.Release()
+	if shared != nil {
+		shared.Release()
 	}
 	return err
 }

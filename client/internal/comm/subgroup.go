@@ -8,7 +8,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/ringd/ringd/client/internal/engine"
+	"github.com/ringd/ringd/client/internal/errs"
 	"github.com/ringd/ringd/internal/attach"
 	"github.com/ringd/ringd/internal/wire"
 )
@@ -25,13 +25,13 @@ func (c *Comm) TimedSubgroup(ctx context.Context, ranks []int, timeout time.Dura
 	places, seen := make([]int, len(ranks)), map[int]bool{}
 	for i, rank := range ranks {
 		if places[i] = c.index(parent, rank); places[i] < 0 || seen[rank] {
-			return nil, engine.Invalid("subgroup", "rank %d is listed twice, or is not in the group", rank)
+			return nil, errs.Invalid("subgroup", "rank %d is listed twice, or is not in the group", rank)
 		}
 		seen[rank] = true
 	}
 	own := slices.Index(places, parent.rank)
 	if own < 0 {
-		return nil, engine.Invalid("subgroup", "this is rank %d, which is not in the list", c.Rank())
+		return nil, errs.Invalid("subgroup", "this is rank %d, which is not in the list", c.Rank())
 	}
 	select {
 	case <-c.session.ended:
@@ -42,7 +42,7 @@ func (c *Comm) TimedSubgroup(ctx context.Context, ranks []int, timeout time.Dura
 	layout, settings := parent.layout, c.session.settings
 	settings.Timeout = cmp.Or(timeout, c.session.callTimeout())
 	if err := settings.Validate(); err != nil {
-		return nil, engine.Invalid("subgroup", "%v", err)
+		return nil, errs.Invalid("subgroup", "%v", err)
 	}
 	list := fmt.Sprintf("%x", sha256.Sum256(fmt.Append(nil, layout.Group, layout.Epoch, places)))[:16]
 	c.mu.Lock()

@@ -6,7 +6,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/ringd/ringd/cmd/ringd/internal/bench"
 	"github.com/ringd/ringd/internal/gpu/testdriver"
 	"github.com/ringd/ringd/internal/testbed"
 )
@@ -18,7 +17,7 @@ func TestBenchOnGPUs(t *testing.T) {
 		args := []string{ringd, "run", "-n", "2", "--", ringd, "bench", "--device", "cuda", "--sizes", "0,600K", "--once", "--json"}
 		return testbed.Command{Args: append(args, flags...), Env: []string{env, "RINGD_LOG_LEVEL=info"}}.Run(t)
 	}
-	for _, collective := range bench.Collectives() {
+	for _, collective := range strings.Fields("all-reduce broadcast reduce all-gather reduce-scatter all-to-all gather scatter send-receive barrier") {
 		if result := run("TESTCUDA_DELAY_US=40", "--collective", collective); result.Code != 0 || !strings.Contains(result.Stdout, `"wrong":0`) {
 			t.Errorf("%s: %v", collective, result)
 		}

@@ -2,8 +2,10 @@ package engine
 
 import (
 	"runtime"
+	"slices"
 	"time"
 
+	"github.com/ringd/ringd/client/internal/errs"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/data/shm"
 )
@@ -13,11 +15,11 @@ const (
 	nap, longestNap = 20 * time.Millisecond, 100 * time.Millisecond
 	// deviceNap replaces it while a device copy is pending, since a device rings no bell.
 	deviceNap = 200 * time.Microsecond
-	// patrolEvery is how many moves a busy driver makes between looks at contexts and clocks.
-	patrolEvery = 64
+	// checkEvery is how many moves a busy driver makes between looks at contexts and clocks.
+	checkEvery = 64
 )
 
-func (e *Engine) busy() bool { return e.calls.len() > 0 || e.post.busy() }
+func (e *Engine) busy() bool { return e.calls.Len() > 0 || len(e.messages) > 0 || e.tending }
 
 // drive works until a request has ended, or with none until there is no work. It reports the request's success.
 func (e *Engine) drive(until *Request, patience time.Duration) bool {
@@ -46,11 +48,11 @@ func (e *Engine) drive(until *Request, patience time.Duration) bool {
 				return false
 			}
 			e.sleep()
-			moves = patrolEvery
+			moves = checkEvery
 		}
-		if moves == patrolEvery {
+		if moves == checkEvery {
 			moves = 0
-			e.patrol()
+			e.checkDeadlines()
 			if patience != Forever && shm.Now()-started > patience {
 				return false
 			}
@@ -68,74 +70,107 @@ func (e *Engine) drive(until *Request, patience time.Duration) bool {
 
 func (e *Engine) waitEnded() {
 	if waited := e.backoff.Reset(); waited > 0 {
-		e.self.Waited.Add(uint64(waited))
+		e.Self.Waited.Add(uint64(waited))
 	}
 }
 
 func (e *Engine) sleep() {
-	armed := e.window.RankBell.Arm()
+	armed := e.Window.RankBell.Arm()
 	switch {
 	case e.attention.Load():
 	case e.advance():
 		e.waitEnded()
-	case e.posted < e.issued || e.released < e.collected || e.devices.polled():
-		e.window.RankBell.Sleep(armed, deviceNap)
+	case e.Pins != nil && e.Pins.Polled():
+		e.Window.RankBell.Sleep(armed, deviceNap)
 	case e.busy():
-		e.window.RankBell.Sleep(armed, min(max(nap, e.backoff.Waited()/4), longestNap))
+		e.Window.RankBell.Sleep(armed, min(max(nap, e.backoff.Waited()/4), longestNap))
 	}
 }
 
 // advance moves every stage that can move, by one step.
 func (e *Engine) advance() bool {
-	moved := e.calls.len() > 0 && e.advanceCollectives()
-	if e.post.busy() {
+	moved := e.calls.Len() > 0 && e.advanceCollectives()
+	if e.failure == nil && (e.tending || e.post.Busy()) {
 		moved = e.advanceMail() || moved
 	}
 	return moved
+}
+
+func (e *Engine) advanceMail() bool {
+	moved, fault := e.post.Advance()
+	switch {
+	case fault != nil:
+		e.end(fault)
+		return true
+	case moved:
+		e.messages = slices.DeleteFunc(e.messages, e.retireMessage)
+		return true
+	}
+	e.tending = false
+	// Collectives from before a fault finish first, as they do on the other ranks.
+	if len(e.view.Faults) == 0 || len(e.messages) == 0 || (e.calls.Len() > 0 && e.finished < e.limit) {
+		return false
+	}
+	if ending := e.view.Faults.Ending(); ending != nil {
+		e.fail(ending)
+	}
+	e.end(e.post.Orphaned(e.view))
+	return e.failure != nil
+}
+
+func (e *Engine) retireMessage(c *Call) bool {
+	if !c.transfer.Done() {
+		return false
+	}
+	if c.Source != nil {
+		*c.Source = c.transfer.Partner
+		if e.Layout.MinRanks > 0 {
+			*c.Source = e.Layout.Members[*c.Source].ID // an elastic group knows its ranks by their ids
+		}
+	}
+	e.succeed(c)
+	return true
 }
 
 // attend takes over what other goroutines have left under the lock.
 func (e *Engine) attend() {
 	e.mu.Lock()
 	e.attention.Store(false)
-	accepted, stop, closed, failure := e.incoming, e.stop, e.closed, e.failure
+	accepted, stop, closed := e.incoming, e.stop, e.closed
 	e.incoming, e.stop, e.view = e.accepted[:0], nil, e.latest
 	e.mu.Unlock()
-	if failure != nil {
-		return
-	}
 	e.accepted, e.limit = accepted, e.view.Faults.Limit()
+	if e.view.Faults.Ending() != nil {
+		e.post.Halt()
+	}
 	for i, c := range accepted {
 		accepted[i] = nil
 		e.accept(c)
 	}
-	switch {
-	case closed:
-		e.fail(ErrClosed)
-	case stop != nil:
-		e.end(*stop)
-	case e.failed == nil:
-		e.post.tending = true
+	if closed {
+		e.fail(errs.ErrClosed)
 	}
+	e.end(stop)
+	e.tending = e.failure == nil
 }
 
 // accept numbers a call and queues it.
-func (e *Engine) accept(c *call) {
+func (e *Engine) accept(c *Call) {
 	switch {
-	case e.failed != nil:
-		e.abandon(&c.Spec)
-		e.finish(c, e.failed)
+	case e.failure != nil:
+		e.failCalls([]*Call{c}, e.failure)
 		return
 	case c.Kind >= plan.Send:
-		e.acceptMail(c)
+		e.messages = append(e.messages, c)
+		e.end(e.post.Start(c.message()))
 	default:
-		e.sign(&c.signature, &c.Spec, int(c.signature.Count))
-		c.plan.Make(e.topology, &c.signature)
+		e.sign(&c.Signature, &c.Spec, int(c.Signature.Count))
+		c.Plan.Make(e.Topology, &c.Signature)
 		e.numbered++
-		e.calls.push(c)
+		e.calls.Push(c)
 	}
 	if c.ctx.Err() != nil {
-		e.patrol()
+		e.checkDeadlines()
 	}
 }
 

@@ -10,76 +10,69 @@ import (
 	"log/slog"
 	"math"
 	"os"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/ringd/ringd/client/internal/heap"
+	"github.com/ringd/ringd/client/internal/mail"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/data/shm"
 	"github.com/ringd/ringd/internal/wire"
 )
-
-// ErrClosed is the error of calls on a group that this rank has closed.
-var ErrClosed = errors.New("the communicator is closed")
 
 // Config is what an engine needs from the daemon and the user.
 type Config struct {
 	Epoch *wire.Epoch
 	// Window may be closed once New has returned.
 	Window *os.File
-	Heap   *Heap
+	Heap   *heap.Heap
 	Flags  plan.Flags
 	// Timeout holds a time.Duration, which may change while calls wait.
 	Timeout *atomic.Int64
 	// Raise tells the daemon of a fault.
 	Raise func(wire.Fault)
-	// PeerPath asks for all-reduces between the node's GPUs. Log hears which path they take.
+	// PeerPath and Log become the Member's.
 	PeerPath bool
 	Log      *slog.Logger
 }
 
 // Engine runs a rank's calls. Its methods may be called from any goroutine.
 type Engine struct {
-	layout      *wire.Layout
-	topology    *plan.Topology
-	rank, local int
-	oneNode     bool
-	flags       plan.Flags
-	timeout     *atomic.Int64
-	raise       func(wire.Fault)
-	window      *shm.Window
-	self        *shm.Rank
-	heap        *Heap
-	// tracer is nil unless the job is traced. Then every call takes the pipeline, and none may be quick.
-	tracer     *tracer
-	mayBeQuick bool
+	Member
+	flags   plan.Flags
+	timeout *atomic.Int64
+	raise   func(wire.Fault)
 
 	// attention tells the driver that something under mu has changed.
 	attention atomic.Bool
 	// work wakes the background goroutine and viewed a driver that waits for a fault's explanation.
 	work, viewed chan struct{}
 
+	// mu guards the fields down to failure.
 	mu sync.Mutex
 	// changed is signalled when a call ends and when the driver leaves.
 	changed  sync.Cond
 	driving  bool
-	incoming []*call
-	spare    []*call
+	incoming []*Call
+	spare    []*Call
 	latest   *wire.View
 	// stop is a fault raised from outside the driver.
-	stop    *wire.Fault
-	closed  bool
+	stop   *wire.Fault
+	closed bool
+	// failure is written by the driver, which so may read it without the lock.
 	failure error
 
-	view  *wire.View
-	limit uint64
+	// view is the driver's copy of latest, and limit the first collective that it stops.
+	view     *wire.View
+	limit    uint64
+	accepted []*Call
 	pipeline
-	post       post
-	backoff    shm.Backoff
-	lastPatrol time.Duration
-	devices    devices
-	peer       peerPath
+	// messages holds the unfinished sends and receives. tending asks for a round of mail although no call needs it.
+	messages  []*Call
+	tending   bool
+	backoff   shm.Backoff
+	lastCheck time.Duration
 }
 
 // New maps the window and starts the background goroutine.
@@ -96,18 +89,19 @@ func New(config Config) (*Engine, error) {
 	if err != nil {
 		return nil, err
 	}
-	e := &Engine{layout: layout, topology: topology, rank: rank, local: topology.LocalOf[rank], oneNode: topology.Nodes() == 1,
-		flags: config.Flags, timeout: config.Timeout, raise: config.Raise, window: window, heap: config.Heap,
-		work: make(chan struct{}, 1), viewed: make(chan struct{}, 1), latest: &wire.View{}, limit: math.MaxUint64}
-	e.changed.L, e.view, e.self = &e.mu, e.latest, window.Ranks[e.local]
+	local := topology.LocalOf[rank]
+	e := &Engine{flags: config.Flags, timeout: config.Timeout, raise: config.Raise, work: make(chan struct{}, 1),
+		viewed: make(chan struct{}, 1), latest: &wire.View{}, limit: math.MaxUint64}
+	e.Member = Member{Layout: layout, Topology: topology, Window: window, Self: window.Ranks[local], Rank: rank, Local: local,
+		OneNode: topology.Nodes() == 1, PeerPath: config.PeerPath, Log: config.Log, View: e.latestView,
+		post: mail.New(layout, topology, rank, window), borrower: heap.Borrower{Heap: config.Heap}, sources: make([][]byte, topology.Locals())}
+	e.changed.L, e.view, e.slotFree = &e.mu, e.latest, make([]uint64, window.Slots)
+	if window.Traced.Load() != 0 {
+		e.spans = window.Spans(local)
+	}
 	// Between nodes every wait involves the daemon, which has no core of its own.
-	e.backoff.OwnCore = e.oneNode && topology.Locals() <= config.Epoch.Cores
-	e.backoff.Home = shm.NewHome(topology, e.local, config.Epoch.Cores)
-	e.tracer = newTracer(window, e.local)
-	e.mayBeQuick = e.oneNode && e.tracer == nil
-	e.slotFree, e.sources = make([]uint64, window.Slots), make([][]byte, len(window.Ranks))
-	e.post.open(window, e.local)
-	e.devices.ports.Host, e.devices.log, e.peer.wanted = window.Memory(), config.Log, config.PeerPath
+	e.backoff.OwnCore = e.OneNode && topology.Locals() <= config.Epoch.Cores
+	e.backoff.Home = shm.NewHome(topology, e.Local, config.Epoch.Cores)
 	go func() {
 		for range e.work {
 			e.drive(nil, Forever)
@@ -125,7 +119,7 @@ const (
 
 // Submit queues a call. Calls start in the order that they are submitted.
 func (e *Engine) Submit(ctx context.Context, spec *Spec, patience time.Duration) Request {
-	count, err := spec.Check(e.rank, e.topology.Size())
+	count, err := spec.Check(e.Rank, e.Topology.Size())
 	if err != nil {
 		return Failed(err)
 	}
@@ -134,21 +128,24 @@ func (e *Engine) Submit(ctx context.Context, spec *Spec, patience time.Duration)
 		e.mu.Unlock()
 		return Failed(err)
 	}
-	if e.mayBeQuick && !e.driving && patience != Async && e.quick(ctx, spec, count, patience) {
+	if e.OneNode && e.spans == nil && !e.driving && patience != Async && e.quick(ctx, spec, count, patience) {
 		e.mu.Unlock()
 		return Request{}
 	}
-	var c *call
+	var c *Call
 	if last := len(e.spare) - 1; last >= 0 {
 		c, e.spare = e.spare[last], e.spare[:last]
 	} else {
-		c = e.newCall()
+		c = &Call{Member: &e.Member}
 	}
-	c.Spec, c.ctx, c.signature.Count = *spec, ctx, uint64(count)
+	c.Spec, c.ctx, c.Signature.Count = *spec, ctx, uint64(count)
+	if e.spans != nil {
+		c.submitted = shm.NodeClock()
+	}
 	request := Request{engine: e, call: c, generation: c.generation}
 	if e.driving || patience == Async {
 		e.incoming = append(e.incoming, c)
-		e.rouse()
+		e.wakeDriverLocked()
 		e.mu.Unlock()
 		return request
 	}
@@ -164,13 +161,13 @@ func (e *Engine) Submit(ctx context.Context, spec *Spec, patience time.Duration)
 	return request
 }
 
-// rouse gets a driver to look at what is under mu, which the caller holds.
-func (e *Engine) rouse() {
+// wakeDriverLocked gets a driver to look at what is under mu.
+func (e *Engine) wakeDriverLocked() {
 	if e.attention.Swap(true) && e.driving {
 		return
 	}
 	if e.driving {
-		e.window.RankBell.Ring()
+		e.Window.RankBell.Ring()
 	} else if !e.closed {
 		e.driving = true
 		e.work <- struct{}{}
@@ -180,24 +177,22 @@ func (e *Engine) rouse() {
 // handOver ends a turn as the driver.
 func (e *Engine) handOver() {
 	e.mu.Lock()
+	defer e.mu.Unlock()
 	if e.busy() || e.attention.Load() {
 		e.work <- struct{}{}
-	} else if e.driving = false; e.closed {
+		return
+	}
+	e.driving = false
+	if e.closed {
 		e.changed.Broadcast()
 	}
-	e.mu.Unlock()
 }
 
-func (e *Engine) finish(c *call, err error) {
+func (e *Engine) succeed(c *Call) {
+	c.trace(0)
 	e.mu.Lock()
-	if c.err = err; err == nil {
-		c.generation++
-		e.recycle(c)
-		c.Spec, c.ctx, c.issued, c.released, c.waited = Spec{}, nil, 0, 0, 0
-		c.port, c.patrolled = nil, false
-		clear(c.inParts)
-		clear(c.outParts)
-	}
+	c.reset()
+	e.spare = append(e.spare, c)
 	e.changed.Broadcast()
 	e.mu.Unlock()
 }
@@ -206,7 +201,7 @@ func (e *Engine) finish(c *call, err error) {
 func (e *Engine) Update(view *wire.View) {
 	e.mu.Lock()
 	e.latest = view
-	e.rouse()
+	e.wakeDriverLocked()
 	e.mu.Unlock()
 	select {
 	case e.viewed <- struct{}{}:
@@ -214,8 +209,7 @@ func (e *Engine) Update(view *wire.View) {
 	}
 }
 
-// View returns the latest news.
-func (e *Engine) View() *wire.View {
+func (e *Engine) latestView() *wire.View {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	return e.latest
@@ -225,8 +219,8 @@ func (e *Engine) View() *wire.View {
 func (e *Engine) TendMail() {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if e.failure == nil && !e.driving && !e.post.inboxes[e.topology.Locals()].Empty() {
-		e.rouse()
+	if e.failure == nil && !e.driving && !e.Window.Mailbox(e.Topology.Locals(), e.Local).Empty() {
+		e.wakeDriverLocked()
 	}
 }
 
@@ -237,24 +231,12 @@ func (e *Engine) Stop(fault wire.Fault) error {
 	defer e.mu.Unlock()
 	if e.failure == nil {
 		e.stop = &fault
-		e.rouse()
+		e.wakeDriverLocked()
 	}
 	for e.failure == nil {
 		e.changed.Wait()
 	}
 	return e.failure
-}
-
-// MarkHeld publishes for how many elastic calls this rank has put its part of the result by. It reports
-// whether the daemon is sure to see that: it may have looked already if a local rank has given up.
-func (e *Engine) MarkHeld(calls uint64) bool {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if e.closed {
-		return false
-	}
-	e.self.Held.Store(calls)
-	return !slices.ContainsFunc(e.window.Ranks, func(rank *shm.Rank) bool { return rank.Withdrawn.Load() != 0 })
 }
 
 // Close fails the pending calls and unmaps the window.
@@ -264,14 +246,15 @@ func (e *Engine) Close() error {
 		e.mu.Unlock()
 		return nil
 	}
-	e.rouse()
-	for e.closed = true; e.driving; {
+	e.wakeDriverLocked()
+	e.closed = true
+	for e.driving {
 		e.changed.Wait()
 	}
 	close(e.work)
 	e.mu.Unlock()
-	e.borrowed.release()
-	return e.closeWindow()
+	e.borrower.Release()
+	return Unmap(e.Pins, e.Window.Close)
 }
 
 // Err returns what has ended the epoch on this rank, or nil.

@@ -3,10 +3,10 @@ package engine
 import (
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 	"time"
 
+	"github.com/ringd/ringd/client/internal/queue"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/data/shm"
 	"github.com/ringd/ringd/internal/wire"
@@ -15,23 +15,29 @@ import (
 const (
 	// explainWithin is how long a failing call waits for the daemon to find out who else is involved.
 	explainWithin = 800 * time.Millisecond
-	// longestGap caps what one patrol adds to a call's wait, so that a suspended job does not time out.
+	// longestGap caps what one check adds to a call's wait, so that a suspended job does not time out.
 	longestGap = 2 * longestNap
+	// settleWithin bounds the wait for a failed call's device copies. Only a hung GPU needs that long.
+	settleWithin = 2 * time.Second
 )
 
-// patrol ends the epoch if a pending call's context or deadline has ended.
-func (e *Engine) patrol() {
+// checkDeadlines ends the epoch if a pending call's context or deadline has ended.
+func (e *Engine) checkDeadlines() {
 	now := shm.Now()
-	elapsed := min(now-e.lastPatrol, longestGap)
-	e.lastPatrol = now
-	for _, calls := range [...][]*call{e.calls.all(), e.post.calls} {
+	elapsed := min(now-e.lastCheck, longestGap)
+	e.lastCheck = now
+	for _, calls := range [...][]*Call{e.calls.All(), e.messages} {
 		for _, c := range calls {
-			if c.patrolled {
+			if c.checked {
 				c.waited += elapsed
 			}
-			c.patrolled = true
+			c.checked = true
 			if err := c.ctx.Err(); err != nil || c.waited > time.Duration(e.timeout.Load()) {
-				e.end(e.GaveUp(e.describe(c)+c.where(), err))
+				name := c.String()
+				if c.Device != nil {
+					name += " on " + c.Device.String()
+				}
+				e.end(new(e.GaveUp(name, err)))
 				return
 			}
 		}
@@ -39,38 +45,27 @@ func (e *Engine) patrol() {
 }
 
 // GaveUp is the fault of a call whose context ended with err, or whose own deadline passed if that is nil.
-func (e *Engine) GaveUp(call string, err error) wire.Fault {
-	fault := e.layout.Blame(e.rank, wire.Timeout, "timed out in %s", call)
+func (m *Member) GaveUp(call string, err error) wire.Fault {
+	fault := m.Layout.Blame(m.Rank, wire.Timeout, "timed out in %s", call)
 	if errors.Is(err, context.Canceled) {
-		fault = e.layout.Blame(e.rank, wire.Canceled, "canceled %s", call)
+		fault = m.Layout.Blame(m.Rank, wire.Canceled, "canceled %s", call)
 	}
 	fault.Local = err
 	return fault
 }
 
-func (e *Engine) describe(c *call) string {
-	switch {
-	case c.Kind < plan.Send:
-		return c.signature.Name()
-	case c.Kind == plan.Send:
-		return fmt.Sprintf("a send to %s with tag %d", e.layout.Who(c.Root), c.Tag)
-	case c.Root == AnySource:
-		return fmt.Sprintf("a receive from any rank with tag %d", c.Tag)
-	}
-	return fmt.Sprintf("a receive from %s with tag %d", e.layout.Who(c.Root), c.Tag)
-}
-
-// end ends the epoch because of something that this rank found, unless an earlier cause is known.
-func (e *Engine) end(fault wire.Fault) {
-	if e.failed != nil {
+// end ends the epoch if this rank has found a fault, unless an earlier cause is known.
+func (e *Engine) end(found *wire.Fault) {
+	if found == nil || e.failure != nil {
 		return
 	}
-	e.self.Withdrawn.Store(1)
+	fault := *found
+	e.Self.Withdrawn.Store(1)
 	fault.From, fault.Latent = e.finished, false
 	fault.Clean()
 	// A rank that merely left is no cause until a collective needs it, here or elsewhere.
 	known := e.View().Faults
-	if first := known.Stopping(e.finished); first != nil && (known.Ending() != nil || e.calls.len() > 0) {
+	if first := known.Stopping(e.finished); first != nil && (known.Ending() != nil || e.calls.Len() > 0) {
 		e.stopAt(first)
 		return
 	}
@@ -111,29 +106,35 @@ func (e *Engine) stopAt(fault *wire.Fault) {
 
 // fail ends every pending and later call.
 func (e *Engine) fail(err error) {
-	if e.failed != nil {
+	if e.failure != nil {
 		return
 	}
-	e.self.Withdrawn.Store(1)
-	pending := slices.Concat(e.calls.all(), e.post.calls)
-	e.settle(pending)
-	e.failed, e.calls, e.begun = err, fifo[*call]{}, 0
+	e.Self.Withdrawn.Store(1)
+	pending := slices.Concat(e.calls.All(), e.messages)
+	e.calls, e.begun, e.messages, e.tending = queue.Queue[*Call]{}, 0, nil, false
 	e.issued, e.posted, e.reduced, e.collected = e.released, e.released, e.released, e.released
-	e.post.clear()
+	ctx, cancel := context.WithTimeout(context.Background(), settleWithin)
+	defer cancel()
+	for _, c := range pending {
+		if c.Device != nil {
+			c.Device.Settle(ctx)
+		}
+		c.trace(1)
+	}
+	e.failCalls(pending, err)
+}
+
+// failCalls also fails the calls that have yet to be accepted, and has Submit refuse later ones.
+func (e *Engine) failCalls(calls []*Call, err error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	e.traceFailed(pending)
-	for _, c := range append(pending, e.incoming...) {
-		e.abandon(&c.Spec)
+	for _, c := range append(calls, e.incoming...) {
+		// An elastic group may repeat a collective.
+		if c.Device != nil && (e.Layout.MinRanks == 0 || c.Kind >= plan.Send) {
+			c.Device.Discard()
+		}
 		c.err = err
 	}
 	e.failure, e.incoming = err, nil
 	e.changed.Broadcast()
 }
-
-func (e *Engine) corrupt(what string) {
-	e.end(e.layout.Blame(e.rank, wire.Corrupt, "found %s: some process on that node writes where it should not", what))
-}
-
-// reached polls a device copy.
-func (e *Engine) reached(s *step) bool { return s.ticket == 0 || e.passed(s.call, &s.ticket) }

@@ -10,6 +10,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/ringd/ringd/client/internal/buffer"
+	"github.com/ringd/ringd/client/internal/heap"
 	"github.com/ringd/ringd/internal/data/kernel"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/data/shm"
@@ -19,7 +21,7 @@ import (
 // Rank 0 has a send, a receive and a gather pending, and the input is the mail that its daemon delivers.
 // Nothing outside the calls' buffers may be written, and the engine must still close.
 func FuzzMail(f *testing.F) {
-	const part = 2 * eagerBytes
+	const part = 8192
 	packets := func(packets ...shm.Packet) (input []byte) {
 		for _, packet := range packets {
 			packet.From, packet.DType = 1, kernel.Uint8
@@ -47,26 +49,28 @@ func FuzzMail(f *testing.F) {
 		var e *Engine
 		var timeout atomic.Int64
 		timeout.Store(int64(time.Minute))
-		e, err = New(Config{Epoch: given, Window: file, Heap: NewHeap(nil, 0), Timeout: &timeout,
+		e, err = New(Config{Epoch: given, Window: file, Heap: heap.New(nil, 0), Timeout: &timeout,
 			Raise: func(fault wire.Fault) { e.Update(&wire.View{Faults: wire.Faults{fault}}) }})
 		if err = errors.Join(err, file.Close()); err != nil {
 			t.Fatal(err)
 		}
-		mailbox := e.window.Mailbox(1, 0)
+		mailbox := e.Window.Mailbox(1, 0)
 		for header := range slices.Chunk(input, shm.PacketBytes) {
 			var packet shm.Packet
 			copy(packet.Bytes(), header)
 			if payload, room := mailbox.Reserve(min(packet.Length, part)); room {
-				payload.Fill(bytes.Repeat([]byte{1}, len(payload[0])+len(payload[1])))
+				for _, half := range payload {
+					copy(half, bytes.Repeat([]byte{1}, len(half)))
+				}
 				mailbox.Commit(&packet)
 			}
 		}
-		e.window.Results[0].Done.Store(1) // the gather's verdict
+		e.Window.Results[0].Done.Store(1) // the gather's verdict
 
 		memory := make([]byte, 6*part)
 		in, received, gathered := memory[:part], memory[part:2*part], memory[3*part:5*part]
-		for _, spec := range []Spec{{Kind: plan.Receive, Root: AnySource, Out: received}, {Kind: plan.Send, Root: 1, In: in},
-			{Kind: plan.Gather, In: in, Out: gathered}} {
+		for _, spec := range []Spec{{Kind: plan.Receive, Root: AnySource, Out: buffer.Host(received)}, {Kind: plan.Send, Root: 1, In: buffer.Host(in)},
+			{Kind: plan.Gather, In: buffer.Host(in), Out: buffer.Host(gathered)}} {
 			spec.DType = kernel.Uint8
 			e.Submit(context.Background(), &spec, Async)
 		}

@@ -15,25 +15,25 @@ import (
 // It commits to nothing until the verdict is in. If that takes long, or is bad, the pipeline makes the call
 // from the start, and posts the same bytes again.
 func (e *Engine) quick(ctx context.Context, spec *Spec, count int, patience time.Duration) bool {
-	step, bytes := e.issued, len(spec.In)
-	if (spec.Kind != plan.AllReduce && spec.Kind != plan.Barrier) || bytes > plan.SmallBytes || spec.Device != nil || spec.Hold ||
+	step, bytes := e.issued, spec.In.Len()
+	if (spec.Kind != plan.AllReduce && spec.Kind != plan.Barrier) || bytes > plan.SmallBytes || spec.Device != nil || spec.Out.IsHeld() ||
 		e.finished >= e.limit || !e.freed(cellFree(step+1)) || ctx.Err() != nil {
 		return false
 	}
-	cell, signature := e.cell(e.local, step), &e.self.Recent[e.numbered%shm.History]
-	copy(cell.Data(bytes), spec.In)
+	cell, signature := e.cell(e.Local, step), &e.Self.Recent[e.numbered%shm.History]
+	copy(cell.Data(bytes), spec.In.Bytes())
 	e.sign(&cell.Signature, spec, count)
 	cell.Chunk, cell.Place = 0, shm.InSlot
 	cell.Stamp.Store(step + 1)
 	e.sign(signature, spec, count)
-	shm.Publish(&e.self.Started, e.numbered+1)
+	shm.Publish(&e.Self.Started, e.numbered+1)
 	// Owning the next cell's cache line ahead of time takes one miss off the next call.
-	e.cell(e.local, step+1).Slot = 0
-	if bell := &e.window.RankBell; bell.Armed() && e.othersPosted(step) {
+	e.cell(e.Local, step+1).Slot = 0
+	if bell := &e.Window.RankBell; bell.Armed() && e.othersPosted(step) {
 		bell.Ring()
 	}
 	for local := range e.sources {
-		if local == e.local {
+		if local == e.Local {
 			continue
 		}
 		theirs := e.cell(local, step)
@@ -48,17 +48,17 @@ func (e *Engine) quick(ctx context.Context, spec *Spec, count int, patience time
 		e.sources[local] = theirs.Data(bytes)
 	}
 	if bytes > 0 {
-		e.sources[e.local] = spec.In
-		kernel.Fold{In: spec.DType, Out: spec.DType, Op: spec.Op, Divisor: len(e.sources)}.Run(spec.Out, nil, e.sources)
-		e.sources[e.local] = nil
+		e.sources[e.Local] = spec.In.Bytes()
+		kernel.Fold{In: spec.DType, Out: spec.DType, Op: spec.Op, Divisor: len(e.sources)}.Run(spec.Out.Bytes(), nil, e.sources)
+		e.sources[e.Local] = nil
 	}
 	e.waitEnded()
 	step++
 	e.issued, e.posted, e.reduced, e.collected, e.released = step, step, step, step, step
 	// Whoever waits for this cell needs our next post first, which rings.
-	shm.Publish(&e.self.Collected.Uint64, step)
+	shm.Publish(&e.Self.Released.Uint64, step)
 	e.numbered++
 	e.finished++
-	shm.Publish(&e.self.Finished, e.finished)
+	shm.Publish(&e.Self.Finished, e.finished)
 	return true
 }

@@ -8,7 +8,7 @@ import (
 // Request follows a submitted call. The zero Request has succeeded.
 type Request struct {
 	engine     *Engine
-	call       *call
+	call       *Call
 	generation uint64
 }
 
@@ -17,7 +17,7 @@ func Failed(err error) Request {
 	if err == nil {
 		return Request{}
 	}
-	return Request{call: &call{err: err}}
+	return Request{call: &Call{err: err}}
 }
 
 // ended needs the engine's lock, or to be called by the driver.

@@ -36,7 +36,7 @@ func warnInterval(waited time.Duration) time.Duration { return min(waited, 5*tim
 func (e *epoch) followRank(m *member) {
 	shared := e.window.Ranks[m.local]
 	started, finished := shared.Started.Load(), shared.Finished.Load()
-	progress := started + finished + shared.Reduced.Load() + shared.Collected.Load() + shared.Packets.Load()
+	progress := started + finished + shared.Reduced.Load() + shared.Released.Load() + shared.Packets.Load()
 	// A rank whose calls have failed waits for nothing, until it calls Recover.
 	waiting := m.recovering || ((started > finished || shared.MailKind.Load() != 0) && !e.failedFor(finished))
 	if progress != m.progress || !waiting || m.client.stopped.Load() {

@@ -147,7 +147,7 @@ func (e *epoch) reportOn(m *member) wire.RankReport {
 		report.Pending = &pending
 	}
 	if kind := shared.MailKind.Load(); kind != 0 {
-		report.Mail, report.MailTag = &plan.Signature{Kind: plan.Kind(kind), Root: int32(shared.MailPeer.Load())}, shared.MailTag.Load()
+		report.Mail, report.MailTag = &plan.Signature{Kind: plan.Kind(kind), Root: int32(shared.MailPartner.Load())}, shared.MailTag.Load()
 	}
 	return report
 }

@@ -2,6 +2,7 @@ package kernel
 
 import (
 	"fmt"
+	"reflect"
 	"slices"
 	"strings"
 )
@@ -99,4 +100,20 @@ func Check(t DType, op Op) error {
 		return fmt.Errorf("bitwise %q is not defined for %s; use an integer type", op, t)
 	}
 	return nil
+}
+
+var dtypeOfKind = [...]DType{reflect.Float32: Float32, reflect.Float64: Float64, reflect.Int8: Int8, reflect.Uint8: Uint8,
+	reflect.Int16: Int16, reflect.Int32: Int32, reflect.Int64: Int64}
+
+// DTypeOf gives the type of a Go element, where Half and BHalf are the Go types of the two half floats.
+func DTypeOf[T, Half, BHalf any]() DType {
+	switch any((*T)(nil)).(type) {
+	case *float32:
+		return Float32
+	case *Half:
+		return Float16
+	case *BHalf:
+		return BFloat16
+	}
+	return dtypeOfKind[reflect.TypeFor[T]().Kind()]
 }

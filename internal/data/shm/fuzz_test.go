@@ -18,7 +18,8 @@ func FuzzMailbox(f *testing.F) {
 			t.Fatalf("a packet of %d bytes has the parts %d and %d", packet.Length, len(payload[0]), len(payload[1]))
 		}
 		if payload, room := mailbox.Reserve(uint32(length)); room {
-			payload.Fill(make([]byte, length))
+			clear(payload[0])
+			clear(payload[1])
 			mailbox.Commit(&Packet{Length: uint32(length)})
 		}
 	})

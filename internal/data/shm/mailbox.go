@@ -15,7 +15,7 @@ type PacketKind uint8
 const (
 	// Offer announces a send, and carries the data if that is small.
 	Offer PacketKind = iota + 1
-	// Accept is the receiver's verdict on an offer. Its Total is zero unless Data must follow.
+	// Accept answers an offer. Its Total is zero unless Data must follow.
 	Accept
 	// Data is part of an accepted send.
 	Data
@@ -82,12 +82,6 @@ func (w *Window) Mailbox(from, to int) Mailbox {
 // Payload is a packet's data, in two parts where it wraps round the end of the mailbox.
 type Payload [2][]byte
 
-// Fill copies data in.
-func (p Payload) Fill(data []byte) { copy(p[1], data[copy(p[0], data):]) }
-
-// CopyTo copies the payload out.
-func (p Payload) CopyTo(data []byte) { copy(data[copy(data, p[0]):], p[1]) }
-
 func footprint(length uint32) uint64 { return uint64(PacketBytes + roundUp(int(length), PacketBytes)) }
 
 // at masks the position, so that scribbled cursors stay inside the mailbox.
@@ -128,6 +122,9 @@ func (m Mailbox) Peek(packet *Packet) (Payload, error) {
 	}
 	return m.payload(taken, packet.Length), nil
 }
+
+// Payload returns the data of the packet that Peek returned.
+func (m Mailbox) Payload(packet *Packet) Payload { return m.payload(m.taken.Load(), packet.Length) }
 
 // Take removes the packet that Peek returned.
 func (m Mailbox) Take(packet *Packet) { m.taken.Add(footprint(packet.Length)) }

@@ -3,6 +3,7 @@ package shm
 import (
 	"bytes"
 	"math/rand/v2"
+	"slices"
 	"testing"
 	"time"
 	"unsafe"
@@ -62,7 +63,7 @@ func TestAMailboxIsAQueue(t *testing.T) {
 	for round := range 5000 {
 		data := bytes.Repeat([]byte{byte(round), 1, 2}, random.IntN(window.MaxPayload()/3+1))
 		if payload, room := mailbox.Reserve(uint32(len(data))); room && random.IntN(3) > 0 {
-			payload.Fill(data)
+			copy(payload[1], data[copy(payload[0], data):])
 			mailbox.Commit(&Packet{Length: uint32(len(data))})
 			queued = append(queued, data)
 			continue
@@ -76,7 +77,7 @@ func TestAMailboxIsAQueue(t *testing.T) {
 		var packet Packet
 		payload, err := mailbox.Peek(&packet)
 		got := make([]byte, packet.Length)
-		if payload.CopyTo(got); err != nil || !bytes.Equal(got, queued[0]) {
+		if copy(got, slices.Concat(payload[0], payload[1])); err != nil || !bytes.Equal(got, queued[0]) {
 			t.Fatalf("round %d: the packet changed: %v", round, err)
 		}
 		mailbox.Take(&packet)

@@ -70,8 +70,8 @@ func (c *Cell) Data(bytes int) []byte {
 
 // Rank is the part of a window that one rank writes.
 type Rank struct {
-	// Reduced and Collected count the steps whose slice this rank has summed, and whose result it has taken.
-	Reduced, Collected Counter
+	// Reduced and Released count the steps whose slice this rank has summed, and whose result it has taken.
+	Reduced, Released Counter
 	// Withdrawn is set before a failed call returns: from then on lent buffers may hold anything.
 	Withdrawn Counter
 	Progress
@@ -89,10 +89,10 @@ type Progress struct {
 	// Waited sums the nanoseconds spent waiting for others.
 	Waited atomic.Uint64
 	// Packets counts the mail that this rank has moved. The other three describe its oldest send or receive.
-	Packets, MailKind atomic.Uint64
-	MailPeer, MailTag atomic.Int64
-	_                 [lineBytes - 64]byte
-	Recent            [History]plan.Signature
+	Packets, MailKind    atomic.Uint64
+	MailPartner, MailTag atomic.Int64
+	_                    [lineBytes - 64]byte
+	Recent               [History]plan.Signature
 }
 
 // Result is the node's side of one step.

@@ -1,0 +1,113 @@
+//go:build cuda
+
+package device
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+
+	"github.com/ringd/ringd/client/internal/engine"
+	"github.com/ringd/ringd/internal/data/plan"
+	"github.com/ringd/ringd/internal/data/shm"
+	"github.com/ringd/ringd/internal/wire"
+)
+
+// On the peer path a node's GPUs add among themselves. Each call takes it only if all ranks of the node wish
+// to, which a rank on host memory never does. Other nodes see the same steps on either path.
+
+// ringBytes is the smallest all-reduce that is worth the ring's hops.
+const ringBytes = 256 << 10
+
+// An announcement is logged once per node and epoch.
+type announcement uint64
+
+const (
+	usualPath announcement = 1 << iota
+	ringChosen
+	ringRefused
+	ringOutvoted
+)
+
+func announce(m *engine.Member, what announcement, why string) {
+	if m.Window.GPUAnnounced.Load()&uint64(what) != 0 || m.Window.GPUAnnounced.Or(uint64(what))&uint64(what) != 0 {
+		return
+	}
+	level, path := slog.LevelInfo, "staged"
+	switch what {
+	case ringChosen:
+		path = "peer"
+	case ringRefused, ringOutvoted:
+		level = slog.LevelWarn
+	}
+	m.Log.Log(context.Background(), level, "GPU all-reduce", "path", path, "host", m.Layout.Host(m.Rank), "why", why)
+}
+
+// Route states this rank's wish for an all-reduce.
+func (d *Call) Route(c *engine.Call, usual engine.Route, oldest bool) engine.Route {
+	switch link := d.pins.link; {
+	case c.Kind != plan.AllReduce:
+	case !c.PeerPath:
+		announce(c.Member, usualPath, "it is the default")
+	case c.Topology.Locals() == 1:
+		announce(c.Member, usualPath, "the group has one rank on this node")
+	case c.Out.IsHeld():
+		announce(c.Member, ringRefused, "an elastic group holds its results in host memory")
+	case c.In.Len() < ringBytes || c.Plan.Mode != plan.Sliced:
+	case link != nil && (link.port != d.port || link.refused()):
+	case !oldest:
+		return nil
+	default:
+		c.Self.GPU.Wish.Store(c.Signature.Seq + 1)
+		return &vote{Route: usual, port: d.port}
+	}
+	return usual
+}
+
+// vote is the route of a call that wishes for the peer path. Once the node has decided, it stands for the chosen one.
+type vote struct {
+	engine.Route
+	port    *port
+	decided bool
+}
+
+func (v *vote) MayIssue(c *engine.Call) bool { return v.decided && v.Route.MayIssue(c) }
+
+func (v *vote) Progress(c *engine.Call) (moved, done bool, fault *wire.Fault) {
+	if v.decided {
+		return v.Route.Progress(c)
+	}
+	v.decided = v.port.pins.note(v.decide(c))
+	return v.decided, false, nil
+}
+
+// decide comes to the same on all local ranks, since none can get to its next wish without the others. On one node,
+// equal signatures are the call's verdict.
+func (v *vote) decide(c *engine.Call) bool {
+	seq, pins := c.Signature.Seq, v.port.pins
+	for local, rank := range c.Window.Ranks {
+		switch {
+		case rank.Started.Load() <= seq:
+			return false
+		case rank.Recent[seq%shm.History] != c.Signature:
+			return true // the steps find the mismatch, and name it
+		case rank.GPU.Wish.Load() != seq+1:
+			announce(c.Member, ringOutvoted, fmt.Sprintf("in %v, %s has its tensor on the host or on another GPU than before, or has not set RINGD_GPU_PATH=peer",
+				c, c.Layout.Who(c.RankOf(local))))
+			return true
+		}
+	}
+	if pins.link == nil {
+		pins.link = openLink(c.Member, v.port)
+	}
+	switch {
+	case !isClosed(pins.link.done):
+		return false
+	case pins.link.refused():
+		announce(c.Member, ringRefused, pins.link.objection)
+	default:
+		announce(c.Member, ringChosen, "it passed its probe")
+		v.Route = newRing(pins.link, c)
+	}
+	return true
+}

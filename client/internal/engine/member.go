@@ -1,0 +1,88 @@
+package engine
+
+import (
+	"log/slog"
+
+	"github.com/ringd/ringd/client/internal/heap"
+	"github.com/ringd/ringd/client/internal/mail"
+	"github.com/ringd/ringd/internal/data/plan"
+	"github.com/ringd/ringd/internal/data/shm"
+	"github.com/ringd/ringd/internal/wire"
+)
+
+// Member is a rank's place in one epoch.
+type Member struct {
+	Layout   *wire.Layout
+	Topology *plan.Topology
+	Window   *shm.Window
+	// Self is the part of the window that this rank writes.
+	Self        *shm.Rank
+	Rank, Local int
+	OneNode     bool
+	// Pins is nil until a device has used the window.
+	Pins Pins
+	// PeerPath asks for all-reduces between the node's GPUs. Log hears which path they take.
+	PeerPath bool
+	Log      *slog.Logger
+	// View returns the daemon's latest news, to any goroutine.
+	View func() *wire.View
+
+	post     *mail.Post
+	borrower heap.Borrower
+	// sources has room for an operand from each local rank.
+	sources [][]byte
+	// spans is nil unless the job is traced.
+	spans *shm.Spans
+}
+
+// Neighbour is the local rank that many places further round the node.
+func (m *Member) Neighbour(places int) int {
+	locals := len(m.sources)
+	return ((m.Local+places)%locals + locals) % locals
+}
+
+// RankOf gives a local rank's rank in the group.
+func (m *Member) RankOf(local int) int { return m.Topology.Ranks[m.Topology.Self][local] }
+
+func (m *Member) cell(local int, step uint64) *shm.Cell {
+	return &m.Window.Ranks[local].Cells[step%shm.Cells]
+}
+
+// These leave the rank's own flags alone, since whoever polls them has their cache lines.
+
+func (m *Member) othersStarted(seq uint64) bool {
+	for local, rank := range m.Window.Ranks {
+		if local != m.Local && rank.Started.Load() <= seq {
+			return false
+		}
+	}
+	return true
+}
+
+func (m *Member) othersPosted(step uint64) bool {
+	for local := range m.Window.Ranks {
+		if local != m.Local && m.cell(local, step).Stamp.Load() != step+1 {
+			return false
+		}
+	}
+	return true
+}
+
+func (m *Member) othersReduced(step uint64) bool {
+	for local, rank := range m.Window.Ranks {
+		if local != m.Local && rank.Reduced.Load() <= step {
+			return false
+		}
+	}
+	return true
+}
+
+// othersReleased counts the steps, up to a limit, that every other local rank is done with.
+func (m *Member) othersReleased(steps uint64) uint64 {
+	for local, rank := range m.Window.Ranks {
+		if local != m.Local {
+			steps = min(steps, rank.Released.Load())
+		}
+	}
+	return steps
+}

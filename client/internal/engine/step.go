@@ -1,0 +1,102 @@
+package engine
+
+import (
+	"github.com/ringd/ringd/client/internal/buffer"
+	"github.com/ringd/ringd/internal/data/kernel"
+	"github.com/ringd/ringd/internal/data/plan"
+	"github.com/ringd/ringd/internal/data/shm"
+)
+
+// Step is one chunk's passage through the group, as this rank sees it.
+type Step struct {
+	*Call
+	// Offset and Count are in elements, of the tensor or of each piece.
+	Offset, Count int
+
+	number      uint64
+	chunk, slot int
+	small       bool
+	// traded alternates from one use of the slot to the next.
+	traded bool
+	place  shm.Place
+	// ticket stands for device copies that the next stage must wait for.
+	ticket buffer.Ticket
+}
+
+// Board holds the node's sum, and then the group's.
+func (s *Step) Board() []byte {
+	return s.Window.Board(s.number, s.small, s.slot, s.Count*s.Plan.Pieces*s.Plan.Carried.Size())
+}
+
+// posting is where a local rank puts its chunk when the node has to add.
+func (s *Step) posting(local int) []byte {
+	bytes := s.Count * s.Plan.Pieces * s.Plan.DType.Size()
+	if s.small {
+		return s.cell(local, s.number).Data(bytes)
+	}
+	return s.slotOf(local, bytes)
+}
+
+// target is where this rank's whole chunk goes.
+func (s *Step) target() []byte {
+	if s.Plan.Mode == plan.Direct {
+		return s.Board()
+	}
+	return s.posting(s.Local)
+}
+
+// paired reports whether the node has two ranks. Then memory is written by the one that read it last, which has its
+// cache lines at hand. Taking them back from a core on another die first would cost twice as much as sending the data.
+func (m *Member) paired() bool { return len(m.sources) == 2 }
+
+func (s *Step) slotOf(local, bytes int) []byte {
+	if s.paired() && s.traded {
+		local ^= 1
+	}
+	return s.Window.Slot(local, s.slot, bytes)
+}
+
+// slice bounds the elements of the chunk that a local rank sums.
+func (s *Step) slice(local int) (start, end int) {
+	return plan.Share(s.Count*s.Plan.Pieces, len(s.sources), local)
+}
+
+// piece is a rank's part of an all-gather's or reduce-scatter's chunk.
+func (s *Step) piece(chunk []byte, rank int) []byte {
+	bytes := len(chunk) / s.Topology.Size()
+	return chunk[s.Topology.Seat(rank)*bytes:][:bytes]
+}
+
+// of returns some of the chunk's elements in one of the call's buffers.
+func (s *Step) of(b buffer.Buffer, start, end int) buffer.Buffer {
+	element := s.Plan.DType.Size()
+	return b.Slice((s.Offset+start)*element, (end-start)*element)
+}
+
+// at is where the chunk starts in those buffers.
+func (s *Step) at() int { return s.Offset * s.Plan.DType.Size() }
+
+// Conclude turns a sum from the board into the output. Between nodes, dividing and rounding are still to do.
+func (s *Step) Conclude(out buffer.Buffer, sum []byte) {
+	if s.OneNode || (s.Plan.Op != kernel.Avg && s.Plan.Carried == s.Plan.DType) {
+		out.Store(0, sum)
+	} else {
+		s.fold(out, append(s.sources[:0], sum))
+	}
+}
+
+// fold combines sources into the output.
+func (s *Step) fold(out buffer.Buffer, sources [][]byte) {
+	fold := kernel.Fold{In: s.Plan.Carried, Out: s.Plan.DType, Op: s.Plan.Op, Divisor: s.Topology.Size()}
+	if !out.OnDevice() {
+		fold.Run(out.Bytes(), nil, sources)
+		return
+	}
+	scratch := s.Self.Scratch[s.number%shm.Cells][:]
+	if !s.small {
+		// The rank's own slot is free by now, except that others read a flat step's chunk at its start.
+		scratch = s.slotOf(s.Local, s.Topology.ChunkBytes)[s.Topology.ChunkBytes-out.Len():]
+	}
+	fold.Run(scratch[:out.Len()], nil, sources)
+	out.Store(0, scratch[:out.Len()])
+}
