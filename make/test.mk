@@ -1,4 +1,4 @@
-.PHONY: test quick test-tools go-test cuda-test port-test generated-test optional-python-test lint go-lint shell-lint
+.PHONY: test quick test-tools go-test cuda-test port-test generated-test optional-python-test record lint go-lint shell-lint
 
 # $(call with,WHAT,CHECK,COMMAND) runs COMMAND if CHECK succeeds. Otherwise it says what is missing.
 with = if { $(2); } >/dev/null; then $(3); \
@@ -52,6 +52,11 @@ generated-test: ## Check that the assembly and the PTX match their sources
 
 optional-python-test:
 	@$(call with,Python 3,command -v python3,$(MAKE) --keep-going python-test older-torch-test)
+
+record: ## Write the record that tests/promise compares with, from the commit RELEASE; needs make venv
+	commit=$$(git rev-parse --verify '$(or $(RELEASE),$(error name a commit with RELEASE=))^{commit}') && \
+		folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && git archive "$$commit" | tar -x -C "$$folder" && \
+		RINGD_TEST_ALL=1 go test -count 1 ./tests/promise -release "$$folder" && echo "$$commit" >tests/promise/testdata/record/commit
 
 lint: go-lint shell-lint python-lint ## Run golangci-lint, shellcheck, ruff and mypy
 

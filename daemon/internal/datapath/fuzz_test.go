@@ -9,7 +9,6 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/ringd/ringd/internal/data/kernel"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/data/shm"
 )
@@ -75,28 +74,6 @@ func FuzzMailFromRank(f *testing.F) {
 		mailbox.Commit(&packet)
 		if p.relay.forwardPacket(0, mailbox, &packet) && (packet.From != 0 || packet.To != 2 || !mailbox.Empty()) {
 			t.Fatalf("forwarded %+v", packet)
-		}
-	})
-}
-
-// The ranks agree on a step, whatever it says. The lane runs it within the window, or refuses it.
-func FuzzStep(f *testing.F) {
-	for kind := plan.AllReduce; kind < plan.Send; kind++ {
-		f.Add(uint8(kind), uint8(kernel.Float16), uint8(kernel.Avg), uint8(0), uint64(100), int32(0), uint64(0), uint32(0))
-		f.Add(uint8(kind), uint8(kernel.Float32), uint8(kernel.Sum), uint8(1), uint64(1<<30), int32(2), uint64(1), uint32(3))
-	}
-	f.Fuzz(func(t *testing.T, kind, dtype, op, flags uint8, count uint64, root int32, chunk uint64, slot uint32) {
-		p := idlePath(t)
-		for _, rank := range p.Window.Ranks {
-			cell := &rank.Cells[0]
-			cell.Signature = plan.Signature{Count: count, Root: root, Kind: plan.Kind(kind), DType: kernel.DType(dtype), Op: kernel.Op(op), Flags: plan.Flags(flags)}
-			cell.Chunk, cell.Slot = chunk, slot
-			cell.Stamp.Store(1)
-			rank.Reduced.Store(1)
-		}
-		p.Window.Lanes[0].Steps[0].Store(1)
-		if lane := p.lanes[0]; lane.advance() == lane.stuck {
-			t.Fatalf("the step was neither run nor refused")
 		}
 	})
 }

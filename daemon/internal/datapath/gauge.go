@@ -137,12 +137,12 @@ func (p *Path) visitSockets(visit func(peer, fd int, info *unix.TCPInfo)) {
 		link *transport.Link
 	}
 	var sockets []socket
-	for _, lane := range p.lanes {
-		lane.links.mu.Lock()
-		for peer, link := range lane.links.byNode {
+	for _, links := range p.links {
+		links.mu.Lock()
+		for peer, link := range links.byNode {
 			sockets = append(sockets, socket{peer, link.conn, link.socket})
 		}
-		lane.links.mu.Unlock()
+		links.mu.Unlock()
 	}
 	p.relay.mu.Lock()
 	for peer, link := range p.relay.outgoing {

@@ -48,7 +48,7 @@ type links struct {
 	polled []unix.PollFd
 
 	mu sync.Mutex
-	// event is an eventfd that interrupts wait.
+	// event is an eventfd that interrupts Wait.
 	event   int
 	byNode  map[int]*link
 	dialled map[int]bool
@@ -105,10 +105,10 @@ func (l *links) install(node int, made *link) {
 	if unwanted && made.socket != nil {
 		made.socket.Close(0)
 	}
-	l.interrupt()
+	l.Interrupt()
 }
 
-func (l *links) interrupt() {
+func (l *links) Interrupt() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if !l.closed {
@@ -116,8 +116,7 @@ func (l *links) interrupt() {
 	}
 }
 
-// wait sleeps until a link that the pump is blocked on is ready.
-func (l *links) wait(pump *ring.Pump, limit time.Duration) {
+func (l *links) Wait(pump *ring.Pump, limit time.Duration) {
 	l.mu.Lock()
 	l.polled = append(l.polled[:0], unix.PollFd{Fd: int32(l.event), Events: unix.POLLIN})
 	pump.Blocked(func(node int, sending, receiving bool) {

@@ -6,20 +6,24 @@ package datapath
 
 import (
 	"context"
-	"math"
 	"net"
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/ringd/ringd/internal/data/lane"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/data/shm"
 )
 
 // MailStream numbers the stream that carries mail. Lanes have the numbers below it.
 const MailStream = plan.MaxLanes
+
+// longestSleep only matters if somebody scribbles on a bell.
+const longestSleep = time.Second
 
 // Config connects a path to the rest of the daemon. The functions are called from the path's goroutines.
 type Config struct {
@@ -40,9 +44,9 @@ type Path struct {
 	ctx     context.Context
 	stop    context.CancelFunc
 	running sync.WaitGroup
-	// limit is the first call that the lanes leave alone.
-	limit atomic.Uint64
-	lanes []*lane
+	lanes   []*lane.Lane
+	// links has those of each lane.
+	links []*links
 	relay *relay
 	gauge gauge
 
@@ -56,19 +60,33 @@ type traffic struct{ sent, received atomic.Uint64 }
 func Start(config Config) (*Path, error) {
 	p := &Path{Config: config, traffic: map[int]*traffic{}}
 	p.ctx, p.stop = context.WithCancel(context.Background())
-	p.limit.Store(math.MaxUint64)
 	p.relay = newRelay(p)
 	for index := range config.Topology.Lanes {
-		lane, err := newLane(p, index)
+		links, err := newLinks(p, index)
 		if err != nil {
 			p.Close(0)
 			return nil, err
 		}
-		p.lanes = append(p.lanes, lane)
-		p.running.Go(lane.run)
+		l := lane.New(p.Window, p.Topology, index, p.Mark, links)
+		p.lanes, p.links = append(p.lanes, l), append(p.links, links)
+		p.running.Go(func() { p.run(l) })
 	}
 	p.running.Go(p.relay.forward)
 	return p, nil
+}
+
+func (p *Path) run(l *lane.Lane) {
+	// The daemon inherits one task's binding, often to one core. The thread ends with the goroutine.
+	runtime.LockOSThread()
+	_ = unix.SchedSetaffinity(0, &p.CPUs) // the inherited binding works too
+	backoff := shm.Backoff{Home: shm.NewHome(p.Topology, 0, p.CPUs.Count())}
+	for p.ctx.Err() == nil {
+		if l.Advance() {
+			backoff.Reset()
+		} else if !backoff.Pause() {
+			l.Sleep(p.ctx, longestSleep)
+		}
+	}
 }
 
 // Accept takes over a connection that another node's path has dialled.
@@ -77,14 +95,18 @@ func (p *Path) Accept(node, stream int, conn net.Conn) {
 	case stream == MailStream:
 		p.relay.accept(node, conn)
 	case stream >= 0 && stream < len(p.lanes):
-		p.lanes[stream].links.add(node, conn)
+		p.links[stream].add(node, conn)
 	default:
 		_ = conn.Close()
 	}
 }
 
 // Limit stops the lanes from starting the calls from seq on. It never rises.
-func (p *Path) Limit(seq uint64) { p.limit.Store(min(seq, p.limit.Load())) }
+func (p *Path) Limit(seq uint64) {
+	for _, l := range p.lanes {
+		l.Limit(seq)
+	}
+}
 
 func (p *Path) trafficWith(node int) *traffic {
 	p.mu.Lock()
@@ -98,14 +120,14 @@ func (p *Path) trafficWith(node int) *traffic {
 // Close returns once nothing touches the window, and what was sent has arrived or linger has passed.
 func (p *Path) Close(linger time.Duration) {
 	p.stop()
-	for _, lane := range p.lanes {
-		lane.wake()
+	for _, l := range p.lanes {
+		l.Wake()
 	}
 	p.relay.close()
 	p.running.Wait()
 	var closing sync.WaitGroup
-	for _, lane := range p.lanes {
-		lane.links.close(&closing, linger)
+	for _, links := range p.links {
+		links.close(&closing, linger)
 	}
 	closing.Wait()
 }

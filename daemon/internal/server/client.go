@@ -39,9 +39,11 @@ type client struct {
 	joinedAt  time.Duration
 	heap      *heap
 	heapRange int
-	// A rank is in a formation, or in an epoch, or has been turned away and is in neither.
+	// A rank is in a formation, or in a group, or has been turned away and is in neither.
 	formation *formation
-	member    *member
+	group     *group
+	// local is the rank's index on this node, in that group.
+	local int
 }
 
 func (s *Server) accept(listener *net.UnixListener) {
@@ -142,15 +144,13 @@ func (s *Server) handle(c *client, request *wire.Request) {
 		s.noteExit(request.Exited)
 		return
 	}
-	m := c.member
-	if m == nil || m.epoch.layout.Epoch != request.Epoch {
-		return
-	}
-	if request.Raise != nil {
-		m.epoch.raiseFor(m, *request.Raise)
-	}
-	if request.Recover != nil {
-		m.epoch.askRecovery(m, request.Recover.Admit)
+	g := c.group
+	switch {
+	case g == nil || g.layout.Epoch != request.Epoch:
+	case request.Raise != nil:
+		g.tell(func() { g.machine.Raised(c.local, *request.Raise) })
+	case request.Recover != nil:
+		g.tell(func() { g.machine.Recover(c.local, request.Recover.Admit) })
 	}
 }
 

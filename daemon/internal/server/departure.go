@@ -1,7 +1,6 @@
 package server
 
 import (
-	"context"
 	"fmt"
 	"slices"
 	"syscall"
@@ -15,9 +14,7 @@ import (
 const (
 	// fateWithin is how long the daemon waits to learn how a process ended: its socket closes first.
 	fateWithin = 200 * time.Millisecond
-	// unfinishedMailWithin bounds the flush for a rank that died in the middle of a send or receive.
-	unfinishedMailWithin = 300 * time.Millisecond
-	maxExits             = 4096
+	maxExits   = 4096
 )
 
 // exit is what a wrapper has said about a process.
@@ -26,8 +23,8 @@ type exit struct {
 	at     time.Duration
 }
 
-// stillbirth is a rank that failed before it joined, so that its group cannot form.
-type stillbirth struct {
+// earlyExit is a rank that failed before it joined, so that its group cannot form.
+type earlyExit struct {
 	rank    int
 	message string
 }
@@ -40,19 +37,19 @@ func (s *Server) noteExit(said *wire.Exit) {
 	if said.Final && join.MinRanks > 0 && join.Job == s.job.ID && s.finished == "" {
 		s.finished = fmt.Sprintf("rank %d (%s) %s", join.Rank, s.local.Host, process.Fate(status))
 	}
-	if status == 0 || join.MinRanks > 0 || s.past.formed(join.Job) || len(s.stillborn) >= maxExits || s.check(join) != "" {
+	if status == 0 || join.MinRanks > 0 || s.past.formed(join.Job) || len(s.earlyExits) >= maxExits || s.check(join) != "" {
 		return
 	}
 	message := fmt.Sprintf("rank %d (%s) %s before the group formed", join.Rank, s.local.Host, process.Fate(status))
-	if _, known := s.stillborn[join.Job]; !known {
-		s.stillborn[join.Job] = stillbirth{join.Rank, message}
+	if _, known := s.earlyExits[join.Job]; !known {
+		s.earlyExits[join.Job] = earlyExit{join.Rank, message}
 		s.formationFor(join).fail(message)
 	}
 }
 
 func (s *Server) forgetExits() {
 	for pid, known := range s.exits {
-		if s.now-known.at > farewell {
+		if s.now-known.at > exitGrace {
 			delete(s.exits, pid)
 		}
 	}
@@ -90,45 +87,19 @@ func (s *Server) part(c *client, saidGoodbye bool) {
 			f.fail(fmt.Sprintf("rank %d (%s) %s before the group formed", c.id(), s.local.Host, fate))
 		}
 	}
-	if m := c.member; m != nil {
-		m.epoch.lose(m, fate)
+	if g := c.group; g != nil {
+		g.window.Ranks[c.local].Withdrawn.Store(1)
+		g.detach(c.local)
+		g.tell(func() { g.machine.Departed(c.local, fate) })
 	}
 	s.releaseHeap(c)
 	s.poke()
 }
 
-// lose takes a local rank out of the epoch. The calls that it had finished still finish elsewhere.
-func (e *epoch) lose(m *member, fate string) {
-	shared := e.window.Ranks[m.local]
-	shared.Withdrawn.Store(1)
-	fault := e.layout.Blame(m.rank, wire.RankLost, "%s", fate)
-	fault.From, fault.Latent = shared.Finished.Load(), true
-	fault.Message += fmt.Sprintf(" after %d calls", fault.From)
-	if gpu := shared.GPU.Name.String(); gpu != "" {
-		fault.Message += " on " + wire.Printable(gpu)
-	}
-	m.detach()
-	e.merge(state{Faults: wire.Faults{fault}})
-	if e.path == nil {
-		e.merge(state{Left: []int{m.rank}})
-		return
-	}
-	limit := e.settings.DeadAfter
-	if shared.MailKind.Load() != 0 || shared.Started.Load() > fault.From {
-		limit = unfinishedMailWithin
-	}
-	e.owe(func() {
-		ctx, cancel := context.WithTimeout(e.ctx, limit)
-		defer cancel()
-		e.path.Flush(ctx, m.local)
-		e.locked(func() { e.merge(state{Left: []int{m.rank}}) })
-	})
-}
-
-// owe is chore for work that other nodes depend on.
+// owe is background for work that other nodes depend on.
 func (s *Server) owe(work func()) {
 	s.debts++
-	s.chore(func() {
+	s.background(func() {
 		work()
 		s.locked(func() { s.debts-- })
 	})
@@ -139,7 +110,7 @@ func (s *Server) settle(launch string) {
 	start := shm.Now()
 	s.waitUntil(func() bool {
 		waited := shm.Now() - start
-		return waited > farewell || (s.traceSettled(launch, waited) && !s.inDebt())
+		return waited > exitGrace || (s.traceSettled(launch, waited) && !s.inDebt())
 	})
 }
 
@@ -147,9 +118,9 @@ func (s *Server) inDebt() bool {
 	if s.debts > 0 {
 		return true
 	}
-	for _, e := range s.epochs {
-		unnoticed := func(m *member) bool { return m.client != nil && m.client.process.State() == process.Exited }
-		if e.path != nil && (e.flooding || slices.ContainsFunc(e.members, unnoticed)) {
+	for _, g := range s.groups {
+		unnoticed := func(c *client) bool { return c != nil && c.process.State() == process.Exited }
+		if g.path != nil && (g.machine.Flooding() || slices.ContainsFunc(g.clients, unnoticed)) {
 			return true
 		}
 	}

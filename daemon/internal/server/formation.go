@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/ringd/ringd/daemon/internal/epoch"
 	"github.com/ringd/ringd/daemon/internal/roster"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/wire"
@@ -82,14 +83,14 @@ func (s *Server) formationFor(join *wire.Join) *formation {
 
 func (s *Server) enlist(c *client) {
 	join := c.join
-	if s.stillborn[join.Job].rank == join.Rank {
-		delete(s.stillborn, join.Job) // it has been restarted
+	if s.earlyExits[join.Job].rank == join.Rank {
+		delete(s.earlyExits, join.Job) // it has been restarted
 	}
 	if err := s.joinHeap(c); err != nil {
 		c.outbox.push(wire.Reply{Refusal: err.Error()})
 		return
 	}
-	if known, ok := s.stillborn[join.Job]; ok {
+	if known, ok := s.earlyExits[join.Job]; ok {
 		c.outbox.push(wire.Reply{Refusal: known.message})
 		return
 	}
@@ -190,7 +191,7 @@ func (f *formation) registration() roster.Registration {
 }
 
 func (f *formation) tick() {
-	if f.failure != "" && f.now-f.began > farewell {
+	if f.failure != "" && f.now-f.began > exitGrace {
 		f.end()
 		return
 	}
@@ -212,7 +213,7 @@ func (f *formation) tick() {
 		}
 	}
 	if f.now >= f.warnAt && len(f.waiting) > 0 {
-		f.warnAt = f.now + warnInterval(f.now-f.began)
+		f.warnAt = f.now + epoch.WarnInterval(f.now-f.began)
 		if f.waiting[0] != nil || f.progress == nil {
 			f.log.Warn("still waiting for the group to form: " + f.describe())
 		}

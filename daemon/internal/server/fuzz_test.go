@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ringd/ringd/daemon/internal/agree"
+	"github.com/ringd/ringd/daemon/internal/epoch"
 	"github.com/ringd/ringd/daemon/internal/mesh"
 	"github.com/ringd/ringd/daemon/internal/roster"
 	"github.com/ringd/ringd/internal/job"
@@ -21,7 +22,7 @@ import (
 
 var (
 	peers   = []wire.Node{{Boot: 2, Host: "second"}, {Boot: 3, Host: "third"}}
-	running = epochID{Group: 7}
+	running = epoch.ID{Group: 7}
 )
 
 func must[T any](value T, err error) func(testing.TB) T {
@@ -70,7 +71,7 @@ func fuzzServer(f *testing.F, feed func(s *Server, rank *client, input []byte), 
 		}
 		for start, now := time.Now(), time.Second; !s.closeIfIdle(t.Context()); now += time.Minute {
 			if time.Since(start) > 8*time.Second {
-				t.Fatalf("the daemon stays for %d epochs, %d formations and %d chores", len(s.epochs), len(s.formations), s.chores)
+				t.Fatalf("the daemon stays for %d epochs, %d formations and %d tasks", len(s.groups), len(s.formations), s.tasks)
 			}
 			s.tick(now, 0)
 			time.Sleep(100 * time.Microsecond)
@@ -93,18 +94,18 @@ func connect(t testing.TB, s *Server, join *wire.Join) *client {
 }
 
 func FuzzPeerMessage(f *testing.F) {
-	news := &state{Faults: wire.Faults{{Cause: wire.NodeLost, Ranks: []int{2}}}, Dead: []int{2}, Left: []int{1}, Resigned: []int{1},
+	news := &epoch.State{Faults: wire.Faults{{Cause: wire.NodeLost, Ranks: []int{2}}}, Dead: []int{2}, Left: []int{1}, Resigned: []int{1},
 		Applicants: []agree.Applicant{{Rank: 3, Node: wire.Node{Boot: 4}}}}
 	const report, decided = 1, 10
 	fuzzServer(f, func(s *Server, _ *client, input []byte) {
 		for _, peer := range peers {
 			s.onMessage(peer, input)
 		}
-	}, message{ID: running, State: news, WantState: true}, message{ID: running, Outdated: true},
-		message{ID: running, Vote: &agree.Message{Kind: report, Version: 1, Report: agree.Report{Ranks: []int{1}, Held: 1}}},
-		message{ID: running, Vote: &agree.Message{Kind: decided, Decision: agree.Decision{
+	}, epoch.Message{ID: running, State: news, WantState: true}, epoch.Message{ID: running, Outdated: true},
+		epoch.Message{ID: running, Vote: &agree.Message{Kind: report, Version: 1, Report: agree.Report{Ranks: []int{1}, Held: 1}}},
+		epoch.Message{ID: running, Vote: &agree.Message{Kind: decided, Decision: agree.Decision{
 			Survivors: []agree.Survivor{{Node: 0, Ranks: []int{0}}}, Admitted: news.Applicants}}},
-		message{ID: running, Vote: &agree.Message{Kind: decided, Decision: agree.Decision{
+		epoch.Message{ID: running, Vote: &agree.Message{Kind: decided, Decision: agree.Decision{
 			Survivors: []agree.Survivor{{Node: 0, Ranks: []int{0}}}, Admitted: []agree.Applicant{{Rank: 9}}}}})
 }
 
@@ -116,7 +117,7 @@ func FuzzPeerCall(f *testing.F) {
 		for _, peer := range peers {
 			s.onCall(ctx, peer, input)
 		}
-	}, question{ID: running, Fetch: true}, question{ID: running, Exchange: &state{Dead: []int{0}}},
+	}, question{ID: running, Fetch: true}, question{ID: running, Exchange: &epoch.State{Dead: []int{0}}},
 		question{ID: running, Survey: &surveyOrder{Nodes: []int{0, 2}, Within: time.Millisecond, Watcher: 1}},
 		question{Register: &roster.Registration{Job: "fuzz", Size: 4, Entries: entries}},
 		question{Register: &roster.Registration{Job: "fuzz", Name: "pair", Size: 4, Lanes: 1, Entries: entries}})

@@ -87,15 +87,15 @@ func (s *Server) reclaim(h *heap) {
 		left.process.Close()
 		delete(h.leavers, pid)
 		for _, user := range h.users {
-			if m := user.member; m != nil && user.conn.Pid == pid {
-				m.epoch.window.Ranks[m.local].Withdrawn.Store(1)
+			if g := user.group; g != nil && user.conn.Pid == pid {
+				g.window.Ranks[user.local].Withdrawn.Store(1)
 			}
 		}
 		file, err := duplicate(h.file)
 		if err != nil {
 			continue // at worst they go with the job
 		}
-		s.chore(func() {
+		s.background(func() {
 			for _, index := range left.ranges {
 				_ = shm.Discard(file, int64(index)*shm.HeapRangeBytes, shm.HeapRangeBytes) // likewise
 			}

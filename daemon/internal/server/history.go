@@ -3,13 +3,13 @@ package server
 import (
 	"slices"
 
-	"github.com/ringd/ringd/daemon/internal/agree"
+	"github.com/ringd/ringd/daemon/internal/epoch"
 	"github.com/ringd/ringd/internal/wire"
 )
 
 const (
 	maxGroups = 4096
-	maxGraves = 64
+	maxEnded  = 64
 )
 
 // history remembers enough of ended epochs to answer a node that is still in one.
@@ -17,18 +17,12 @@ type history struct {
 	// newest holds each group's highest epoch, and groups their order of arrival.
 	newest map[uint64]lineage
 	groups []uint64
-	graves []grave
+	ended  []*epoch.Machine
 }
 
 type lineage struct {
 	job   string
 	epoch int
-}
-
-type grave struct {
-	layout  *wire.Layout
-	machine *agree.Machine
-	state   state
 }
 
 // advance records an epoch, and reports whether it is new.
@@ -50,7 +44,7 @@ func (h *history) advance(layout *wire.Layout) bool {
 	return true
 }
 
-func (h *history) had(id epochID) bool {
+func (h *history) had(id epoch.ID) bool {
 	known, ok := h.newest[id.Group]
 	return ok && known.epoch >= id.Epoch
 }
@@ -66,22 +60,24 @@ func (h *history) formed(job string) bool {
 
 // nodes returns those of a job's newest epoch that has ended here.
 func (h *history) nodes(job string) []wire.Node {
-	for _, ended := range slices.Backward(h.graves) {
-		if ended.layout.Job == job && ended.layout.Name == "" {
-			return ended.layout.Nodes
+	for _, ended := range slices.Backward(h.ended) {
+		if ended.Layout.Job == job && ended.Layout.Name == "" {
+			return ended.Layout.Nodes
 		}
 	}
 	return nil
 }
 
-func (h *history) bury(e *epoch) {
-	h.graves = append(h.graves[max(len(h.graves)+1-maxGraves, 0):], grave{e.layout, e.machine, e.state})
+func (h *history) keep(ended *epoch.Machine) {
+	ended.Progress = nil // it would keep the group's buffers alive
+	h.ended = append(h.ended[max(len(h.ended)+1-maxEnded, 0):], ended)
 }
 
-func (h *history) grave(id epochID) *grave {
-	for i := range h.graves {
-		if layout := h.graves[i].layout; layout.Group == id.Group && layout.Epoch == id.Epoch {
-			return &h.graves[i]
+// machine returns that of an ended epoch, or nil.
+func (h *history) machine(id epoch.ID) *epoch.Machine {
+	for _, ended := range h.ended {
+		if ended.ID() == id {
+			return ended
 		}
 	}
 	return nil

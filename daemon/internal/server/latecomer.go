@@ -35,7 +35,7 @@ func (f *formation) tickLatecomer() {
 	}
 	node, heardAt := nodes[f.asked%len(nodes)], f.heardAt
 	f.asked, f.askAt = f.asked+1, f.now+pollFor
-	f.chore(func() {
+	f.background(func() {
 		finished := f.finishedOn(node)
 		f.locked(func() {
 			if finished != "" && !f.ended && f.heardAt == heardAt {

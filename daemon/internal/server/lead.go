@@ -67,11 +67,11 @@ func (s *Server) answerRegistration(ctx context.Context, from wire.Node, r *rost
 	name := groupName{r.Job, r.Name}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for e := s.runningElastic(name); e != nil; e = s.runningElastic(name) {
-		if e.seats(from, r) {
-			return outcome{Layout: e.layout}
+	for g := s.runningElastic(name); g != nil; g = s.runningElastic(name) {
+		if g.seats(from, r) {
+			return outcome{Layout: g.layout}
 		}
-		if result := e.apply(from, r); ctx.Err() != nil || result.Failure != "" || len(r.Entries) == 0 {
+		if result := g.apply(from, r); ctx.Err() != nil || result.Failure != "" || len(r.Entries) == 0 {
 			return result
 		}
 		s.mu.Unlock()
@@ -135,7 +135,7 @@ func (s *Server) rosterFor(name groupName, from wire.Node, r *roster.Registratio
 func (s *Server) tickLeading() {
 	for name, l := range s.leading {
 		for boot, at := range l.heard {
-			if s.now-at > pollFor+farewell {
+			if s.now-at > pollFor+exitGrace {
 				l.Forget(boot)
 				delete(l.heard, boot)
 			}
@@ -156,33 +156,33 @@ func (s *Server) owesOutcome() bool {
 }
 
 // runningElastic returns the epoch that a rank of this group would join as a newcomer, or nil.
-func (s *Server) runningElastic(name groupName) *epoch {
-	for _, e := range s.epochs {
-		if e.layout.MinRanks > 0 && e.name() == name && e.present() {
-			return e
+func (s *Server) runningElastic(name groupName) *group {
+	for _, g := range s.groups {
+		if g.layout.MinRanks > 0 && g.name() == name && g.machine.Present() {
+			return g
 		}
 	}
 	return nil
 }
 
-func (e *epoch) seats(from wire.Node, r *roster.Registration) bool {
-	return slices.ContainsFunc(e.layout.Members, func(m wire.Member) bool {
-		return e.layout.Nodes[m.Node].Boot == from.Boot && slices.ContainsFunc(r.Entries, func(entry roster.Entry) bool { return entry.Ticket == m.Ticket })
+func (g *group) seats(from wire.Node, r *roster.Registration) bool {
+	return slices.ContainsFunc(g.layout.Members, func(m wire.Member) bool {
+		return g.layout.Nodes[m.Node].Boot == from.Boot && slices.ContainsFunc(r.Entries, func(entry roster.Entry) bool { return entry.Ticket == m.Ticket })
 	})
 }
 
-func (e *epoch) apply(from wire.Node, r *roster.Registration) outcome {
-	if r.Size != e.layout.Size {
+func (g *group) apply(from wire.Node, r *roster.Registration) outcome {
+	if r.Size != g.layout.Size {
 		return outcome{Failure: "a rank that joins a running job must be started with that job's size"}
 	}
-	var news state
+	var applicants []agree.Applicant
 	for _, entry := range r.Entries {
 		applicant := agree.Applicant{Rank: entry.Rank, Node: from, Ticket: entry.Ticket, Lanes: r.Lanes}
 		if err := applicant.Validate(); err != nil {
 			return outcome{Failure: err.Error()}
 		}
-		news.Applicants = append(news.Applicants, applicant)
+		applicants = append(applicants, applicant)
 	}
-	e.merge(news)
+	g.tell(func() { g.machine.Apply(applicants) })
 	return outcome{Applied: true}
 }

@@ -6,7 +6,7 @@ import (
 	"net"
 	"time"
 
-	"github.com/ringd/ringd/daemon/internal/agree"
+	"github.com/ringd/ringd/daemon/internal/epoch"
 	"github.com/ringd/ringd/daemon/internal/mesh"
 	"github.com/ringd/ringd/daemon/internal/roster"
 	"github.com/ringd/ringd/daemon/internal/tracing"
@@ -16,22 +16,12 @@ import (
 // fetchAfter is how long a node waits to get an epoch in the usual way, once a neighbour has spoken of it.
 const fetchAfter = 300 * time.Millisecond
 
-// message needs no answer.
-type message struct {
-	ID        epochID        `msgpack:"id"`
-	State     *state         `msgpack:"state"`
-	WantState bool           `msgpack:"want_state"`
-	Vote      *agree.Message `msgpack:"vote"`
-	// Outdated says that the sender is in a later epoch, and no longer knows how this one ended.
-	Outdated bool `msgpack:"outdated"`
-}
-
 // question is a call to another daemon. One field besides ID is set.
 type question struct {
-	ID       epochID              `msgpack:"id"`
+	ID       epoch.ID             `msgpack:"id"`
 	Register *roster.Registration `msgpack:"register"`
 	Fetch    bool                 `msgpack:"fetch"`
-	Exchange *state               `msgpack:"exchange"`
+	Exchange *epoch.State         `msgpack:"exchange"`
 	Survey   *surveyOrder         `msgpack:"survey"`
 	Trace    *tracing.Batch       `msgpack:"trace"`
 	// Finished asks which rank has ended for good on that node.
@@ -39,8 +29,8 @@ type question struct {
 }
 
 type streamLabel struct {
-	ID     epochID `msgpack:"id"`
-	Stream int     `msgpack:"stream"`
+	ID     epoch.ID `msgpack:"id"`
+	Stream int      `msgpack:"stream"`
 }
 
 // openMesh opens the daemon's one network port, on first need.
@@ -69,12 +59,7 @@ func (s *Server) isSelf(node wire.Node) bool {
 	return node.Boot == s.local.Boot || node.Boot == s.self().Boot
 }
 
-func (e *epoch) send(node int, m message) {
-	m.ID = e.id()
-	e.post(e.layout.Nodes[node], m)
-}
-
-func (s *Server) post(to wire.Node, m message) {
+func (s *Server) post(to wire.Node, m epoch.Message) {
 	if payload, err := wire.Marshal(m); err != nil {
 		s.log.Error("cannot send to a peer", "peer", to.Host, "error", err)
 	} else {
@@ -105,77 +90,43 @@ func (s *Server) call(ctx context.Context, to wire.Node, q question, answer any)
 }
 
 // find returns a present epoch and a peer's place in it, or nil.
-func (s *Server) find(id epochID, peer wire.Node) (*epoch, int) {
-	if e := s.epochs[id.Group]; e != nil && e.id() == id {
-		if node := e.layout.NodeIndex(peer.Boot); node >= 0 {
-			return e, node
+func (s *Server) find(id epoch.ID, peer wire.Node) (*group, int) {
+	if g := s.groups[id.Group]; g != nil && g.machine.ID() == id {
+		if node := g.layout.NodeIndex(peer.Boot); node >= 0 {
+			return g, node
 		}
 	}
 	return nil, -1
 }
 
 func (s *Server) onMessage(from wire.Node, payload []byte) {
-	var m message
+	var m epoch.Message
 	if err := wire.Unmarshal(payload, &m); err != nil {
 		s.log.Warn("dropped a message", "from", from.Host, "error", err)
 		return
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	e, node := s.find(m.ID, from)
-	switch {
-	case e != nil:
-		e.hear(node, &m)
-	case s.past.had(m.ID):
-		s.answerFromThePast(from, &m)
+	g, node := s.find(m.ID, from)
+	switch ended := s.past.machine(m.ID); {
+	case g != nil:
+		g.tell(func() { g.machine.Hear(node, &m) })
+	case ended != nil && ended.Layout.NodeIndex(from.Boot) >= 0:
+		ended.Hear(ended.Layout.NodeIndex(from.Boot), &m)
+		for action := ended.Next(); action != nil; action = ended.Next() {
+			if answer, ok := action.(epoch.Send); ok {
+				s.post(answer.To, answer.Message)
+			}
+		}
+	case s.past.had(m.ID) && (m.Vote != nil || m.WantState):
+		s.post(from, epoch.Message{ID: m.ID, Outdated: s.past.had(epoch.ID{Group: m.ID.Group, Epoch: m.ID.Epoch + 1})})
 	case m.WantState:
 		time.AfterFunc(fetchAfter, func() { s.fetch(from, m.ID) })
 	}
 }
 
-func (e *epoch) hear(node int, m *message) {
-	if m.State != nil {
-		e.mergeFrom(node, m.State)
-	}
-	switch {
-	case e.ctx.Err() != nil:
-	case m.Outdated:
-		e.abandon("the other ranks went on without it")
-	case m.Vote != nil:
-		e.step(node, *m.Vote)
-	case m.WantState:
-		e.send(node, message{State: &e.state})
-	}
-}
-
-// mergeFrom does not believe a node that has been given up: it thinks the same of everyone else.
-func (e *epoch) mergeFrom(node int, theirs *state) {
-	if !has(e.state.Dead, node) {
-		e.merge(*theirs)
-	}
-}
-
-// answerFromThePast tells a straggler how an epoch ended. Only greetings and votes get an answer, and a
-// decision is answered by none, so two graves never talk to each other.
-func (s *Server) answerFromThePast(to wire.Node, m *message) {
-	if m.Vote == nil && !m.WantState {
-		return
-	}
-	grave := s.past.grave(m.ID)
-	if grave == nil {
-		s.post(to, message{ID: m.ID, Outdated: s.past.had(epochID{m.ID.Group, m.ID.Epoch + 1})})
-		return
-	}
-	s.post(to, message{ID: m.ID, State: &grave.state})
-	if _, decided := grave.machine.Decided(); decided && m.Vote != nil && grave.machine.Step(grave.layout.NodeIndex(to.Boot), *m.Vote) == nil {
-		for _, envelope := range grave.machine.Outbox() {
-			s.post(grave.layout.Nodes[envelope.To], message{ID: m.ID, Vote: &envelope.Message})
-		}
-	}
-}
-
 // fetch joins an epoch whose announcement this node has missed, if only to say that its ranks are gone.
-func (s *Server) fetch(from wire.Node, id epochID) {
+func (s *Server) fetch(from wire.Node, id epoch.ID) {
 	var had bool
 	if s.locked(func() { had = s.past.had(id) }); had {
 		return
@@ -213,19 +164,18 @@ func (s *Server) onCall(ctx context.Context, from wire.Node, payload []byte) []b
 }
 
 func (s *Server) answerAboutEpoch(from wire.Node, q *question) any {
-	var known grave
-	if e, node := s.find(q.ID, from); e != nil {
-		if q.Exchange != nil {
-			e.mergeFrom(node, q.Exchange)
-		}
-		known = grave{layout: e.layout, state: e.state}
-	} else if buried := s.past.grave(q.ID); buried != nil {
-		known = *buried
+	machine := s.past.machine(q.ID)
+	if g, node := s.find(q.ID, from); g != nil {
+		machine = g.machine
+		g.tell(func() { machine.Hear(node, &epoch.Message{State: q.Exchange}) })
 	}
-	if q.Fetch {
-		return known.layout
+	switch {
+	case machine == nil:
+		return nil
+	case q.Fetch:
+		return machine.Layout
 	}
-	return known.state
+	return machine.State()
 }
 
 // onStream waits for the stream's epoch, which the dialling node may have got first.
@@ -234,9 +184,9 @@ func (s *Server) onStream(from wire.Node, encoded []byte, conn net.Conn) {
 	waiting := wire.Unmarshal(encoded, &label) == nil
 	for start := time.Now(); waiting && time.Since(start) < s.settings.Timeout; time.Sleep(min(time.Since(start)/4+time.Millisecond, tickEvery)) {
 		s.mu.Lock()
-		e, node := s.find(label.ID, from)
-		if waiting = !s.past.had(label.ID); e != nil && e.path != nil {
-			e.path.Accept(node, label.Stream, conn)
+		g, node := s.find(label.ID, from)
+		if waiting = !s.past.had(label.ID); g != nil && g.path != nil {
+			g.path.Accept(node, label.Stream, conn)
 			s.mu.Unlock()
 			return
 		}

@@ -1,6 +1,8 @@
-// Package server is the daemon's control plane: it forms groups, follows their epochs, and ends and renews them.
+// Package server has the daemon's sockets, timers and descriptors. It forms groups, and carries out what their
+// epochs' machines decide.
 //
-// One lock guards all of it. Nothing blocks under that lock, and no tensor passes through here.
+// One lock guards all of it, and a method that must be called without it says so.
+// Nothing blocks under that lock, and no tensor passes through here.
 package server
 
 import (
@@ -26,8 +28,8 @@ const (
 	tickEvery = 100 * time.Millisecond
 	// firstClientWithin ends a daemon whose starter died before it connected.
 	firstClientWithin = 2 * time.Second
-	// farewell bounds each thing that a daemon waits for on its way out.
-	farewell = 2 * time.Second
+	// exitGrace bounds each thing that a daemon waits for on its way out.
+	exitGrace = 2 * time.Second
 )
 
 // Server is one daemon.
@@ -53,20 +55,20 @@ type Server struct {
 	served     bool
 	formations map[groupName]*formation
 	leading    map[groupName]*leading
-	// epochs holds each group's present epoch, and past its ended ones.
-	epochs    map[uint64]*epoch
-	past      history
-	heaps     map[string]*heap
-	exits     map[int]exit
-	stillborn map[string]stillbirth
+	// groups holds those that have a present epoch here, and past the epochs that have ended.
+	groups     map[uint64]*group
+	past       history
+	heaps      map[string]*heap
+	exits      map[int]exit
+	earlyExits map[string]earlyExit
 	// finished describes the first rank of this daemon's elastic job that has ended here for good.
 	finished  string
 	lastFault *wire.Fault
 	traces    map[string]*launchTrace
 	metrics   *metrics.Server
-	// chores counts the goroutines that the daemon must outlive, and debts those that other nodes depend on.
-	chores, debts int
-	closed        bool
+	// tasks counts the goroutines that the daemon must outlive, and debts those that other nodes depend on.
+	tasks, debts int
+	closed       bool
 }
 
 // groupName identifies a group until it has formed.
@@ -83,8 +85,8 @@ func New(j job.Job, s settings.Settings, standing bool) (*Server, error) {
 	}
 	server := &Server{job: j, settings: s, standing: standing, local: wire.Node{Boot: rand.Uint64() | 1, Host: host},
 		changed: make(chan struct{}, 1), clients: map[uint64]*client{}, formations: map[groupName]*formation{},
-		leading: map[groupName]*leading{}, epochs: map[uint64]*epoch{}, heaps: map[string]*heap{},
-		exits: map[int]exit{}, stillborn: map[string]stillbirth{}, traces: map[string]*launchTrace{}}
+		leading: map[groupName]*leading{}, groups: map[uint64]*group{}, heaps: map[string]*heap{},
+		exits: map[int]exit{}, earlyExits: map[string]earlyExit{}, traces: map[string]*launchTrace{}}
 	var logTo io.Writer = &server.logRelay
 	if standing {
 		logTo = os.Stderr
@@ -117,7 +119,7 @@ func (s *Server) Serve(ctx context.Context, listener *net.UnixListener) error {
 	}
 	err := errors.Join(s.metrics.Close(), listener.Close())
 	if s.mesh != nil {
-		s.mesh.Close(farewell)
+		s.mesh.Close(exitGrace)
 	}
 	return err
 }
@@ -126,7 +128,7 @@ func (s *Server) closeIfIdle(ctx context.Context) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	wanted := ctx.Err() == nil && (s.standing || (!s.served && s.now < firstClientWithin))
-	s.closed = !wanted && len(s.clients) == 0 && len(s.epochs) == 0 && len(s.formations) == 0 && s.chores == 0 && !s.owesOutcome()
+	s.closed = !wanted && len(s.clients) == 0 && len(s.groups) == 0 && len(s.formations) == 0 && s.tasks == 0 && !s.owesOutcome()
 	return s.closed
 }
 
@@ -137,14 +139,14 @@ func (s *Server) poke() {
 	}
 }
 
-// chore runs work outside the lock, which the caller holds. The daemon does not exit before it is done.
-func (s *Server) chore(work func()) {
-	s.chores++
+// background runs work outside the lock, which the caller holds. The daemon does not exit before it is done.
+func (s *Server) background(work func()) {
+	s.tasks++
 	go func() {
 		work()
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		s.chores--
+		s.tasks--
 		s.poke()
 	}()
 }
@@ -187,8 +189,7 @@ func (s *Server) tick(now time.Duration, ticks int) {
 		f.tick()
 	}
 	s.tickLeading()
-	for _, e := range s.epochs {
-		e.followRanks()
-		e.tickRecovery()
+	for _, g := range s.groups {
+		g.tell(func() { g.machine.Tick(now) })
 	}
 }

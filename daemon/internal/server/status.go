@@ -18,14 +18,17 @@ func (s *Server) status(local bool) *wire.Status {
 	for _, f := range s.formations {
 		status.Forming = append(status.Forming, f.describe())
 	}
-	epochs := slices.Collect(maps.Values(s.epochs))
+	epochs := slices.Collect(maps.Values(s.groups))
 	status.Groups = make([]wire.GroupStatus, len(epochs))
 	var asking sync.WaitGroup
-	for i, e := range epochs {
+	for i, g := range epochs {
 		if local {
-			status.Groups[i] = wire.GroupStatus{Layout: *e.layout, Faults: e.state.Faults, Left: e.state.Left, Reports: []wire.NodeReport{e.report()}}
+			status.Groups[i] = *g.machine.Status([]wire.NodeReport{g.report()})
 		} else {
-			asking.Go(func() { status.Groups[i] = *e.survey(statusWithin) })
+			asking.Go(func() {
+				reports := g.survey(statusWithin, false)
+				s.locked(func() { status.Groups[i] = *g.machine.Status(reports) })
+			})
 		}
 	}
 	s.mu.Unlock()

@@ -7,6 +7,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/ringd/ringd/daemon/internal/epoch"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/data/shm"
 	"github.com/ringd/ringd/internal/wire"
@@ -28,28 +29,19 @@ type surveyOrder struct {
 	Watcher int `msgpack:"watcher"`
 }
 
-// survey collects what reports it can get in the time. It must be called without the lock.
-func (e *epoch) survey(within time.Duration) *wire.GroupStatus {
-	return e.surveyFor(surveyOrder{Within: within})
-}
-
-func (e *epoch) surveyFor(order surveyOrder) *wire.GroupStatus {
-	e.locked(func() {
-		for node := range e.layout.Nodes {
-			if node != e.node && !e.gone(node) {
-				order.Nodes = append(order.Nodes, node)
-			}
-		}
-	})
-	reports := e.gather(e.ctx, order, fanOut)
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	return &wire.GroupStatus{Layout: *e.layout, Faults: e.state.Faults, Left: e.state.Left, Reports: reports}
+// survey collects what reports it can get in the time. Like gather, it must be called without the lock.
+func (g *group) survey(within time.Duration, ofStall bool) []wire.NodeReport {
+	order := surveyOrder{Within: within}
+	if ofStall {
+		order.Watcher = g.topology.Self + 1
+	}
+	g.server.locked(func() { order.Nodes = g.machine.Others() })
+	return g.gather(g.ctx, order, fanOut)
 }
 
 // gather asks the first node of each share to ask the rest of it. If that node is slow to answer, the
 // next takes its place, so that one frozen daemon hides no others.
-func (e *epoch) gather(ctx context.Context, order surveyOrder, shares int) []wire.NodeReport {
+func (g *group) gather(ctx context.Context, order surveyOrder, shares int) []wire.NodeReport {
 	ctx, cancel := context.WithTimeout(ctx, order.Within)
 	defer cancel()
 	var mu sync.Mutex
@@ -67,7 +59,7 @@ func (e *epoch) gather(ctx context.Context, order surveyOrder, shares int) []wir
 		asking.Go(func() {
 			var some []wire.NodeReport
 			below := surveyOrder{share[1:], order.Within * 3 / 4, order.Watcher}
-			answered <- e.call(ctx, e.layout.Nodes[share[0]], question{ID: e.id(), Survey: &below}, &some) == nil && len(some) > 0
+			answered <- g.server.call(ctx, g.layout.Nodes[share[0]], question{ID: g.machine.ID(), Survey: &below}, &some) == nil && len(some) > 0
 			keep(some)
 		})
 		asking.Go(func() {
@@ -79,15 +71,15 @@ func (e *epoch) gather(ctx context.Context, order surveyOrder, shares int) []wir
 			case <-time.After(order.Within / 2):
 			}
 			if len(share) > 1 && order.Within >= 2*leastWithin && ctx.Err() == nil {
-				keep(e.gather(ctx, surveyOrder{share[1:], order.Within / 2, order.Watcher}, 1))
+				keep(g.gather(ctx, surveyOrder{share[1:], order.Within / 2, order.Watcher}, 1))
 			}
 		})
 	}
-	e.locked(func() {
-		if e.ctx.Err() == nil {
-			keep([]wire.NodeReport{e.report()})
-			if order.Watcher == 0 && e.path != nil {
-				e.path.Gauge()
+	g.server.locked(func() {
+		if g.ctx.Err() == nil {
+			keep([]wire.NodeReport{g.report()})
+			if order.Watcher == 0 && g.path != nil {
+				g.path.Gauge()
 			}
 		}
 	})
@@ -98,39 +90,46 @@ func (e *epoch) gather(ctx context.Context, order surveyOrder, shares int) []wir
 func (s *Server) answerSurvey(ctx context.Context, from wire.Node, q *question) []wire.NodeReport {
 	order := *q.Survey
 	s.mu.Lock()
-	e, _ := s.find(q.ID, from)
-	if e != nil && order.Watcher > 0 && order.Watcher-1 < e.node {
-		e.surveyAt = s.now + 2*e.surveyPeriod() + e.holdBack() // a lower node is on it
+	g, _ := s.find(q.ID, from)
+	if g != nil && order.Watcher > 0 {
+		g.machine.SurveyedBy(order.Watcher - 1)
 	}
 	s.mu.Unlock()
-	if e == nil || len(order.Nodes) >= len(e.layout.Nodes) {
+	if g == nil || len(order.Nodes) >= len(g.layout.Nodes) {
 		return nil
 	}
-	order.Nodes = slices.DeleteFunc(order.Nodes, func(node int) bool { return node < 0 || node >= len(e.layout.Nodes) })
+	order.Nodes = slices.DeleteFunc(order.Nodes, func(node int) bool { return node < 0 || node >= len(g.layout.Nodes) })
 	order.Within = min(order.Within, statusWithin)
-	return e.gather(ctx, order, fanOut)
+	return g.gather(ctx, order, fanOut)
 }
 
-func (e *epoch) report() wire.NodeReport {
-	report := wire.NodeReport{Node: e.node, Clock: shm.Now()}
-	if e.path != nil {
-		report.Links = e.path.Links()
+func (g *group) report() wire.NodeReport {
+	report := wire.NodeReport{Node: g.topology.Self, Clock: shm.Now()}
+	if g.path != nil {
+		report.Links = g.path.Links()
 	}
-	for _, m := range e.members {
-		if m.client != nil {
-			report.Ranks = append(report.Ranks, e.reportOn(m))
+	for _, c := range g.clients {
+		if c != nil {
+			report.Ranks = append(report.Ranks, g.reportOn(c))
 		}
 	}
 	return report
 }
 
-func (e *epoch) reportOn(m *member) wire.RankReport {
-	shared := e.window.Ranks[m.local]
-	e.followRank(m)
-	report := wire.RankReport{Rank: m.rank, Pid: m.client.conn.Pid, Recovering: m.recovering, Stalled: e.now - m.stalledSince,
-		Waited: time.Duration(shared.Waited.Load())}
-	if m.client.stopped.Load() {
-		report.Stopped = max(e.now-m.client.stoppedSince, 1)
+func (g *group) progress(local int) epoch.Progress {
+	shared, c := g.window.Ranks[local], g.clients[local]
+	p := epoch.Progress{Started: shared.Started.Load(), Finished: shared.Finished.Load(), Held: shared.Held.Load(),
+		InMail: shared.MailKind.Load() != 0, Stopped: c != nil && c.stopped.Load(), GPU: shared.GPU.Name.String()}
+	p.Moves = p.Started + p.Finished + shared.Reduced.Load() + shared.Released.Load() + shared.Packets.Load()
+	return p
+}
+
+func (g *group) reportOn(c *client) wire.RankReport {
+	shared := g.window.Ranks[c.local]
+	report := wire.RankReport{Rank: g.topology.Ranks[g.topology.Self][c.local], Pid: c.conn.Pid, Waited: time.Duration(shared.Waited.Load())}
+	report.Stalled, report.Recovering = g.machine.Stalled(c.local)
+	if c.stopped.Load() {
+		report.Stopped = max(g.server.now-c.stoppedSince, 1)
 	}
 	// A running rank may overwrite its history as it is read, and half a signature would look like a mismatch.
 	report.Finished = shared.Finished.Load()

@@ -30,31 +30,31 @@ type launchTrace struct {
 }
 
 // startTrace is called when the window is there and the ranks do not have it yet.
-func (e *epoch) startTrace(clients []*client) {
-	launch := e.layout.Job
-	t := e.traces[launch]
+func (g *group) startTrace(clients []*client) {
+	launch := g.layout.Job
+	t := g.server.traces[launch]
 	if t == nil {
-		path := e.settings.Trace
+		path := g.server.settings.Trace
 		if len(clients) > 0 {
 			path = cmp.Or(clients[0].join.Trace, path)
 		}
-		if path == "" || e.layout.Name != "" {
+		if path == "" || g.layout.Name != "" {
 			return
 		}
-		e.forgetTraces()
+		g.server.forgetTraces()
 		t = &launchTrace{path: path}
-		e.traces[launch] = t
+		g.server.traces[launch] = t
 	}
-	if e.layout.Name == "" {
-		e.chooseWriter(t)
+	if g.layout.Name == "" {
+		g.chooseWriter(t)
 	}
 	if t.recorder == nil {
-		s := e.Server
+		s := g.server
 		recorder := tracing.NewRecorder(launch, func(batch *tracing.Batch) (time.Duration, error) { return s.deliverTrace(t, batch) }, s.log)
 		t.recorder, t.recording = recorder, t.recording+1
-		s.chore(func() { s.record(t, recorder) })
+		s.background(func() { s.record(t, recorder) })
 	}
-	t.recorder.Attach(e.window, e.layout, e.topology.Ranks[e.node])
+	t.recorder.Attach(g.window, g.layout, g.topology.Ranks[g.topology.Self])
 }
 
 func (s *Server) forgetTraces() {
@@ -65,40 +65,40 @@ func (s *Server) forgetTraces() {
 	}
 }
 
-func (e *epoch) chooseWriter(t *launchTrace) {
-	if e.layout.NodeIndex(t.writer.Boot) < 0 {
-		t.writer = e.layout.Nodes[0]
+func (g *group) chooseWriter(t *launchTrace) {
+	if g.layout.NodeIndex(t.writer.Boot) < 0 {
+		t.writer = g.layout.Nodes[0]
 	}
-	if !e.isSelf(t.writer) {
+	if !g.server.isSelf(t.writer) {
 		return
 	}
 	if t.timeline == nil {
 		path := t.path
-		if e.layout.Epoch > 0 {
+		if g.layout.Epoch > 0 {
 			// The first writer is lost, and its file may be this very one.
-			path = fmt.Sprintf("%s.epoch%d", path, e.layout.Epoch)
+			path = fmt.Sprintf("%s.epoch%d", path, g.layout.Epoch)
 		}
 		t.timeline = tracing.NewTimeline(path)
 	}
 	t.awaited = map[uint64]bool{}
-	for _, node := range e.layout.Nodes {
-		if !e.isSelf(node) {
+	for _, node := range g.layout.Nodes {
+		if !g.server.isSelf(node) {
 			t.awaited[node.Boot] = true
 		}
 	}
 }
 
 // stopTrace is called as the epoch retires.
-func (e *epoch) stopTrace() {
-	launch := e.layout.Job
-	t := e.traces[launch]
-	if t == nil || t.recorder == nil || e.window == nil {
+func (g *group) stopTrace() {
+	launch := g.layout.Job
+	t := g.server.traces[launch]
+	if t == nil || t.recorder == nil || g.window == nil {
 		return
 	}
-	t.recorder.Detach(e.window)
+	t.recorder.Detach(g.window)
 	// A next epoch would be installed before the lock is free again.
-	go e.locked(func() {
-		for _, other := range e.epochs {
+	go g.server.locked(func() {
+		for _, other := range g.server.groups {
 			if other.layout.Job == launch {
 				return
 			}
@@ -110,8 +110,8 @@ func (e *epoch) stopTrace() {
 	})
 }
 
-func (e *epoch) traceFault(fault *wire.Fault) {
-	if t := e.traces[e.layout.Job]; t != nil && t.recorder != nil {
+func (g *group) traceFault(fault *wire.Fault) {
+	if t := g.server.traces[g.layout.Job]; t != nil && t.recorder != nil {
 		t.recorder.Fault(fault)
 	}
 }
@@ -132,7 +132,7 @@ func (s *Server) deliverTrace(t *launchTrace, batch *tracing.Batch) (clock time.
 		batch.Offset = 0
 		return s.answerTrace(writer, batch), nil
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), farewell)
+	ctx, cancel := context.WithTimeout(context.Background(), exitGrace)
 	defer cancel()
 	for {
 		// The writer may not have the epoch yet.

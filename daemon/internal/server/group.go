@@ -9,66 +9,40 @@ import (
 	"os"
 	"runtime"
 	"slices"
-	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/ringd/ringd/daemon/internal/agree"
 	"github.com/ringd/ringd/daemon/internal/datapath"
+	"github.com/ringd/ringd/daemon/internal/epoch"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/data/shm"
 	"github.com/ringd/ringd/internal/wire"
 )
 
-// epoch is this node's part in one member list of one group.
-type epoch struct {
-	*Server
-	layout   *wire.Layout
+// group holds what this node needs for the present epoch of one group. Its machine makes the decisions.
+// The server's lock guards it.
+type group struct {
+	server  *Server
+	machine *epoch.Machine
+	layout  *wire.Layout
+	// topology.Self is this node.
 	topology *plan.Topology
-	node     int
 	// ctx ends when the epoch is retired. The window must not be touched after that.
 	ctx    context.Context
 	cancel context.CancelFunc
 	window *shm.Window
 	// path is nil on one node.
-	path    *datapath.Path
-	members []*member
-
-	state      state
-	flooding   bool
-	watches    map[int]func()
-	explaining bool
-	surveyor
-	recovery
+	path *datapath.Path
+	// clients has an entry for each local rank, which is nil once the rank is gone.
+	clients []*client
+	watches map[int]func()
 }
 
-// member is a local rank. Its client is nil once it is gone.
-type member struct {
-	epoch       *epoch
-	client      *client
-	rank, local int
-	recovering  bool
-	// progress sums the rank's counters, and has not changed since stalledSince.
-	progress     uint64
-	stalledSince time.Duration
-}
+func (g *group) name() groupName { return groupName{g.layout.Job, g.layout.Name} }
 
-func (m *member) detach() {
-	m.client.member, m.client = nil, nil
-}
-
-type epochID struct {
-	Group uint64 `msgpack:"group"`
-	Epoch int    `msgpack:"epoch"`
-}
-
-func (e *epoch) id() epochID { return epochID{e.layout.Group, e.layout.Epoch} }
-
-func (e *epoch) name() groupName { return groupName{e.layout.Job, e.layout.Name} }
-
-// present reports whether any local rank is still there.
-func (e *epoch) present() bool {
-	return slices.ContainsFunc(e.members, func(m *member) bool { return m.client != nil })
+func (g *group) detach(local int) {
+	g.clients[local].group, g.clients[local] = nil, nil
 }
 
 // install starts an epoch, unless this node has had it or a later one. It may come from the leader of
@@ -83,38 +57,45 @@ func (s *Server) install(layout *wire.Layout) {
 	if s.closed || !s.past.advance(layout) {
 		return
 	}
-	e := &epoch{Server: s, layout: layout, topology: topology, node: node, watches: map[int]func(){}}
-	e.ctx, e.cancel = context.WithCancel(context.Background())
-	e.machine = agree.New(node, len(layout.Nodes))
-	old := s.epochs[layout.Group]
+	g := &group{server: s, layout: layout, topology: topology, watches: map[int]func(){}}
+	g.ctx, g.cancel = context.WithCancel(context.Background())
+	old := s.groups[layout.Group]
 	var clients []*client
 	for local, rank := range topology.Ranks[node] {
-		m := &member{epoch: e, rank: rank, local: local, stalledSince: s.now}
-		if m.client = s.claimSeat(layout.Members[rank].Ticket, old); m.client != nil {
-			m.client.member, clients = m, append(clients, m.client)
+		c := s.claimSeat(layout.Members[rank].Ticket, old)
+		if c != nil {
+			c.group, c.local, clients = g, local, append(clients, c)
 		}
-		e.members = append(e.members, m)
+		g.clients = append(g.clients, c)
 	}
 	if old != nil {
-		old.exclude("the other ranks went on without it")
-		old.retire()
+		old.tell(old.machine.Superseded)
 	}
 	s.forgiveNewcomers(layout, old)
-	if err := e.open(clients); err != nil {
+	if err := g.open(clients); err != nil {
 		s.log.Error("cannot start a group", "error", err)
-		for _, m := range e.members {
-			if m.client != nil {
-				m.client.outbox.push(wire.Reply{Refusal: fmt.Sprintf("the daemon on %s cannot start the group: %v", s.local.Host, err)})
-				m.detach()
-			}
+		for _, c := range clients {
+			c.outbox.push(wire.Reply{Refusal: fmt.Sprintf("the daemon on %s cannot start the group: %v", s.local.Host, err)})
+			g.detach(c.local)
 		}
 	}
-	s.epochs[layout.Group] = e
-	e.begin()
+	s.groups[layout.Group] = g
+	s.log.Info("group formed", "job", layout.Job, "epoch", layout.Epoch, "ranks", len(layout.Members), "nodes", len(layout.Nodes),
+		"streams", layout.Lanes)
+	if g.leadsNewcomers() {
+		s.mesh.Claim(g.name().claim(), true)
+	}
+	present := make([]bool, len(g.clients))
+	for local, c := range g.clients {
+		present[local] = c != nil
+	}
+	g.tell(func() {
+		g.machine = epoch.New(epoch.Config{Layout: layout, Topology: topology, DeadAfter: s.settings.DeadAfter, Progress: g.progress}, s.now, present)
+	})
 }
 
 // forgiveNewcomers lets nodes meet again after a cut, although their own link may not have been redialled yet.
-func (s *Server) forgiveNewcomers(layout *wire.Layout, old *epoch) {
+func (s *Server) forgiveNewcomers(layout *wire.Layout, old *group) {
 	if s.mesh == nil || layout.Epoch == 0 {
 		return
 	}
@@ -132,7 +113,7 @@ func (s *Server) turnAway(layout *wire.Layout, why string) {
 }
 
 // claimSeat returns the client that a ticket stands for, if it is waiting for an epoch.
-func (s *Server) claimSeat(ticket uint64, old *epoch) *client {
+func (s *Server) claimSeat(ticket uint64, old *group) *client {
 	c := s.clients[ticket]
 	switch {
 	case c == nil:
@@ -144,8 +125,8 @@ func (s *Server) claimSeat(ticket uint64, old *epoch) *client {
 			f.end()
 		}
 		f.version++
-	case c.member != nil && c.member.epoch == old && c.member.recovering:
-		c.member.detach()
+	case old != nil && c.group == old && old.machine.MoveOn(c.local):
+		old.detach(c.local)
 	default:
 		return nil
 	}
@@ -153,9 +134,9 @@ func (s *Server) claimSeat(ticket uint64, old *epoch) *client {
 }
 
 // open makes the window and the data path, and hands the ranks their places.
-func (e *epoch) open(clients []*client) error {
-	size := shm.WindowBytes(e.topology)
-	if e.layout.MinRanks > 0 {
+func (g *group) open(clients []*client) error {
+	size := shm.WindowBytes(g.topology)
+	if g.layout.MinRanks > 0 {
 		size += shm.MaxHoldBytes
 	}
 	file, err := shm.Create("ringd-window", size)
@@ -163,18 +144,18 @@ func (e *epoch) open(clients []*client) error {
 		return err
 	}
 	defer func() { _ = file.Close() }()
-	if e.window, err = shm.OpenWindow(file, e.topology); err != nil {
+	if g.window, err = shm.OpenWindow(file, g.topology); err != nil {
 		return err
 	}
-	e.startTrace(clients)
+	g.startTrace(clients)
 	cpus := processors(clients)
-	if e.topology.Nodes() > 1 {
-		e.path, err = datapath.Start(datapath.Config{Topology: e.topology, Window: e.window, CPUs: cpus,
-			Mark: e.layout.Group + uint64(e.layout.Epoch), Dial: e.dial, Broken: e.broken})
+	if g.topology.Nodes() > 1 {
+		g.path, err = datapath.Start(datapath.Config{Topology: g.topology, Window: g.window, CPUs: cpus,
+			Mark: g.layout.Group + uint64(g.layout.Epoch), Dial: g.dial, Broken: g.broken})
 		if err != nil {
 			return err
 		}
-		e.reserveThreads()
+		g.reserveThreads()
 	}
 	// A rank that had its place would wait for those that were refused theirs, so all get one or none.
 	var files []*os.File
@@ -188,71 +169,49 @@ func (e *epoch) open(clients []*client) error {
 		}
 	}
 	for i, c := range clients {
-		given := &wire.Epoch{Layout: *e.layout, Rank: c.member.rank, HeapRange: c.heapRange, Cores: cpus.Count()}
+		given := &wire.Epoch{Layout: *g.layout, Rank: g.topology.Ranks[g.topology.Self][c.local], HeapRange: c.heapRange, Cores: cpus.Count()}
 		c.outbox.push(wire.Reply{Epoch: given}, files[2*i], files[2*i+1])
 	}
 	return nil
 }
 
-// begin greets the neighbours, and reports the ranks that left before they got their place.
-func (e *epoch) begin() {
-	e.log.Info("group formed", "job", e.layout.Job, "epoch", e.layout.Epoch, "ranks", len(e.layout.Members),
-		"nodes", len(e.layout.Nodes), "streams", e.layout.Lanes)
-	if e.leadsNewcomers() {
-		e.mesh.Claim(e.name().claim(), true)
-	}
-	for _, node := range e.neighbours() {
-		e.send(node, message{State: &e.state, WantState: true})
-	}
-	e.rewatch()
-	var news state
-	for _, m := range e.members {
-		if m.client == nil {
-			fault := e.layout.Blame(m.rank, wire.RankLost, "left as the group formed")
-			news.Faults, news.Left = append(news.Faults, fault), append(news.Left, m.rank)
-		}
-	}
-	e.merge(news)
+func (g *group) leadsNewcomers() bool {
+	return g.layout.MinRanks > 0 && g.topology.Self == 0 && g.server.mesh != nil
 }
 
-func (e *epoch) leadsNewcomers() bool { return e.layout.MinRanks > 0 && e.node == 0 && e.mesh != nil }
-
 // retire ends this node's part. Its ranks must be gone or have moved on.
-func (e *epoch) retire() {
-	if e.ctx.Err() != nil {
-		return
-	}
-	e.cancel()
-	delete(e.epochs, e.layout.Group)
-	e.past.bury(e)
-	e.stopTrace()
-	for _, stop := range e.watches {
+func (g *group) retire() {
+	g.cancel()
+	delete(g.server.groups, g.layout.Group)
+	g.server.past.keep(g.machine)
+	g.stopTrace()
+	for _, stop := range g.watches {
 		stop()
 	}
-	if e.leadsNewcomers() {
-		e.mesh.Unclaim(e.name().claim())
+	if g.leadsNewcomers() {
+		g.server.mesh.Unclaim(g.name().claim())
 	}
 	// A slow link may still be carrying what this node owes, unless the epoch broke off.
-	linger := e.settings.DeadAfter
-	if e.state.Faults.Ending() != nil {
-		linger = farewell / 4
+	linger := g.server.settings.DeadAfter
+	if g.machine.State().Faults.Ending() != nil {
+		linger = exitGrace / 4
 	}
-	e.chore(func() {
-		if e.path != nil {
-			e.path.Close(linger)
+	g.server.background(func() {
+		if g.path != nil {
+			g.path.Close(linger)
 		}
-		if e.window != nil {
-			_ = e.window.Close() // fails only for memory that is not mapped
+		if g.window != nil {
+			_ = g.window.Close() // fails only for memory that is not mapped
 		}
 	})
 }
 
-func (e *epoch) dial(ctx context.Context, node, stream int) (net.Conn, error) {
-	label, err := wire.Marshal(streamLabel{e.id(), stream})
+func (g *group) dial(ctx context.Context, node, stream int) (net.Conn, error) {
+	label, err := wire.Marshal(streamLabel{epoch.ID{Group: g.layout.Group, Epoch: g.layout.Epoch}, stream})
 	if err != nil {
 		return nil, err
 	}
-	return e.mesh.Stream(ctx, e.layout.Nodes[node], label)
+	return g.server.mesh.Stream(ctx, g.layout.Nodes[node], label)
 }
 
 func duplicate(file *os.File) (*os.File, error) {
@@ -285,10 +244,10 @@ func (s *Server) streams(clients []*client) int {
 }
 
 // reserveThreads keeps polling lanes from starving gossip, whatever binding the daemon has inherited.
-func (e *epoch) reserveThreads() {
+func (g *group) reserveThreads() {
 	const control, most = 2, 64
-	lanes := e.layout.Lanes
-	for _, other := range e.epochs {
+	lanes := g.layout.Lanes
+	for _, other := range g.server.groups {
 		if other.path != nil {
 			lanes += other.layout.Lanes + 1
 		}

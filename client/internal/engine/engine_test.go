@@ -1,0 +1,155 @@
+package engine
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/ringd/ringd/client/internal/buffer"
+	"github.com/ringd/ringd/client/internal/errs"
+	"github.com/ringd/ringd/client/internal/heap"
+	"github.com/ringd/ringd/internal/data/kernel"
+	"github.com/ringd/ringd/internal/data/plan"
+	"github.com/ringd/ringd/internal/testbed/fixture"
+	"github.com/ringd/ringd/internal/wire"
+)
+
+// node is the engines of a group on one node, with the test for their daemon.
+type node struct {
+	ranks   []*Engine
+	timeout atomic.Int64
+	mu      sync.Mutex
+	faults  wire.Faults
+}
+
+func newNode(t *testing.T, size int) *node {
+	n, layout := new(node), fixture.Layout(size)
+	n.timeout.Store(int64(time.Minute))
+	_, file := fixture.Window(t, fixture.Topology(t, layout, 0))
+	for rank := range size {
+		e, err := New(Config{Epoch: &wire.Epoch{Layout: *layout, Rank: rank}, Window: file, Heap: heap.New(nil, 0), Timeout: &n.timeout, Raise: n.raise})
+		if err != nil {
+			t.Fatal(err)
+		}
+		t.Cleanup(func() { _ = e.Close() })
+		n.ranks = append(n.ranks, e)
+	}
+	return n
+}
+
+func (n *node) raise(fault wire.Fault) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.faults = append(slices.Clip(n.faults), fault)
+	for _, e := range n.ranks {
+		e.Update(&wire.View{Faults: n.faults})
+	}
+}
+
+func sum(out, in []byte) *Spec {
+	return &Spec{Kind: plan.AllReduce, DType: kernel.Uint8, Op: kernel.Sum, In: buffer.Host(in), Out: buffer.Host(out)}
+}
+
+func ones(count int) []byte { return bytes.Repeat([]byte{1}, count) }
+
+func wantCause(t *testing.T, request Request, cause wire.Cause) {
+	t.Helper()
+	_, err := request.Wait(Forever)
+	if fault, _ := errors.AsType[*wire.Fault](err); (cause == "") != (err == nil) || (err != nil && (fault == nil || fault.Cause != cause)) {
+		t.Errorf("got %v, and want %q", err, cause)
+	}
+}
+
+func TestCallsOnOneBufferTakeEffectInOrder(t *testing.T) {
+	for _, count := range []int{1, 5000, 300000} {
+		n := newNode(t, 3)
+		var last []Request
+		data := [][]byte{ones(count), ones(count), ones(count)}
+		for rank, e := range n.ranks {
+			for range 3 {
+				e.Submit(t.Context(), sum(data[rank], data[rank]), Async)
+			}
+			last = append(last, e.Submit(t.Context(), sum(data[rank], data[rank]), Async))
+		}
+		for rank, request := range last {
+			if wantCause(t, request, ""); bytes.Count(data[rank], []byte{81}) != count {
+				t.Errorf("rank %d has wrong sums among %d", rank, count)
+			}
+		}
+	}
+}
+
+func TestAMismatchWritesNothingAndSparesEarlierCalls(t *testing.T) {
+	n := newNode(t, 2)
+	var good, bad []Request
+	outputs := [][]byte{make([]byte, 100000), make([]byte, 100001)}
+	for rank, e := range n.ranks {
+		good = append(good, e.Submit(t.Context(), sum(ones(9), ones(9)), Async))
+		bad = append(bad, e.Submit(t.Context(), sum(outputs[rank], ones(len(outputs[rank]))), Async))
+	}
+	for rank := range n.ranks {
+		wantCause(t, good[rank], "")
+		if wantCause(t, bad[rank], wire.Mismatch); slices.Max(outputs[rank]) != 0 {
+			t.Errorf("rank %d's output was written", rank)
+		}
+	}
+}
+
+func TestEveryWaitHasAWayOut(t *testing.T) {
+	receive := &Spec{Kind: plan.Receive, DType: kernel.Uint8, Root: 1, Out: buffer.Host(ones(1))}
+	for cause, end := range map[wire.Cause]func(*node, context.CancelFunc){
+		wire.Canceled: func(_ *node, cancel context.CancelFunc) { cancel() },
+		wire.Timeout:  func(n *node, _ context.CancelFunc) { n.timeout.Store(1) },
+		wire.Aborted:  func(n *node, _ context.CancelFunc) { _ = n.ranks[1].Stop(wire.Fault{Cause: wire.Aborted}) },
+		wire.RankLost: func(n *node, _ context.CancelFunc) {
+			n.ranks[0].Update(&wire.View{Left: []int{1}, Faults: wire.Faults{{Cause: wire.RankLost, Ranks: []int{1}, Latent: true}}})
+		},
+	} {
+		for _, spec := range []*Spec{{Kind: plan.Barrier}, receive} {
+			n := newNode(t, 2)
+			ctx, cancel := context.WithCancel(t.Context())
+			request := n.ranks[0].Submit(ctx, spec, time.Millisecond)
+			end(n, cancel)
+			wantCause(t, request, cause)
+			wantCause(t, n.ranks[0].Submit(t.Context(), spec, Forever), cause)
+			cancel()
+		}
+	}
+}
+
+func TestCloseFailsWhatIsPending(t *testing.T) {
+	e := newNode(t, 2).ranks[0]
+	request := e.Submit(t.Context(), &Spec{Kind: plan.Barrier}, Async)
+	if err := e.Close(); err != nil {
+		t.Fatal(err)
+	}
+	if _, err := request.Wait(0); !errors.Is(err, errs.ErrClosed) {
+		t.Error(err)
+	}
+}
+
+func TestCallsThatAreWrongOnTheirFaceAreRefused(t *testing.T) {
+	memory := buffer.Host(make([]byte, 64))
+	at := memory.Slice
+	for want, spec := range map[string]Spec{
+		"whole number":              {Kind: plan.AllReduce, In: at(0, 6), Out: at(0, 6)},
+		"the other needs 2, not 1":  {Kind: plan.AllGather, In: at(0, 4), Out: at(8, 4)},
+		"without being in place":    {Kind: plan.AllGather, In: at(4, 4), Out: at(0, 8)},
+		"no rank 2":                 {Kind: plan.Send, Root: 2},
+		"do not divide":             {Kind: plan.AllToAll, In: at(0, 12), Out: at(16, 12)},
+		"add up to 1":               {Kind: plan.AllToAll, In: at(0, 8), Out: at(16, 8), InCounts: []int{1, 0}},
+		"a piece for each of 2":     {Kind: plan.AllGather, In: at(0, 4), OutPieces: []buffer.Buffer{at(8, 4)}},
+		"input and the output over": {Kind: plan.AllToAll, InPieces: []buffer.Buffer{at(0, 4), at(20, 4)}, OutPieces: []buffer.Buffer{at(16, 8), at(8, 4)}},
+	} {
+		spec.DType, spec.Op = kernel.Int32, kernel.Sum
+		if _, err := spec.Check(0, 2); !errors.Is(err, errs.ErrInvalid) || !strings.Contains(err.Error(), want) {
+			t.Errorf("want %q: %v", want, err)
+		}
+	}
+}

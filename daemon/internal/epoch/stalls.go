@@ -1,0 +1,129 @@
+package epoch
+
+import (
+	"math/bits"
+	"time"
+
+	"github.com/ringd/ringd/internal/diagnose"
+	"github.com/ringd/ringd/internal/wire"
+)
+
+// stallAfter is when a wait becomes worth a survey. Ranks that disagree may never meet in the data path.
+const stallAfter = 200 * time.Millisecond
+
+// stalls follows a stall. Of the nodes that have one, the lowest does this for all.
+type stalls struct {
+	surveying bool
+	surveyAt  time.Duration
+	// doublings lengthens the pause after surveys that few nodes answered.
+	doublings int
+	// warnAfter is the length of a stall at which the next warning is due.
+	warnAfter time.Duration
+}
+
+func (m *Machine) surveyPeriod() time.Duration {
+	return 400*time.Millisecond + time.Duration(len(m.Layout.Nodes))*2*time.Millisecond
+}
+
+// holdBack gives a lower node's survey time to arrive. If that is slow, others step in a few at a time, and not all at once.
+func (m *Machine) holdBack() time.Duration {
+	return m.surveyPeriod() / 2 * time.Duration(bits.Len(uint(m.self)))
+}
+
+// WarnInterval doubles the time between warnings, up to a few minutes.
+func WarnInterval(waited time.Duration) time.Duration { return min(waited, 5*time.Minute) }
+
+// Stalled says for how long a present rank has waited without progress, and whether it waits for the next epoch.
+func (m *Machine) Stalled(local int) (stalled time.Duration, recovering bool) {
+	r, p := &m.members[local], m.Progress(local)
+	// A rank whose calls have failed waits for nothing, until it recovers.
+	failed := p.Finished >= m.state.Faults.Limit() && m.state.Faults.Ending() != nil
+	waiting := r.recovering || ((p.Started > p.Finished || p.InMail) && !failed)
+	if p.Moves != r.moves || !waiting || p.Stopped {
+		r.moves, r.stalledSince = p.Moves, m.now
+	}
+	return m.now - r.stalledSince, r.recovering
+}
+
+func (m *Machine) followStalls() {
+	var longest time.Duration
+	for local, r := range m.members {
+		if r.present {
+			stalled, _ := m.Stalled(local)
+			longest = max(longest, stalled)
+		}
+	}
+	if longest < stallAfter+m.holdBack() || m.surveying || m.now < m.surveyAt {
+		return
+	}
+	m.surveying = true
+	m.do(Survey{Within: m.surveyPeriod(), OfStall: true, Then: func(reports []wire.NodeReport) {
+		m.surveying = false
+		m.scheduleSurvey(len(reports))
+		m.judgeStall(diagnose.New(m.Status(reports)))
+	}})
+}
+
+// SurveyedBy hears that a node is following a stall.
+func (m *Machine) SurveyedBy(node int) {
+	if node < m.self {
+		m.surveyAt = m.now + 2*m.surveyPeriod() + m.holdBack()
+	}
+}
+
+// scheduleSurvey waits longer each time that most nodes were too busy to answer, since asking only adds to that.
+func (m *Machine) scheduleSurvey(answers int) {
+	const mostDoublings = 3
+	if 2*answers >= len(m.Layout.Nodes)-len(m.state.Dead) {
+		m.doublings = 0
+	} else {
+		m.doublings = min(m.doublings+1, mostDoublings)
+	}
+	stretch := time.Duration(1) << m.doublings
+	m.surveyAt = m.now + stretch*m.surveyPeriod() + (stretch-1)*m.holdBack()
+}
+
+func (m *Machine) judgeStall(survey *diagnose.Survey) {
+	if m.ended {
+		return
+	}
+	if mismatch := survey.Mismatch(); mismatch != nil {
+		m.raise(*mismatch)
+	}
+	for _, frozen := range survey.Frozen(m.DeadAfter) {
+		fault := m.Layout.Blame(frozen.Rank, wire.RankLost, "has been stopped for %v (pid %d)", m.DeadAfter, frozen.Pid)
+		fault.From = frozen.Finished
+		m.merge(State{Faults: wire.Faults{fault}, Left: []int{frozen.Rank}})
+	}
+	stalled := survey.LongestStall()
+	if stalled < m.DeadAfter {
+		m.warnAfter = 0
+		return
+	}
+	m.failOrphans(survey)
+	if stalled >= m.warnAfter && (m.state.Faults.Ending() == nil || m.recovering) {
+		m.warnAfter = stalled + WarnInterval(stalled)
+		const mostWarnings = 4
+		warned := 0
+		for _, wait := range survey.Waits() {
+			if wait.For >= m.DeadAfter && warned < mostWarnings {
+				m.do(Warn{wait.Text})
+				warned++
+			}
+		}
+	}
+}
+
+// failOrphans ends a call that should have outlived a fault, but has lost something that it needs to a second one.
+func (m *Machine) failOrphans(survey *diagnose.Survey) {
+	if len(m.state.Faults) == 0 {
+		return
+	}
+	for _, report := range survey.Ranks {
+		if report.Pending != nil && !report.Recovering && report.Stalled >= m.DeadAfter {
+			fault := m.state.Faults[0]
+			fault.From, fault.Latent = min(fault.From, report.Finished), false
+			m.raise(fault)
+		}
+	}
+}

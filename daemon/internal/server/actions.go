@@ -1,0 +1,162 @@
+package server
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/ringd/ringd/daemon/internal/epoch"
+	"github.com/ringd/ringd/daemon/internal/liveness"
+	"github.com/ringd/ringd/internal/data/shm"
+	"github.com/ringd/ringd/internal/wire"
+	"github.com/ringd/ringd/ring"
+)
+
+// tell gives the machine an event, and carries out what it decides. The caller holds the server's lock.
+func (g *group) tell(event func()) {
+	event()
+	for action := g.machine.Next(); action != nil; action = g.machine.Next() {
+		g.perform(action)
+	}
+}
+
+// tellUnlocked is tell for a caller that does not hold the lock.
+func (g *group) tellUnlocked(event func()) { g.server.locked(func() { g.tell(event) }) }
+
+func (g *group) perform(action epoch.Action) {
+	s := g.server
+	switch a := action.(type) {
+	case epoch.Send:
+		s.post(a.To, a.Message)
+	case epoch.Watch:
+		g.watch(a.Nodes)
+	case epoch.Show:
+		for _, c := range g.clients {
+			if c != nil {
+				c.outbox.push(wire.Reply{View: a.View})
+			}
+		}
+	case epoch.Expel:
+		g.clients[a.Local].outbox.push(wire.Reply{Excluded: a.Fault})
+		g.detach(a.Local)
+	case epoch.Limit:
+		if g.path != nil {
+			g.path.Limit(a.Seq)
+		}
+	case epoch.Log:
+		g.logFault(a.Fault)
+	case epoch.Warn:
+		s.log.Warn(a.Text)
+	case epoch.After:
+		time.AfterFunc(a.Delay, func() { g.tellUnlocked(a.Then) })
+	case epoch.Survey:
+		s.background(func() {
+			reports := g.survey(a.Within, a.OfStall)
+			g.tellUnlocked(func() { a.Then(reports) })
+		})
+	case epoch.Probe:
+		go g.probe(a)
+	case epoch.Flush:
+		s.owe(func() {
+			ctx, cancel := context.WithTimeout(g.ctx, a.Within)
+			defer cancel()
+			g.path.Flush(ctx, a.Local)
+			g.tellUnlocked(a.Then)
+		})
+	case epoch.Install:
+		if slices.ContainsFunc(a.Layout.Nodes, s.isSelf) {
+			s.install(a.Layout)
+		}
+		a.Then()
+	case epoch.Resign:
+		s.owe(func() { g.resign(a) })
+	case epoch.Retire:
+		g.retire()
+	}
+}
+
+func (g *group) watch(nodes []int) {
+	for node, stop := range g.watches {
+		if !slices.Contains(nodes, node) {
+			stop()
+			delete(g.watches, node)
+		}
+	}
+	for _, node := range nodes {
+		if g.watches[node] == nil {
+			g.watches[node] = g.server.mesh.Watch(g.layout.Nodes[node], func(found liveness.State) {
+				g.tellUnlocked(func() { g.machine.Judged(node, found) })
+			})
+		}
+	}
+}
+
+func (g *group) probe(a epoch.Probe) {
+	ctx, cancel := context.WithTimeout(g.ctx, a.Within)
+	defer cancel()
+	peer, theirs := g.layout.Nodes[a.Node], new(epoch.State)
+	found := g.server.mesh.Probe(ctx, peer)
+	// A daemon that is being killed may still accept for an instant, so it has to answer as well.
+	if found == liveness.Alive && g.server.call(ctx, peer, question{ID: g.machine.ID(), Exchange: new(epoch.State)}, theirs) != nil {
+		found = g.server.mesh.Probe(ctx, peer)
+	}
+	g.tellUnlocked(func() { a.Then(found, theirs) })
+}
+
+func (g *group) resign(a epoch.Resign) {
+	ctx, cancel := context.WithTimeout(context.Background(), exitGrace)
+	defer cancel()
+	var telling sync.WaitGroup
+	for _, node := range a.Neighbours {
+		telling.Go(func() {
+			_ = g.server.call(ctx, g.layout.Nodes[node], question{ID: g.machine.ID(), Exchange: a.State}, new(epoch.State)) // it may have left too
+		})
+	}
+	telling.Wait()
+}
+
+// broken hears from the data path.
+func (g *group) broken(node int, seq uint64, err error) {
+	g.tellUnlocked(func() {
+		switch {
+		case g.ctx.Err() != nil:
+		case errors.Is(err, shm.ErrScribbled):
+			g.machine.Corrupted(err.Error())
+		case errors.Is(err, ring.ErrUnexpectedFrame):
+			// A number from shared memory may be wrong, and no rank of this node can finish the call in any case.
+			g.machine.Disagreed(node, min(seq, g.window.Ranks[0].Finished.Load()+shm.Cells), err.Error())
+		default:
+			g.machine.LinkFailed(node, seq, err.Error())
+		}
+	})
+}
+
+// logFault writes an epoch's first fault with the local ranks' recent calls.
+func (g *group) logFault(fault *wire.Fault) {
+	const recentCalls = 4
+	if g.window == nil {
+		return
+	}
+	g.server.lastFault = fault
+	g.server.metrics.CountFault(fault.Cause)
+	g.traceFault(fault)
+	var recent []any
+	for local, shared := range g.window.Ranks {
+		started, finished := shared.Started.Load(), shared.Finished.Load()
+		end := min(started, finished+1)
+		var calls []string
+		for seq := end - min(end, recentCalls); seq < end; seq++ {
+			call := fmt.Sprintf("#%d %v", seq+1, shared.Recent[seq%shm.History])
+			if seq >= finished {
+				call += " (unfinished)"
+			}
+			calls = append(calls, call)
+		}
+		recent = append(recent, fmt.Sprintf("rank%d", g.layout.Members[g.topology.Ranks[g.topology.Self][local]].ID), strings.Join(calls, "; "))
+	}
+	g.server.log.With("cause", string(fault.Cause), "epoch", g.layout.Epoch).WithGroup("recent").Warn(fault.Message, recent...)
+}

@@ -1,0 +1,138 @@
+// Package lane takes a share of an epoch's steps from the window, and runs them over links to the other nodes.
+package lane
+
+import (
+	"context"
+	"fmt"
+	"math"
+	"sync/atomic"
+	"time"
+
+	"github.com/ringd/ringd/internal/data/kernel"
+	"github.com/ringd/ringd/internal/data/plan"
+	"github.com/ringd/ringd/internal/data/shm"
+	"github.com/ringd/ringd/ring"
+)
+
+// Fabric is a lane's links. Broken also hears of a window that is damaged, or whose ranks disagree, as of this node.
+type Fabric interface {
+	ring.Network
+	// Wait sleeps until a link that the pump is blocked on is ready, the time has passed, or Interrupt is called.
+	Wait(*ring.Pump, time.Duration)
+	Interrupt()
+}
+
+// Lane belongs to one goroutine at a time, except for Limit and Wake.
+type Lane struct {
+	window   *shm.Window
+	topology *plan.Topology
+	queue    *shm.Lane
+	fabric   Fabric
+	pump     *ring.Pump
+	// limit is the first call that the lane leaves alone.
+	limit atomic.Uint64
+	// taken counts the queue's entries that have been started, and newest is the last of them.
+	taken, newest uint64
+	// stuck is set by a step that cannot be run. The steps before it still finish.
+	stuck   bool
+	step    ring.Step
+	sources [][]byte
+}
+
+// New returns the lane with an index. mark stands for the group and the epoch in frames.
+func New(window *shm.Window, topology *plan.Topology, index int, mark uint64, fabric Fabric) *Lane {
+	l := &Lane{window: window, topology: topology, queue: &window.Lanes[index], fabric: fabric,
+		pump: ring.NewPump(topology, mark, fabric), sources: make([][]byte, topology.Locals())}
+	l.limit.Store(math.MaxUint64)
+	return l
+}
+
+// Limit stops the lane from starting the calls from seq on. It never rises.
+func (l *Lane) Limit(seq uint64) { l.limit.Store(min(seq, l.limit.Load())) }
+
+// Advance moves what can be moved without blocking, and reports whether anything did.
+func (l *Lane) Advance() bool {
+	moved := false
+	for l.take() {
+		moved = true
+	}
+	if l.pump.Running() == 0 || !l.pump.Advance() {
+		return moved
+	}
+	for {
+		step, finished := l.pump.Finished()
+		if !finished {
+			return true
+		}
+		l.window.Results[step%shm.Cells].Done.Store(step + 1)
+		l.window.RankBell.Ring()
+	}
+}
+
+// Sleep waits for the network alone while steps are running, since no step depends on a later one.
+func (l *Lane) Sleep(ctx context.Context, limit time.Duration) {
+	if l.pump.Running() > 0 {
+		l.fabric.Wait(l.pump, limit)
+	} else if armed := l.queue.Bell.Arm(); !l.take() && ctx.Err() == nil {
+		l.queue.Bell.Sleep(armed, limit)
+	}
+}
+
+// Wake ends a Sleep whose context has ended.
+func (l *Lane) Wake() {
+	l.queue.Bell.Ring()
+	l.fabric.Interrupt()
+}
+
+// take starts the next step, once all local ranks have done their part.
+func (l *Lane) take() bool {
+	entry := l.queue.Steps[l.taken%shm.Cells].Load()
+	if entry <= l.newest || l.stuck || l.pump.Running() == shm.Cells || !l.window.AllPosted(entry-1) {
+		return false
+	}
+	step := &l.step
+	step.Number = entry - 1
+	slot, err := l.read(step)
+	if step.Signature.Seq >= l.limit.Load() && err == nil {
+		return false
+	}
+	if err != nil {
+		l.stuck = true
+		l.fabric.Broken(l.topology.Self, step.Signature.Seq, err)
+		return false
+	}
+	if step.Plan.Mode == plan.Sliced && !l.window.AllReduced(step.Number) {
+		return false
+	}
+	_, count := step.Plan.Span(step.Chunk)
+	step.Data = l.window.Board(step.Number, step.Plan.Small(count), slot, count*step.Plan.Pieces*step.Plan.Carried.Size())
+	// Adding a few cache lines here costs less than waking a rank to do it.
+	if step.Plan.Mode == plan.Flat && count > 0 {
+		for local, rank := range l.window.Ranks {
+			l.sources[local] = rank.Cells[step.Number%shm.Cells].Data(count * step.Plan.DType.Size())
+		}
+		kernel.Fold{In: step.Plan.DType, Out: step.Plan.Carried, Op: step.Plan.Op}.Run(step.Data, nil, l.sources)
+	}
+	l.pump.Add(step)
+	l.taken, l.newest = l.taken+1, entry
+	return true
+}
+
+// read copies a step out of the window and checks the copy.
+func (l *Lane) read(step *ring.Step) (slot int, err error) {
+	first := &l.window.Ranks[0].Cells[step.Number%shm.Cells]
+	step.Signature, step.Chunk, slot = first.Signature, int(first.Chunk), int(first.Slot)
+	for _, rank := range l.window.Ranks[1:] {
+		if other := rank.Cells[step.Number%shm.Cells].Signature; other != step.Signature {
+			return 0, fmt.Errorf("%w: one rank called %v, another %v", ring.ErrUnexpectedFrame, step.Signature, other)
+		}
+	}
+	if err := step.Signature.Check(l.topology.Size()); err != nil {
+		return 0, fmt.Errorf("%w: %w", shm.ErrScribbled, err)
+	}
+	step.Plan.Make(l.topology, &step.Signature)
+	if step.Chunk < 0 || step.Chunk >= step.Plan.Steps || slot >= l.window.Slots {
+		return 0, shm.ErrScribbled
+	}
+	return slot, nil
+}
