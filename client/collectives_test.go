@@ -150,6 +150,9 @@ func randomCalls(ctx context.Context, c *client.Comm) error {
 	slices.Sort(names)
 	random := rand.New(rand.NewPCG(1, uint64(c.Size())))
 	for _, around := range []int{0, 1, 1024, 2500, 8192, 70_000, 270_000} {
+		if around*c.Size()*c.Size() > 12<<20 {
+			break // the twin of a gather takes that many elements
+		}
 		for _, name := range names {
 			r := trial{c, around, random.IntN(c.Size()), random.Int32(), random.IntN(2) == 0}
 			if around > 1 {
@@ -164,6 +167,20 @@ func randomCalls(ctx context.Context, c *client.Comm) error {
 }
 
 func TestEveryCollectiveMatchesItsNaiveTwin(t *testing.T) { onEveryLayout(t, randomCalls) }
+
+func TestEveryCollectiveOnLargeNodes(t *testing.T) {
+	for name, nodeOf := range map[string][]int{"1x16": make([]int, 16), "1x64": make([]int, 64), "1+16": append(make([]int, 16), 1), "1+64": append(make([]int, 64), 1)} {
+		t.Run(name, func(t *testing.T) {
+			g := connect(t, nodeOf)
+			g.each(t, randomCalls)
+			want := naiveSum(len(g), 700_001, 1)
+			g.each(t, func(ctx context.Context, c *client.Comm) error {
+				data := tensor(c.Rank(), len(want), 1)
+				return check(client.AllReduce(ctx, c, data, client.Sum), data, want)
+			})
+		})
+	}
+}
 
 func TestEveryCollectiveInOtherModes(t *testing.T) {
 	for variable, value := range map[string]string{"RINGD_STREAMS": "3", "RINGD_ENCRYPT": "true", "RINGD_MIN_RANKS": "1"} {

@@ -1,4 +1,4 @@
-.PHONY: test quick test-tools go-test cuda-test port-test generated-test optional-python-test record lint go-lint shell-lint
+.PHONY: test quick test-tools go-test race-test cuda-test port-test generated-test optional-python-test record lint go-lint shell-lint
 
 # $(call with,WHAT,CHECK,COMMAND) runs COMMAND if CHECK succeeds. Otherwise it says what is missing.
 with = if { $(2); } >/dev/null; then $(3); \
@@ -16,7 +16,7 @@ CUDA_TESTS = $(call go_folders,grep -rlE '^//go:build (.* )?cuda' --include '*_t
 TESTDATA_PROGRAMS = $(call go_folders,find ./client ./cmd ./daemon ./internal ./tests -path '*/testdata/*' -name '*.go')
 
 test: ## Run all tests that this machine allows; RINGD_TEST_ALL=1 forbids skipping
-	@$(MAKE) -j1 --keep-going --no-print-directory go-test cuda-test port-test generated-test optional-python-test
+	@$(MAKE) -j1 --keep-going --no-print-directory go-test race-test cuda-test port-test generated-test optional-python-test
 
 quick: test-tools ## Run the packages' own tests, the faults on one machine and the Python collectives: about three minutes
 	$(GO_TEST) $$(go list ./... | grep -v /tests/)
@@ -30,6 +30,9 @@ go-test: test-tools ## Run the Go, C, launcher, fault and installation tests, wi
 	@$(call with,Open MPI 5 and MPICH 5,scripts/fetch-tool ompi5 && scripts/fetch-tool mpich5,true)
 	go build -race ./...
 	$(GO_TEST) -race ./...
+
+race-test: test-tools ## Strike jobs whose daemons and ranks are built with the race detector
+	$(GO_TEST) ./tests/chaos -race-jobs
 
 cuda-test: test-tools ## Test the GPU code against a stand-in driver
 	@$(call with,g++ and a CUDA 12 header,command -v g++ && scripts/cuda-header,$(MAKE) cuda-tagged-test)

@@ -15,15 +15,17 @@ type Device interface {
 	Reached(Ticket) (bool, error)
 }
 
-// Buffer is a range of host memory, of device memory, or of an elastic group's held result. It is a value, so that
-// making one or cutting one up allocates nothing.
+// Buffer is a range of host memory, of device memory, or of an elastic group's held result. It is a value of four
+// words, which the compiler keeps in registers.
 type Buffer struct {
 	host    unsafe.Pointer
-	size    int
-	device  Device
 	address uintptr
-	held    bool
+	size    int
+	// memory is nil for a caller's host memory.
+	memory *struct{ Device }
 }
+
+var held = new(struct{ Device })
 
 // Host returns a caller's host memory.
 func Host(memory []byte) Buffer {
@@ -32,22 +34,20 @@ func Host(memory []byte) Buffer {
 
 // Held returns host memory that all ranks of the node share, and of which each writes only its own slices.
 func Held(memory []byte) Buffer {
-	b := Host(memory)
-	b.held = true
-	return b
+	return Buffer{host: Host(memory).host, size: len(memory), memory: held}
 }
 
 // On returns device memory.
 func On(device Device, address uintptr, bytes int) Buffer {
-	return Buffer{device: device, address: address, size: bytes}
+	return Buffer{memory: &struct{ Device }{device}, address: address, size: bytes}
 }
 
 // Len counts bytes.
 func (b Buffer) Len() int { return b.size }
 
-func (b Buffer) OnDevice() bool { return b.device != nil }
+func (b Buffer) OnDevice() bool { return b.memory != nil && b.memory != held }
 
-func (b Buffer) IsHeld() bool { return b.held }
+func (b Buffer) IsHeld() bool { return b.memory == held }
 
 // Address is where the buffer starts. Hosts and devices share one address space.
 func (b Buffer) Address() uintptr { return uintptr(b.host) + b.address }
@@ -62,7 +62,7 @@ func (b Buffer) Bytes() []byte {
 
 // Slice returns some bytes from an offset on. They must lie inside the buffer.
 func (b Buffer) Slice(offset, bytes int) Buffer {
-	if b.device != nil {
+	if b.OnDevice() {
 		b.address += uintptr(offset)
 	} else {
 		b.host = unsafe.Pointer(unsafe.SliceData(b.Bytes()[offset : offset+bytes]))
@@ -78,8 +78,8 @@ func (b Buffer) Overlaps(other Buffer) bool {
 
 // Load fills a part of a window from an offset. On a device that has happened once a later Mark is Reached.
 func (b Buffer) Load(window []byte, offset int) {
-	if b.device != nil {
-		b.device.Load(window, b.address+uintptr(offset))
+	if b.OnDevice() {
+		b.memory.Load(window, b.address+uintptr(offset))
 	} else {
 		copy(window, b.Bytes()[offset:offset+len(window)])
 	}
@@ -87,8 +87,8 @@ func (b Buffer) Load(window []byte, offset int) {
 
 // Store is the reverse of Load.
 func (b Buffer) Store(offset int, window []byte) {
-	if b.device != nil {
-		b.device.Store(b.address+uintptr(offset), window)
+	if b.OnDevice() {
+		b.memory.Store(b.address+uintptr(offset), window)
 	} else {
 		copy(b.Bytes()[offset:offset+len(window)], window)
 	}
@@ -96,10 +96,10 @@ func (b Buffer) Store(offset int, window []byte) {
 
 // Mark returns a ticket for the copies so far.
 func (b Buffer) Mark() Ticket {
-	if b.device == nil {
+	if !b.OnDevice() {
 		return 0
 	}
-	return b.device.Mark()
+	return b.memory.Mark()
 }
 
 // Reached polls a ticket.
@@ -107,7 +107,7 @@ func (b Buffer) Reached(ticket Ticket) (bool, error) {
 	if ticket == 0 {
 		return true, nil
 	}
-	return b.device.Reached(ticket)
+	return b.memory.Reached(ticket)
 }
 
 // Total counts the bytes of some buffers.
