@@ -1,4 +1,4 @@
-// Package ring runs collectives between nodes. It is the daemon's, and knows nothing of sockets.
+// Package ring runs collectives between nodes. It knows nothing of sockets.
 //
 // Each step becomes a program: a list of transfers over one buffer. A Pump runs many programs at once
 // over non-blocking links.
@@ -34,6 +34,11 @@ type transfer struct {
 	after int
 	// done counts the bytes moved, the frame's header included.
 	done int
+	// fresh says that no earlier transfer has written the range. from is what a send or fold reads, and to what is written.
+	fresh    bool
+	from, to []byte
+	// lent says that a send needs no copy.
+	lent bool
 }
 
 // program builds a node's transfers for one step. Two nodes list the transfers between them in the
@@ -41,31 +46,39 @@ type transfer struct {
 type program struct {
 	self, nodes int
 	transfers   []transfer
+	// circles says that all data goes to the next node of the ring.
+	circles, folded bool
 }
 
 func (p *program) add(action action, peer, start, end, after int) int {
-	p.transfers = append(p.transfers, transfer{action: action, peer: peer, start: start, end: end, after: after})
+	fresh := after == none
+	if action >= addAfter {
+		fresh, p.folded = p.circles || !p.folded, true
+	}
+	p.transfers = append(p.transfers, transfer{action: action, peer: peer, start: start, end: end, after: after, fresh: fresh})
 	return len(p.transfers) - 1
 }
 
 const (
 	// doublingBytes bounds a chunk times its rounds, if all of it is sent in each. Beyond that, twice the rounds cost less.
 	doublingBytes = 256 << 10
-	// ringSegmentBytes is the segment below which the ring's 2N rounds cost more than halving's uneven load.
-	ringSegmentBytes = 64 << 10
+	// lendBytes is the shortest send for which a copy costs more than lending its pages.
+	lendBytes = 32 << 10
 	// treeBytes is where a tree's short depth stops being worth its root's extra sends.
 	treeBytes = 32 << 10
 )
 
 func (p *program) build(t *plan.Topology, step *Step) {
-	p.self, p.nodes, p.transfers = t.Self, t.Nodes(), p.transfers[:0]
+	*p = program{self: t.Self, nodes: t.Nodes(), transfers: p.transfers[:0]}
 	bytes, element := len(step.Data), step.Plan.Carried.Size()
 	root := t.NodeOf[step.Signature.Root]
 	piece := bytes / step.Plan.Pieces
 	seats := func(node int) (int, int) { return t.First[node] * piece, t.First[node+1] * piece }
-	switch kind := step.Plan.Kind; {
+	switch kind, ringed := step.Plan.Kind, step.Plan.Ringed(); {
+	case bytes == 0 && step.Plan.Closes(step.Chunk):
+		p.closing()
 	case bytes == 0:
-		p.logStep(0, element, false)
+		p.logStep(0, element, false, none)
 	case kind == plan.Broadcast:
 		p.broadcast(root, bytes)
 	case kind == plan.Reduce:
@@ -74,10 +87,10 @@ func (p *program) build(t *plan.Topology, step *Step) {
 		p.allGather(seats, none)
 	case kind == plan.ReduceScatter:
 		p.reduceScatter(seats)
-	case bytes*doublingRounds(p.nodes) <= doublingBytes:
-		p.logStep(bytes, element, false)
-	case p.nodes > 3 && bytes/p.nodes < ringSegmentBytes:
-		p.logStep(bytes, element, true)
+	case !ringed && bytes*doublingRounds(p.nodes) <= doublingBytes:
+		p.logStep(bytes, element, false, none)
+	case !ringed && !plan.RingPays(bytes, p.nodes):
+		p.logStep(bytes, element, true, none)
 	default:
 		segments := func(node int) (int, int) {
 			count := bytes / element
@@ -85,6 +98,36 @@ func (p *program) build(t *plan.Topology, step *Step) {
 		}
 		p.allGather(segments, p.reduceScatter(segments))
 	}
+	for i := range p.transfers {
+		p.locate(&p.transfers[i], step)
+	}
+}
+
+// locate finds a transfer's memory, and decides whether a send may lend it.
+//
+// Lent memory must stay as it is until the next node has read it. Within a step, only what depends on that is written
+// over it. After the step, the caller's memory stays until the closing step, and Data until the end of the next step.
+func (p *program) locate(t *transfer, step *Step) {
+	t.from = step.Data[t.start:t.end]
+	t.to = t.from
+	isCallers := false
+	if step.Memory != nil && t.start < t.end {
+		t.from, t.to = step.Memory.Range(t.start, t.end)
+		isCallers = t.fresh || step.Plan.Kind == plan.AllGather || step.Plan.Kind == plan.Broadcast
+		if !t.fresh {
+			t.from = t.to
+		}
+	}
+	t.lent = step.Lend && t.action == send && t.end-t.start >= lendBytes && p.circles && step.Plan.Bulk() &&
+		(step.Plan.Ringed() || (isCallers && step.Plan.Kind != plan.AllReduce))
+}
+
+// closing follows the data round the ring with a mark, and returns that as a receipt. A node with its receipt enters
+// a barrier, whose end so shows that every node was still in the call when the last of its data had been read.
+func (p *program) closing() {
+	p.add(send, p.around(1), 0, 0, none)
+	p.add(send, p.around(-1), 0, 0, p.add(store, p.around(-1), 0, 0, none))
+	p.logStep(0, 1, false, p.add(store, p.around(1), 0, 0, none))
 }
 
 // around is the node a number of places further round the ring.
@@ -93,6 +136,7 @@ func (p *program) around(places int) int { return ((p.self+places)%p.nodes + p.n
 // reduceScatter leaves each node with the sum of its own segment, and returns the transfer that completes it.
 func (p *program) reduceScatter(segment func(node int) (start, end int)) int {
 	received := none
+	p.circles = true
 	for round := 1; round < p.nodes; round++ {
 		start, end := segment(p.around(-round))
 		p.add(send, p.around(1), start, end, received)
@@ -105,6 +149,7 @@ func (p *program) reduceScatter(segment func(node int) (start, end int)) int {
 // allGather passes each node's segment round the ring. A segment that arrives overwrites one that
 // reduceScatter sent, which is safe because it contains what was sent.
 func (p *program) allGather(segment func(node int) (start, end int), received int) {
+	p.circles = true
 	for round := range p.nodes - 1 {
 		start, end := segment(p.around(-round))
 		p.add(send, p.around(1), start, end, received)
@@ -123,16 +168,16 @@ func doublingRounds(nodes int) int {
 
 // logStep is an all-reduce among a power of two of nodes. Each node beyond that number hands its data
 // to a neighbour first, and gets the result back.
-func (p *program) logStep(bytes, element int, halve bool) {
+func (p *program) logStep(bytes, element int, halve bool, last int) {
 	core := 1 << (bits.Len(uint(p.nodes)) - 1)
 	paired := 2 * (p.nodes - core)
 	if p.self < paired && p.self%2 == 1 {
-		p.add(store, p.self-1, 0, bytes, p.add(send, p.self-1, 0, bytes, none))
+		p.add(store, p.self-1, 0, bytes, p.add(send, p.self-1, 0, bytes, last))
 		return
 	}
-	last, place := none, p.self-paired/2
+	place := p.self - paired/2
 	if p.self < paired {
-		last, place = p.add(addAfter, p.self+1, 0, bytes, none), p.self/2
+		last, place = p.add(addAfter, p.self+1, 0, bytes, last), p.self/2
 	}
 	node := func(place int) int { return place + min(place, paired/2) }
 	if halve {
@@ -199,6 +244,7 @@ func (p *program) broadcast(root, bytes int) {
 	var room [16]int
 	parent, children := p.family(root, bytes, room[:0])
 	received := none
+	p.circles = bytes > treeBytes
 	if parent != none {
 		received = p.add(store, parent, 0, bytes, none)
 	}

@@ -10,6 +10,20 @@ type Link interface {
 	Receive(buffers [][]byte) (int, error)
 }
 
+// Lender is a Link that can send without a copy.
+type Lender interface {
+	// Lend is Send, except that the link may read data at any time until the other end has received it. Once a part of
+	// data has been offered, the rest is offered to Lend too.
+	Lend(header, data []byte) (int, error)
+}
+
+// Memory keeps a step's chunk elsewhere than in Data.
+type Memory interface {
+	// Range locates some bytes of the chunk: this node's part, and where sums and results go. They may be the same.
+	// In an all-gather or reduce-scatter the bytes are one node's.
+	Range(start, end int) (own, result []byte)
+}
+
 // Network gives a Pump its links.
 type Network interface {
 	// Link returns nil until the node is connected.
@@ -25,6 +39,11 @@ type Step struct {
 	Plan      plan.Plan
 	Chunk     int
 	Data      []byte
+	// Memory, if set, stands in for Data, whose length still counts.
+	Memory Memory
+	// Lend lets a bulk call send without copying. All its steps must then run on this pump, and each one's Data must
+	// stay as it is until the next has finished.
+	Lend bool
 }
 
 type running struct {
@@ -94,6 +113,7 @@ func (q *queue) advance(bytes int) int {
 type peer struct {
 	node     int
 	link     Link
+	lender   Lender
 	outgoing queue
 	incoming queue
 	// starved says that the link had nothing for the first incoming transfer; full, that it took no more.
@@ -101,7 +121,7 @@ type peer struct {
 	inbox
 }
 
-// Pump runs one stream's steps, in order and several at a time, from a single goroutine.
+// Pump runs one lane's steps, in order and several at a time, from a single goroutine.
 type Pump struct {
 	topology *plan.Topology
 	epoch    uint64
@@ -159,6 +179,7 @@ func (p *Pump) Advance() bool {
 			if peer.link = p.network.Link(peer.node); peer.link == nil {
 				continue
 			}
+			peer.lender, _ = peer.link.(Lender)
 		}
 		moved = p.transmit(peer) || moved
 		moved = p.receive(peer) || moved
@@ -173,6 +194,8 @@ func (p *Pump) Finished() (uint64, bool) {
 	}
 	step := p.steps[0]
 	p.steps = p.steps[:copy(p.steps, p.steps[1:])]
+	step.Memory = nil
+	clear(step.transfers) // they point into the caller's memory
 	p.spare = append(p.spare, step)
 	return step.Number, true
 }

@@ -12,10 +12,15 @@ import (
 	"github.com/ringd/ringd/internal/data/plan"
 )
 
-// pipe is a socket buffer that moves a random number of bytes at a time.
+// pipe is a socket buffer that moves a random number of bytes at a time. What is lent is read only as it leaves.
 type pipe struct {
-	bytes.Buffer
-	carried int
+	parts                 [][]byte
+	queued, carried, lent int
+}
+
+func (p *pipe) put(part []byte) int {
+	p.parts, p.queued, p.carried = append(p.parts, part), p.queued+len(part), p.carried+len(part)
+	return len(part)
 }
 
 type fakeLink struct {
@@ -23,24 +28,37 @@ type fakeLink struct {
 	random  *rand.Rand
 }
 
-const socketBytes = 32 << 10
-
 func (l fakeLink) budget() int { return l.random.IntN(1 << l.random.IntN(18)) }
 
 func (l fakeLink) Send(buffers [][]byte) (sent int, _ error) {
-	budget := min(l.budget(), socketBytes-l.out.Len())
+	const socketBytes = 32 << 10
+	budget := max(min(l.budget(), socketBytes-l.out.queued), 0)
 	for _, buffer := range buffers {
-		n, _ := l.out.Write(buffer[:min(len(buffer), budget-sent)])
-		sent += n
+		sent += l.out.put(bytes.Clone(buffer[:min(len(buffer), budget-sent)]))
 	}
-	l.out.carried += sent
+	return sent, nil
+}
+
+// Lend takes any amount, so that the sender can get far ahead.
+func (l fakeLink) Lend(header, data []byte) (int, error) {
+	sent, _ := l.Send([][]byte{header})
+	if sent == len(header) {
+		lent := l.out.put(data[:min(len(data), 4*l.budget())])
+		sent, l.out.lent = sent+lent, l.out.lent+lent
+	}
 	return sent, nil
 }
 
 func (l fakeLink) Receive(buffers [][]byte) (received int, _ error) {
 	budget := l.budget()
 	for _, buffer := range buffers {
-		received += copy(buffer, l.in.Next(min(len(buffer), budget-received)))
+		for buffer = buffer[:min(len(buffer), budget-received)]; len(buffer) > 0 && len(l.in.parts) > 0; {
+			n := copy(buffer, l.in.parts[0])
+			if l.in.parts[0] = l.in.parts[0][n:]; len(l.in.parts[0]) == 0 {
+				l.in.parts = l.in.parts[1:]
+			}
+			buffer, received, l.in.queued = buffer[n:], received+n, l.in.queued-n
+		}
 	}
 	return received, nil
 }
@@ -90,11 +108,13 @@ func onePerNode(nodes int) (nodeOf []int) {
 	return nodeOf
 }
 
-// add starts the last step of a call on one node, with random data.
+// add starts the last step of a call that has data, on one node, with random data.
 func (c *cluster) add(node int, signature plan.Signature) []byte {
 	step := Step{Number: signature.Seq, Signature: signature}
 	step.Plan.Make(c.pumps[node].topology, &signature)
-	step.Chunk = step.Plan.Steps - 1
+	if step.Chunk = step.Plan.Steps - 1; step.Plan.Closes(step.Chunk) {
+		step.Chunk--
+	}
 	_, count := step.Plan.Span(step.Chunk)
 	for range count * step.Plan.Pieces {
 		step.Data = binary.LittleEndian.AppendUint32(step.Data, c.random.Uint32())
@@ -134,6 +154,9 @@ func naiveMatches(topology *plan.Topology, signature plan.Signature, inputs, out
 		return data[topology.First[node]*piece : topology.First[node+1]*piece]
 	}
 	for node, got := range outputs {
+		if got == nil {
+			continue
+		}
 		want := sum
 		switch signature.Kind {
 		case plan.Broadcast:
@@ -251,7 +274,7 @@ func FuzzFrames(f *testing.F) {
 	f.Add(bytes.Repeat([]byte{0xff}, 100))
 	f.Fuzz(func(t *testing.T, stream []byte) {
 		c := newCluster(t, rand.New(rand.NewPCG(1, 4)), onePerNode(2), 1)
-		c.pipe(1, 0).Write(stream)
+		c.pipe(1, 0).put(stream)
 		c.add(0, signature)
 		wellFormed := bytes.HasPrefix(stream, valid) && len(stream) >= headerBytes+8
 		if finished := c.settle() == 1; finished != wellFormed {

@@ -70,7 +70,7 @@ func (p *Pump) readInPlace(peer *peer, item *pending) (int, error) {
 	if t.done < headerBytes {
 		vector = append(vector, peer.got.bytes()[t.done:])
 	}
-	vector = append(vector, item.step.Data[t.start+max(t.done-headerBytes, 0):t.end])
+	vector = append(vector, t.to[max(t.done-headerBytes, 0):])
 	received, err := peer.link.Receive(vector)
 	if err == nil && t.done < headerBytes && t.done+received >= headerBytes {
 		err = item.header.check(&peer.got)
@@ -111,9 +111,9 @@ func (p *Pump) unpack(peer *peer) bool {
 // apply stores or folds received bytes, and returns how many it used: a fold takes whole elements only.
 func apply(item *pending, received []byte) int {
 	t, step := item.transfer(), item.step
-	own := step.Data[t.start+t.done-headerBytes : t.end]
+	own, result := t.from[t.done-headerBytes:], t.to[t.done-headerBytes:]
 	if t.action == store {
-		return copy(own, received)
+		return copy(result, received)
 	}
 	carried := step.Plan.Carried
 	used := len(received) &^ (carried.Size() - 1)
@@ -121,6 +121,6 @@ func apply(item *pending, received []byte) int {
 	if t.action == addBefore {
 		operands[0], operands[1] = operands[1], operands[0]
 	}
-	kernel.Fold{In: carried, Out: carried, Op: step.Plan.Op}.Run(own[:used], nil, operands[:])
+	kernel.Fold{In: carried, Out: carried, Op: step.Plan.Op}.Run(result[:used], nil, operands[:])
 	return used
 }

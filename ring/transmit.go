@@ -13,29 +13,32 @@ func (p *Pump) transmit(peer *peer) bool {
 	if q.idle() {
 		return false
 	}
-	vector, budget := p.vector[:0], burstBytes
-	for i := q.head; i < len(q.items) && len(vector) <= maxVector-2 && budget > 0; i++ {
+	vector, budget, lends := p.vector[:0], burstBytes, false
+	for i := q.head; i < len(q.items) && len(vector) <= maxVector-2 && budget > 0 && !lends; i++ {
 		item := &q.items[i]
 		t, allowed := item.transfer(), item.allowed()
-		if allowed <= t.done {
+		if allowed <= t.done || (t.lent && peer.lender != nil && i > q.head) {
 			break
 		}
-		if t.done < headerBytes {
-			vector = append(vector, item.header.bytes()[t.done:])
-		}
-		start := t.start + max(t.done-headerBytes, 0)
-		end := min(t.start+allowed-headerBytes, start+budget)
-		if start < end {
-			vector = append(vector, item.step.Data[start:end])
-		}
-		if budget -= end - start; end < t.end {
+		start := max(t.done-headerBytes, 0)
+		end := min(allowed-headerBytes, start+budget)
+		vector = append(vector, item.header.bytes()[min(t.done, headerBytes):], t.from[start:end])
+		lends = t.lent && peer.lender != nil
+		if budget -= end - start; end < len(t.from) {
 			break
 		}
 	}
-	if len(vector) == 0 {
+	var sent int
+	var err error
+	switch {
+	case len(vector) == 0:
 		return false
+	case lends:
+		sent, err = peer.lender.Lend(vector[0], vector[1])
+	default:
+		sent, err = peer.link.Send(vector)
 	}
-	sent, err := peer.link.Send(vector)
+	clear(vector)
 	if err != nil {
 		p.fail(peer, q, err)
 	}

@@ -164,3 +164,12 @@ func CloseFiles(files []*os.File) {
 
 // StopReading makes Receive fail once it has returned what has arrived already.
 func (c *Conn) StopReading() { _ = c.socket.CloseRead() }
+
+// Duplicate returns a file of its own for a descriptor.
+func Duplicate(fd int) (*os.File, error) {
+	fd, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return nil, err
+	}
+	return os.NewFile(uintptr(fd), "ringd"), nil
+}

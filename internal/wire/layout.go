@@ -42,6 +42,9 @@ type Layout struct {
 // from the daemon: a node enters no barrier of an epoch once it has reported.
 func (l *Layout) Finishes(call uint64) bool { return l.Committed > call }
 
+// Mark stands for the group and the epoch in frames.
+func (l *Layout) Mark() uint64 { return l.Group + uint64(l.Epoch) }
+
 // Seat appends a member that is on the given node.
 func (l *Layout) Seat(id int, node Node, ticket uint64) {
 	index := l.NodeIndex(node.Boot)

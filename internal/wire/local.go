@@ -16,7 +16,10 @@ type Request struct {
 	Epoch   int      `msgpack:"epoch"`
 	Raise   *Fault   `msgpack:"raise"`
 	Recover *Recover `msgpack:"recover"`
-	Leave   *Leave   `msgpack:"leave"`
+	// Link and Broken are about the links of that epoch.
+	Link   *LinkRequest `msgpack:"link"`
+	Broken *LinkFault   `msgpack:"broken"`
+	Leave  *Leave       `msgpack:"leave"`
 	// Exited is a wrapper's word on how its trainer ended.
 	Exited *Exit `msgpack:"exited"`
 }
@@ -81,9 +84,10 @@ type Reply struct {
 	// Accepted is the first answer to Join and Hold. From then on the daemon stays until the connection ends.
 	Accepted bool `msgpack:"accepted"`
 	// Led says that the daemon has reached the node that gathers the group.
-	Led   bool   `msgpack:"led"`
-	Epoch *Epoch `msgpack:"epoch"`
-	View  *View  `msgpack:"view"`
+	Led   bool      `msgpack:"led"`
+	Epoch *Epoch    `msgpack:"epoch"`
+	View  *View     `msgpack:"view"`
+	Link  *LinkNews `msgpack:"link"`
 	// Over tells a wrapper that the launch of this name has ended, so that a restart would find nobody.
 	Over string `msgpack:"over"`
 	// Log is a finished line for the trainer's standard error.
@@ -99,12 +103,17 @@ type Epoch struct {
 	HeapRange int `msgpack:"heap_range"`
 	// Cores counts the processors that the node's ranks may run on, together.
 	Cores int `msgpack:"cores"`
+	// Drivers has the local rank that runs each lane, or Daemon.
+	Drivers []int `msgpack:"drivers"`
 }
+
+// Daemon stands in place of a local rank.
+const Daemon = -1
 
 // View is what a trainer needs to know about the rest of its epoch.
 type View struct {
 	Faults Faults `msgpack:"faults"`
-	// Left lists the ranks that are gone. All the mail that they finished sending has been delivered.
+	// Left lists the ranks that are gone. All the mail that they finished sending has reached its node.
 	Left []int `msgpack:"left"`
 	// Applicants says that newcomers are waiting to be admitted.
 	Applicants bool `msgpack:"applicants"`

@@ -135,7 +135,9 @@ func (s *storm) mayLoseNode(ranks crew.Ranks, victim *crew.Rank) bool {
 
 // checkLeaks allows each process what its one group needs. What ended epochs have leaked adds up to more.
 func (s *storm) checkLeaks(ranks crew.Ranks, elastic bool) {
-	const rankFiles, daemonFiles, filesPerRank, filesPerPeer = 18, 16, 3, 10
+	const rankFiles, daemonFiles, filesPerRank, filesPerPeer = 22, 16, 3, 10
+	// A rank has a link to each remote rank, and one for each lane and peer.
+	links := len(ranks) + 4*(s.hosts(ranks)-1)
 	windows := 1
 	if elastic {
 		windows++ // the held result
@@ -151,8 +153,8 @@ func (s *storm) checkLeaks(ranks crew.Ranks, elastic bool) {
 	}
 	for _, rank := range ranks {
 		crew.Eventually(s.T, func() string {
-			return amiss(fmt.Sprint("rank ", rank.ID), rank.Process, windows, rankFiles) + amiss("the daemon on "+s.Host(rank.ID),
-				rank.Daemon, 1, daemonFiles+filesPerRank*len(s.Node(rank.ID))+filesPerPeer*(s.hosts(ranks)-1))
+			return amiss(fmt.Sprint("rank ", rank.ID), rank.Process, windows, rankFiles+links) + amiss("the daemon on "+s.Host(rank.ID),
+				rank.Daemon, 1, daemonFiles+(filesPerRank+3*len(ranks))*len(s.Node(rank.ID))+filesPerPeer*(s.hosts(ranks)-1))
 		})
 	}
 }

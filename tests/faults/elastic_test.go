@@ -132,8 +132,10 @@ func TestElasticOutlivesLossesDuringARecovery(t *testing.T) {
 }
 
 // stopInCall stops a rank that has given its part of a small call. The others can then get the result, and put it
-// by, but wait for this rank to have done so too.
+// by, but wait for this rank to have done so too. On three nodes that is so of rank 1, which runs no lane, and of
+// rank 2, whose node only hands its part to the first.
 func stopInCall(c *crew.Crew, id int) crew.Batch {
+	c.Ranks.Must("Call", calling(smallAverage)) // it opens the links
 	batch := c.Ranks.Only(id).Start("Call", calling(smallAverage))
 	time.Sleep(5 * settle)
 	c.Signal(syscall.SIGSTOP, c.Ranks[id].Process)
@@ -155,34 +157,34 @@ func contributed(t *testing.T, batch crew.Batch, ids ...int) {
 func TestElasticResultThatAllSurvivorsHoldIsKept(t *testing.T) {
 	eachLayout(t, func(t *testing.T, layout []int) {
 		c := crew.Launch(t, layout, elastic)
-		batch := stopInCall(c, 3).Without(3)
-		c.Signal(syscall.SIGKILL, c.Ranks[3].Process)
+		batch := stopInCall(c, 2).Without(2)
+		c.Signal(syscall.SIGKILL, c.Ranks[2].Process)
 		if len(layout) == 1 {
-			contributed(t, batch, 0, 1, 2) // the node's copy lacks the dead rank's slice
+			contributed(t, batch, 0, 1, 3) // the node's copy lacks the dead rank's slice
 		} else {
 			contributed(t, batch, 0, 1, 2, 3)
 		}
-		contributed(t, c.Ranks.Without(3).Start("Call", calling(average)), 0, 1, 2)
+		contributed(t, c.Ranks.Without(2).Start("Call", calling(average)), 0, 1, 3)
 	})
 }
 
 func TestElasticCallThatOnlySomeHaveFinished(t *testing.T) {
 	eachLayout(t, func(t *testing.T, layout []int) {
 		c := crew.Launch(t, layout, elastic)
-		batch := stopInCall(c, 0)
-		c.Signal(syscall.SIGSTOP, c.Ranks[1].Process)
+		batch := stopInCall(c, 1)
+		c.Signal(syscall.SIGSTOP, c.Ranks[2].Process)
 		time.Sleep(settle)
-		c.Signal(syscall.SIGCONT, c.Ranks[0].Process)
-		contributed(t, batch.Without(1), 0, 1, 2, 3)
+		c.Signal(syscall.SIGCONT, c.Ranks[1].Process)
+		contributed(t, batch.Without(2), 0, 1, 2, 3)
 
 		// The next call cannot be repeated, so it must also fail on the rank that has not come to it yet.
 		gather := calling(puppet.Call{Kind: plan.AllGather, Count: 10})
 		c.Signal(syscall.SIGKILL, c.Ranks[3].Process)
-		next := c.Ranks.Only(0, 2).Start("Call", gather)
+		next := c.Ranks.Only(0, 1).Start("Call", gather)
 		time.Sleep(3 * settle)
-		c.Signal(syscall.SIGCONT, c.Ranks[1].Process)
-		contributed(t, batch.Without(0, 2, 3), 0, 1, 2, 3)
-		fault{cause: client.RankLost, ranks: []int{3}}.check(t, append(next, c.Ranks[1].Start("Call", gather)))
+		c.Signal(syscall.SIGCONT, c.Ranks[2].Process)
+		contributed(t, batch.Without(0, 1, 3), 0, 1, 2, 3)
+		fault{cause: client.RankLost, ranks: []int{3}}.check(t, append(next, c.Ranks[2].Start("Call", gather)))
 		contributed(t, c.Ranks.Without(3).Start("Call", gather), 0, 1, 2)
 	})
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/ringd/ringd/client/internal/engine"
 	"github.com/ringd/ringd/client/internal/errs"
+	"github.com/ringd/ringd/internal/data/lane"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/data/shm"
 	"github.com/ringd/ringd/internal/wire"
@@ -37,7 +38,7 @@ func newEpoch(s *session, given *wire.Epoch, window *os.File) (*epoch, error) {
 		flags |= plan.RoundOnce
 	}
 	running, err := engine.New(engine.Config{Epoch: given, Window: window, Heap: s.heap, Flags: flags, Timeout: &s.timeout,
-		PeerPath: s.settings.GPUPath == "peer", Log: s.settings.Logger(os.Stderr),
+		PeerPath: s.settings.GPUPath == "peer", Log: s.settings.Logger(os.Stderr), Keeper: keeper{s, given.Layout.Epoch},
 		Raise: func(fault wire.Fault) { s.send(wire.Request{Epoch: given.Layout.Epoch, Raise: &fault}) }})
 	if err != nil {
 		return nil, errors.Join(err, window.Close())
@@ -48,6 +49,20 @@ func newEpoch(s *session, given *wire.Epoch, window *os.File) (*epoch, error) {
 		window = nil
 	}
 	return &epoch{session: s, layout: &given.Layout, rank: given.Rank, ids: given.Layout.IDs(), engine: running, window: window}, nil
+}
+
+// keeper is the daemon as the lender of an epoch's links.
+type keeper struct {
+	session *session
+	epoch   int
+}
+
+func (k keeper) Ask(id wire.LinkID, number int) {
+	k.session.send(wire.Request{Epoch: k.epoch, Link: &wire.LinkRequest{ID: id, Number: number}})
+}
+
+func (k keeper) Broken(id wire.LinkID, seq uint64, err error) {
+	k.session.send(wire.Request{Epoch: k.epoch, Broken: new(lane.Fault(id, seq, err))})
 }
 
 // held returns room for the node's one copy of an elastic call's result. The caller holds e.holding.

@@ -92,6 +92,11 @@ func (s *session) listen() {
 				s.end(err)
 			}
 			continue
+		case reply.Link != nil:
+			if current := s.epoch(); current != nil && current.layout.Epoch == reply.Link.Epoch {
+				current.engine.Lend(*reply.Link, append(files, nil)[0])
+				continue
+			}
 		case reply.View != nil:
 			s.update(reply.View)
 		case reply.Excluded != nil:
@@ -198,9 +203,6 @@ func (s *session) watchDaemon() {
 			stopped = 0
 		} else if stopped > s.settings.DeadAfter {
 			s.daemonLost(fmt.Sprintf("has been stopped for %v", s.settings.DeadAfter))
-		}
-		if current := s.epoch(); current != nil {
-			current.engine.TendMail()
 		}
 	}
 }

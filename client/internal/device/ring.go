@@ -62,6 +62,9 @@ func newRing(l *link, c *engine.Call) *ring {
 	} else {
 		// No step spans two blocks. A staging buffer holds many times the largest chunk.
 		_, r.perStep = c.Plan.Span(0)
+		if c.Plan.Bulk() {
+			_, r.perStep = c.Plan.Span(1)
+		}
 		r.perBlock -= r.perBlock % r.perStep
 	}
 	l.blocks += (int(c.Signature.Count) + r.perBlock - 1) / r.perBlock
@@ -98,7 +101,7 @@ func (r *ring) advance(h *hopper, published *shm.Counter, start func(block, hop 
 	h.done, h.ticket = h.done+1, 0
 	published.Store(uint64(h.done))
 	r.Self.Packets.Add(1) // shows the daemon that the call is moving
-	r.Window.RankBell.Ring()
+	r.Window.RankBell.Ring(shm.Sleeper(r.Neighbour(1)) | shm.Sleeper(r.Neighbour(-1)))
 	return true, nil
 }
 
@@ -163,7 +166,8 @@ func (r *ring) isSummed(block int) bool { return r.summing.done >= (block+1)*r.l
 
 // hasReturned reports whether the other nodes' sum of a block is on the GPU. That is also the call's verdict.
 func (r *ring) hasReturned(block int) bool {
-	return r.OneNode || r.call.Released >= min((block+1-r.first)*r.perBlock/r.perStep, r.call.Plan.Steps)
+	returned, _ := r.call.Plan.Span(r.call.Released)
+	return r.OneNode || returned >= min((block+1-r.first)*r.perBlock, int(r.call.Signature.Count))
 }
 
 func (r *ring) area(staging buffer.Buffer, block, index, bytes int) buffer.Buffer {
@@ -183,7 +187,8 @@ func (r *ring) slice(block, local int) (start, count int) {
 func (r *ring) Begin(*engine.Call) {}
 
 func (r *ring) MayIssue(c *engine.Call) bool {
-	return !r.OneNode && r.isSummed(r.first+c.Issued*r.perStep/r.perBlock)
+	offset, count := c.Plan.Span(c.Issued)
+	return !r.OneNode && (count == 0 || r.isSummed(r.first+offset/r.perBlock))
 }
 
 func (r *ring) Contribute(s *engine.Step) {

@@ -3,6 +3,7 @@ package engine
 import (
 	"runtime"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/ringd/ringd/client/internal/errs"
@@ -19,7 +20,7 @@ const (
 	checkEvery = 64
 )
 
-func (e *Engine) busy() bool { return e.calls.Len() > 0 || len(e.messages) > 0 || e.tending }
+func (e *Engine) busy() bool { return e.calls.Len() > 0 || len(e.messages) > 0 }
 
 // drive works until a request has ended, or with none until there is no work. It reports the request's success.
 func (e *Engine) drive(until *Request, patience time.Duration) bool {
@@ -75,22 +76,38 @@ func (e *Engine) waitEnded() {
 }
 
 func (e *Engine) sleep() {
-	armed := e.Window.RankBell.Arm()
-	switch {
-	case e.attention.Load():
-	case e.advance():
+	bell, self := &e.Window.RankBell, shm.Sleeper(e.Local)
+	rings := bell.Arm(self)
+	e.links.Rearm()
+	if e.attention.Load() || e.advance() || !e.busy() {
 		e.waitEnded()
-	case e.Pins != nil && e.Pins.Polled():
-		e.Window.RankBell.Sleep(armed, deviceNap)
-	case e.busy():
-		e.Window.RankBell.Sleep(armed, min(max(nap, e.backoff.Waited()/4), longestNap))
+		return
+	}
+	limit := min(max(nap, e.backoff.Waited()/4), longestNap)
+	if e.Pins != nil && e.Pins.Polled() {
+		limit = deviceNap
+	}
+	switch {
+	case !e.links.Blocked():
+		bell.Sleep(self, rings, limit)
+	case !e.post.Busy() || e.direct:
+		e.links.Wait(limit) // a step that is on the network depends on nothing more from this node
+	default:
+		var relaying sync.WaitGroup
+		relaying.Go(func() {
+			bell.Sleep(self, rings, limit)
+			e.links.Interrupt()
+		})
+		e.links.Wait(limit)
+		bell.Ring(self)
+		relaying.Wait()
 	}
 }
 
 // advance moves every stage that can move, by one step.
 func (e *Engine) advance() bool {
 	moved := e.calls.Len() > 0 && e.advanceCollectives()
-	if e.failure == nil && (e.tending || e.post.Busy()) {
+	if e.failure == nil && e.post.Busy() {
 		moved = e.advanceMail() || moved
 	}
 	return moved
@@ -106,7 +123,6 @@ func (e *Engine) advanceMail() bool {
 		e.messages = slices.DeleteFunc(e.messages, e.retireMessage)
 		return true
 	}
-	e.tending = false
 	// Collectives from before a fault finish first, as they do on the other ranks.
 	if len(e.view.Faults) == 0 || len(e.messages) == 0 || (e.calls.Len() > 0 && e.finished < e.limit) {
 		return false
@@ -140,6 +156,10 @@ func (e *Engine) attend() {
 	e.incoming, e.stop, e.view = e.accepted[:0], nil, e.latest
 	e.mu.Unlock()
 	e.accepted, e.limit = accepted, e.view.Faults.Limit()
+	e.links.Tend()
+	for _, l := range e.lanes {
+		l.Limit(e.limit)
+	}
 	if e.view.Faults.Ending() != nil {
 		e.post.Halt()
 	}
@@ -151,7 +171,6 @@ func (e *Engine) attend() {
 		e.fail(errs.ErrClosed)
 	}
 	e.end(stop)
-	e.tending = e.failure == nil
 }
 
 // accept numbers a call and queues it.

@@ -16,6 +16,7 @@ import (
 
 	"github.com/ringd/ringd/client/internal/heap"
 	"github.com/ringd/ringd/client/internal/mail"
+	"github.com/ringd/ringd/internal/data/link"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/data/shm"
 	"github.com/ringd/ringd/internal/wire"
@@ -32,6 +33,8 @@ type Config struct {
 	Timeout *atomic.Int64
 	// Raise tells the daemon of a fault.
 	Raise func(wire.Fault)
+	// Keeper is the daemon too, as the lender of links.
+	Keeper link.Keeper
 	// PeerPath and Log become the Member's.
 	PeerPath bool
 	Log      *slog.Logger
@@ -68,9 +71,9 @@ type Engine struct {
 	limit    uint64
 	accepted []*Call
 	pipeline
-	// messages holds the unfinished sends and receives. tending asks for a round of mail although no call needs it.
-	messages  []*Call
-	tending   bool
+	// messages holds the unfinished sends and receives.
+	messages []*Call
+	network
 	backoff   shm.Backoff
 	lastCheck time.Duration
 }
@@ -85,21 +88,25 @@ func New(config Config) (*Engine, error) {
 	if err != nil {
 		return nil, err
 	}
+	if topology.Nodes() > 1 && len(config.Epoch.Drivers) != topology.Lanes {
+		return nil, errors.New("the daemon has not said who runs each lane")
+	}
 	window, err := shm.OpenWindow(config.Window, topology)
 	if err != nil {
 		return nil, err
 	}
-	local := topology.LocalOf[rank]
+	local, links := topology.LocalOf[rank], link.NewSet(config.Keeper)
 	e := &Engine{flags: config.Flags, timeout: config.Timeout, raise: config.Raise, work: make(chan struct{}, 1),
 		viewed: make(chan struct{}, 1), latest: &wire.View{}, limit: math.MaxUint64}
 	e.Member = Member{Layout: layout, Topology: topology, Window: window, Self: window.Ranks[local], Rank: rank, Local: local,
 		OneNode: topology.Nodes() == 1, PeerPath: config.PeerPath, Log: config.Log, View: e.latestView,
-		post: mail.New(layout, topology, rank, window), borrower: heap.Borrower{Heap: config.Heap}, sources: make([][]byte, topology.Locals())}
+		post: mail.New(layout, topology, rank, window, links), borrower: heap.Borrower{Heap: config.Heap}, sources: make([][]byte, topology.Locals())}
 	e.changed.L, e.view, e.slotFree = &e.mu, e.latest, make([]uint64, window.Slots)
+	e.openNetwork(links, config.Epoch.Drivers)
 	if window.Traced.Load() != 0 {
 		e.spans = window.Spans(local)
 	}
-	// Between nodes every wait involves the daemon, which has no core of its own.
+	// Between nodes each look is a system call, beside which a yield costs little.
 	e.backoff.OwnCore = e.OneNode && topology.Locals() <= config.Epoch.Cores
 	e.backoff.Home = shm.NewHome(topology, e.Local, config.Epoch.Cores)
 	go func() {
@@ -167,7 +174,8 @@ func (e *Engine) wakeDriverLocked() {
 		return
 	}
 	if e.driving {
-		e.Window.RankBell.Ring()
+		e.Window.RankBell.Ring(shm.Sleeper(e.Local))
+		e.links.Interrupt()
 	} else if !e.closed {
 		e.driving = true
 		e.work <- struct{}{}
@@ -215,13 +223,12 @@ func (e *Engine) latestView() *wire.View {
 	return e.latest
 }
 
-// TendMail empties the mailboxes of a rank that is busy elsewhere, so that the daemon's relay can go on.
-func (e *Engine) TendMail() {
+// Lend passes on the daemon's news of a link, and takes over its socket.
+func (e *Engine) Lend(news wire.LinkNews, socket *os.File) {
+	e.links.Give(news, socket)
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if e.failure == nil && !e.driving && !e.Window.Mailbox(e.Topology.Locals(), e.Local).Empty() {
-		e.wakeDriverLocked()
-	}
+	e.wakeDriverLocked()
 }
 
 // Stop ends the epoch for everyone, unless it has failed here already. Once no call is pending it returns
@@ -254,6 +261,7 @@ func (e *Engine) Close() error {
 	close(e.work)
 	e.mu.Unlock()
 	e.borrower.Release()
+	e.links.Close()
 	return Unmap(e.Pins, e.Window.Close)
 }
 

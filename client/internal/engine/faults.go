@@ -111,8 +111,9 @@ func (e *Engine) fail(err error) {
 	}
 	e.Self.Withdrawn.Store(1)
 	pending := slices.Concat(e.calls.All(), e.messages)
-	e.calls, e.begun, e.messages, e.tending = queue.Queue[*Call]{}, 0, nil, false
+	e.calls, e.begun, e.messages = queue.Queue[*Call]{}, 0, nil
 	e.issued, e.posted, e.reduced, e.collected = e.released, e.released, e.released, e.released
+	e.recallLoans(pending)
 	ctx, cancel := context.WithTimeout(context.Background(), settleWithin)
 	defer cancel()
 	for _, c := range pending {
@@ -122,6 +123,24 @@ func (e *Engine) fail(err error) {
 		c.trace(1)
 	}
 	e.failCalls(pending, err)
+}
+
+// recallLoans keeps the kernel from reading the memory of calls that have failed. That resets links, so the daemon
+// must have the true cause first.
+func (e *Engine) recallLoans(failed []*Call) {
+	lends := func(c *Call) bool {
+		return c.Kind == plan.Send || c.Kind.Mailed() || (c.route == direct{} && c.Issued > 1)
+	}
+	if !slices.ContainsFunc(failed, lends) || !e.links.HoldsLoans() {
+		return
+	}
+	if e.View().Faults.Ending() == nil {
+		fault := e.Layout.Blame(e.Rank, wire.RankLost, "closed the group in %v", failed[0])
+		fault.From = e.finished
+		e.raise(fault)
+		e.AwaitFault(wire.Faults.Ending)
+	}
+	e.links.Recall()
 }
 
 // failCalls also fails the calls that have yet to be accepted, and has Submit refuse later ones.

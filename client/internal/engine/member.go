@@ -27,6 +27,8 @@ type Member struct {
 	// View returns the daemon's latest news, to any goroutine.
 	View func() *wire.View
 
+	// direct says that this rank is alone on its node, and runs all its lanes.
+	direct   bool
 	post     *mail.Post
 	borrower heap.Borrower
 	// sources has room for an operand from each local rank.

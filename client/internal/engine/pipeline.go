@@ -52,6 +52,9 @@ func (e *Engine) advanceCollectives() bool {
 	if e.reduced < e.posted && e.reduce(e.step(e.reduced)) {
 		moved = true
 	}
+	if e.failure == nil && e.advanceLanes() {
+		moved = true
+	}
 	if e.collected < e.reduced && e.collect(e.step(e.collected)) {
 		moved = true
 	}
@@ -108,6 +111,9 @@ func (e *Engine) issue() bool {
 	e.issued++
 	if !small {
 		e.slotFree[s.slot] = e.issued
+		if c.Plan.Ringed() && e.Topology.Lanes == 1 {
+			e.slotFree[s.slot]++ // a link may read the board until the next step has ended
+		}
 		if e.nextSlot++; e.nextSlot == len(e.slotFree) {
 			e.nextSlot, e.traded = 0, !e.traded
 		}
@@ -140,18 +146,19 @@ func (e *Engine) publish(s *Step) bool {
 		cell.Loan().Start += int64(s.at())
 	}
 	e.posted++
-	lane := e.Topology.Lane(s.chunk)
 	if !e.OneNode && e.Local == 0 {
+		lane := e.Topology.Lane(s.chunk)
 		e.Window.Lanes[lane].Steps[e.laneCounts[lane]%shm.Cells].Store(e.posted)
 		e.laneCounts[lane]++
 	}
 	cell.Stamp.Store(e.posted)
 	// Only the last rank to arrive rings, so a sleeper wakes once however many ranks there are.
-	if bell := &e.Window.RankBell; (e.OneNode || s.Plan.Mode == plan.Sliced) && bell.Armed() && e.othersPosted(s.number) {
-		bell.Ring()
+	bell, who := &e.Window.RankBell, shm.Everyone
+	if !e.OneNode && s.Plan.Mode != plan.Sliced {
+		bell, who = e.driverOf(s)
 	}
-	if bell := &e.Window.Lanes[lane].Bell; !e.OneNode && bell.Armed() && e.othersPosted(s.number) {
-		bell.Ring()
+	if bell.Armed(who) && e.othersPosted(s.number) {
+		bell.Ring(who)
 	}
 	return true
 }
@@ -174,12 +181,12 @@ func (e *Engine) reduce(s *Step) bool {
 	}
 	e.reduced++
 	e.Self.Reduced.Store(e.reduced)
-	bell := &e.Window.RankBell
+	bell, who := &e.Window.RankBell, shm.Everyone
 	if !e.OneNode {
-		bell = &e.Window.Lanes[e.Topology.Lane(s.chunk)].Bell
+		bell, who = e.driverOf(s)
 	}
-	if bell.Armed() && e.othersReduced(s.number) {
-		bell.Ring()
+	if bell.Armed(who) && e.othersReduced(s.number) {
+		bell.Ring(who)
 	}
 	return true
 }
@@ -209,8 +216,10 @@ func (e *Engine) collect(s *Step) bool {
 		return false
 	}
 	e.collected++
-	s.route.Deliver(s)
-	s.mark()
+	if s.Count > 0 || s.Kind.Mailed() {
+		s.route.Deliver(s)
+		s.mark()
+	}
 	return true
 }
 
@@ -221,8 +230,8 @@ func (e *Engine) release(s *Step) bool {
 	s.Released++
 	e.released++
 	e.Self.Released.Store(e.released)
-	if bell := &e.Window.RankBell; bell.Armed() && e.othersReleased(e.released) == e.released {
-		bell.Ring()
+	if bell := &e.Window.RankBell; bell.Armed(shm.Everyone) && e.othersReleased(e.released) == e.released {
+		bell.Ring(shm.Everyone)
 	}
 	return true
 }

@@ -29,8 +29,8 @@ func (e *Engine) quick(ctx context.Context, spec *Spec, count int, patience time
 	shm.Publish(&e.Self.Started, e.numbered+1)
 	// Owning the next cell's cache line ahead of time takes one miss off the next call.
 	e.cell(e.Local, step+1).Slot = 0
-	if bell := &e.Window.RankBell; bell.Armed() && e.othersPosted(step) {
-		bell.Ring()
+	if bell := &e.Window.RankBell; bell.Armed(shm.Everyone) && e.othersPosted(step) {
+		bell.Ring(shm.Everyone)
 	}
 	for local := range e.sources {
 		if local == e.Local {

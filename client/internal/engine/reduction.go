@@ -12,7 +12,7 @@ type reduction struct{ verdictOnly }
 
 func (reduction) Begin(c *Call) {
 	if c.postsInHold() {
-		c.Window.RankBell.Ring()
+		c.Window.RankBell.Ring(shm.Everyone)
 	}
 }
 
@@ -26,7 +26,7 @@ func (reduction) Deliver(s *Step) {
 		start, end = s.slice(s.Local)
 	}
 	switch {
-	case s.Count == 0 || !s.getsResult():
+	case !s.getsResult():
 	case s.OneNode && s.Plan.Mode == plan.Flat:
 		for local := range s.sources {
 			s.sources[local] = s.posting(local)[start*s.Plan.DType.Size():]

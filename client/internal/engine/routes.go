@@ -18,7 +18,7 @@ type Route interface {
 	Contribute(*Step)
 	// Sum adds this rank's slice in a Sliced step. It returns false to be called again.
 	Sum(*Step) (bool, *wire.Fault)
-	// Deliver takes the result.
+	// Deliver takes the result. It is called for such a step only if the call's data goes by mail.
 	Deliver(*Step)
 	// Progress is polled for the oldest call, which ends once it is done and its steps are released.
 	Progress(*Call) (moved, done bool, fault *wire.Fault)
@@ -30,6 +30,8 @@ func routeFor(c *Call) Route {
 		return exchange{}
 	case c.Signature.Count == 0:
 		return verdictOnly{}
+	case c.mayBeDirect():
+		return direct{}
 	case c.Kind == plan.Broadcast:
 		return broadcast{}
 	case c.Kind == plan.AllGather:

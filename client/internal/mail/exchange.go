@@ -15,7 +15,7 @@ import (
 // Announce makes an exchange known before its verdict, which a quicker rank may have first. It returns this rank's
 // share of a digest, whose sum over all ranks is zero if each pair agrees on its counts.
 func (p *Post) Announce(t *Transfer, seq uint64) (digest uint64) {
-	t.id, t.state, t.unsent, t.missing = seq, gated, 0, 0
+	t.id, t.state = seq, gated
 	p.exchanges = append(p.exchanges, t)
 	for rank := range p.topology.Size() {
 		digest += pairDigest(p.rank, rank, t.In[rank].Len()) - pairDigest(rank, p.rank, t.Out[rank].Len())
@@ -59,12 +59,11 @@ func (p *Post) Exchange(t *Transfer, countsAgree bool) {
 }
 
 // takePart leaves a packet where it is, until this rank has its call's verdict too.
-func (p *Post) takePart(from Channel, packet *shm.Packet) (bool, *wire.Fault) {
-	index := slices.IndexFunc(p.exchanges, func(t *Transfer) bool { return t.id == packet.ID })
-	if index < 0 {
+func (p *Post) takePart(from *partner, packet *shm.Packet) (bool, *wire.Fault) {
+	t := p.exchange(packet.ID)
+	if t == nil {
 		return false, p.corrupt("mail that nobody asked for")
 	}
-	t := p.exchanges[index]
 	switch part := t.Out[packet.From]; {
 	case t.state == gated:
 		return false, nil
@@ -73,4 +72,12 @@ func (p *Post) takePart(from Channel, packet *shm.Packet) (bool, *wire.Fault) {
 	default:
 		return p.fill(from, packet, t, part)
 	}
+}
+
+// exchange returns the unfinished one with a sequence number, or nil.
+func (p *Post) exchange(seq uint64) *Transfer {
+	if index := slices.IndexFunc(p.exchanges, func(t *Transfer) bool { return t.id == seq }); index >= 0 {
+		return p.exchanges[index]
+	}
+	return nil
 }

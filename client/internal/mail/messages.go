@@ -30,7 +30,7 @@ type offer struct {
 // Start takes a send or receive. One on a device stays behind a gate until its stream is ready, so that no packet
 // ever waits for a stream and holds up the others.
 func (p *Post) Start(t *Transfer) *wire.Fault {
-	t.id, t.state, t.unsent, t.missing = 0, gated, 0, 0
+	t.id, t.state = 0, gated
 	waits := t.Ready != nil || (p.gated > 0 && slices.ContainsFunc(p.messages, t.queuesBehind))
 	p.messages = append(p.messages, t)
 	p.showOldest()
@@ -54,7 +54,7 @@ func (p *Post) openGate() (bool, *wire.Fault) {
 		}
 		if t.Ready != nil {
 			if ready, err := t.Ready(); err != nil {
-				return false, p.failed(t, err)
+				return false, p.failed(nil, t, err)
 			} else if !ready {
 				continue
 			}
@@ -93,30 +93,18 @@ func (t *Transfer) wants(offer *shm.Packet) bool {
 	return t.Kind == plan.Receive && t.state == unmatched && t.Tag == offer.Tag && (t.Partner == AnySource || t.Partner == int(offer.From))
 }
 
-// takeNotice takes an offer, or the answer to one.
-func (p *Post) takeNotice(from Channel, packet *shm.Packet) (bool, *wire.Fault) {
-	if packet.Length > eagerBytes {
-		return false, p.corrupt("a damaged mailbox")
-	}
-	eager := p.eager[:packet.Length]
-	if done, _ := from.Take(packet, buffer.Host(eager)); !done { // only a device fails
-		return false, nil
-	}
-	if packet.Kind == shm.Accept {
-		p.accepted(packet)
-		return true, nil
-	}
+func (p *Post) offered(packet *shm.Packet, eager []byte) *wire.Fault {
 	for _, t := range p.messages {
 		if t.wants(packet) {
-			return true, p.match(t, packet, eager)
+			return p.match(t, packet, eager)
 		}
 	}
 	if len(p.offers) == maxOffers {
-		return false, new(p.layout.Blame(int(packet.From), wire.Mismatch, "sent to %s, which has %d sends that it has not received",
+		return new(p.layout.Blame(int(packet.From), wire.Mismatch, "sent to %s, which has %d sends that it has not received",
 			p.layout.Who(p.rank), len(p.offers)))
 	}
 	p.offers = append(p.offers, offer{*packet, slices.Clone(eager)})
-	return true, nil
+	return nil
 }
 
 func (p *Post) match(t *Transfer, offer *shm.Packet, eager []byte) *wire.Fault {
@@ -151,7 +139,7 @@ func (p *Post) accepted(packet *shm.Packet) {
 	}
 }
 
-func (p *Post) takeData(from Channel, packet *shm.Packet) (bool, *wire.Fault) {
+func (p *Post) takeData(from *partner, packet *shm.Packet) (bool, *wire.Fault) {
 	t := p.find(plan.Receive, matched, packet)
 	if t == nil || packet.Total != uint64(t.Data.Len()) {
 		return false, p.corrupt("mail that nobody asked for")
@@ -174,13 +162,17 @@ func (p *Post) showOldest() {
 // Orphaned returns a fault if a send or receive waits for a rank that has left, and whose mail has all been taken.
 func (p *Post) Orphaned(view *wire.View) *wire.Fault {
 	for _, t := range p.messages {
-		partner := t.Partner
-		if partner == AnySource && len(view.Left) > 0 && len(view.Left) == p.topology.Size()-1 {
-			partner = view.Left[0]
+		other := t.Partner
+		if other == AnySource && len(view.Left) > 0 && len(view.Left) == p.topology.Size()-1 {
+			other = view.Left[0]
 		}
-		if p.drained && slices.Contains(view.Left, partner) {
-			return cmp.Or(view.Faults.Blaming(p.layout.Members[partner].ID), new(p.layout.Blame(partner, wire.RankLost, "left the group")))
+		if slices.Contains(view.Left, other) && p.drained(t.Partner) {
+			return cmp.Or(view.Faults.Blaming(p.layout.Members[other].ID), new(p.layout.Blame(other, wire.RankLost, "left the group")))
 		}
 	}
 	return nil
+}
+
+func (p *Post) drained(rank int) bool {
+	return !slices.ContainsFunc(p.partners, func(other *partner) bool { return (rank == AnySource || rank == other.rank) && !other.Drained() })
 }

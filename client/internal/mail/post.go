@@ -4,12 +4,14 @@
 package mail
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 
 	"github.com/ringd/ringd/client/internal/buffer"
 	"github.com/ringd/ringd/client/internal/queue"
 	"github.com/ringd/ringd/internal/data/kernel"
+	"github.com/ringd/ringd/internal/data/link"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/data/shm"
 	"github.com/ringd/ringd/internal/wire"
@@ -35,8 +37,8 @@ type Transfer struct {
 	// id names a send, and the receive that matches it, or is an exchange's sequence number.
 	id    uint64
 	state state
-	// unsent counts parcels, and missing bytes.
-	unsent, missing int
+	// unsent counts parcels and missing bytes. loans counts the receipts and confirmations that are still to come.
+	unsent, missing, loans int
 }
 
 type state uint8
@@ -49,7 +51,9 @@ const (
 )
 
 // Done reports whether all has been sent and received.
-func (t *Transfer) Done() bool { return t.state == matched && t.unsent == 0 && t.missing == 0 }
+func (t *Transfer) Done() bool {
+	return t.state == matched && t.unsent == 0 && t.missing == 0 && t.loans == 0
+}
 
 // parcel is data on its way into a channel, as one packet or several.
 type parcel struct {
@@ -58,12 +62,18 @@ type parcel struct {
 	data     buffer.Buffer
 }
 
-type outbox struct {
+// partner is one other rank, or this one.
+type partner struct {
 	Channel
+	rank int
+	// broken is set once the daemon has been told of an error on the link.
+	broken bool
 	// An offer or its answer does not wait behind a long transfer.
 	urgent, bulk queue.Queue[parcel]
 	// putting is the queue whose next packet the channel has begun.
 	putting *queue.Queue[parcel]
+	// eager receives the data of an offer.
+	eager []byte
 }
 
 // Post is a rank's end of all its channels.
@@ -72,8 +82,11 @@ type Post struct {
 	topology *plan.Topology
 	rank     int
 	progress *shm.Progress
-	// outboxes has an entry for each endpoint of the window.
-	outboxes []outbox
+	// partners holds the local ranks, and then one for each of the links.
+	partners      []*partner
+	byRank        map[int]*partner
+	links         *link.Set
+	loads, stores staging
 
 	// messages holds the unfinished sends and receives, oldest first, and offers the sends that came before their receive.
 	messages []*Transfer
@@ -83,25 +96,31 @@ type Post struct {
 	// exchanges holds those that have been announced, and are not done.
 	exchanges []*Transfer
 	halted    bool
-	// drained says that the last Advance found no packet.
-	drained bool
-	packet  shm.Packet
-	eager   [eagerBytes]byte
+	packet    shm.Packet
 }
 
-// New opens a rank's channels.
-func New(layout *wire.Layout, topology *plan.Topology, rank int, window *shm.Window) *Post {
-	local := topology.LocalOf[rank]
-	p := &Post{layout: layout, topology: topology, rank: rank, progress: &window.Ranks[local].Progress}
-	for endpoint := range topology.Locals() + 1 {
-		channel := &mailboxes{in: window.Mailbox(endpoint, local), out: window.Mailbox(local, endpoint), bell: &window.RankBell,
-			maxPayload: window.MaxPayload()}
-		if endpoint == topology.Locals() {
-			channel.bell = &window.RelayBell
-		}
-		p.outboxes = append(p.outboxes, outbox{Channel: channel})
+// New opens a rank's channels. Those to other nodes are made as they are needed.
+func New(layout *wire.Layout, topology *plan.Topology, rank int, window *shm.Window, links *link.Set) *Post {
+	own := topology.LocalOf[rank]
+	p := &Post{layout: layout, topology: topology, rank: rank, progress: &window.Ranks[own].Progress, links: links,
+		byRank: map[int]*partner{}, loads: staging{memory: window.Staging(own, 0)}, stores: staging{memory: window.Staging(own, 1)}}
+	for local, other := range topology.Ranks[topology.Self] {
+		p.add(other, &mailboxes{in: window.Mailbox(local, own), out: window.Mailbox(own, local), bell: &window.RankBell,
+			partner: shm.Sleeper(local), maxPayload: window.MaxPayload()})
 	}
 	return p
+}
+
+func (p *Post) add(rank int, channel Channel) {
+	p.byRank[rank] = &partner{Channel: channel, rank: rank}
+	p.partners = append(p.partners, p.byRank[rank])
+}
+
+// followLinks adds a partner for each new link, which either end may have asked for.
+func (p *Post) followLinks() {
+	for _, l := range p.links.Mail[len(p.partners)-p.topology.Locals():] {
+		p.add(l.ID.Peer, &stream{link: l, loads: &p.loads, stores: &p.stores})
+	}
 }
 
 // Busy reports whether any transfer needs Advance.
@@ -116,13 +135,13 @@ func (p *Post) Advance() (moved bool, fault *wire.Fault) {
 	if p.gated > 0 {
 		moved, fault = p.openGate()
 	}
-	p.drained = true
-	for i := 0; i < len(p.outboxes) && fault == nil; i++ {
-		var took, put bool
-		if took, fault = p.take(p.outboxes[i].Channel); fault == nil {
-			put, fault = p.put(&p.outboxes[i])
-		}
-		moved = moved || took || put
+	p.followLinks()
+	if fault == nil {
+		fault = p.each(p.put, &moved)
+	}
+	if fault == nil {
+		p.links.PollMail()
+		fault = p.each(p.take, &moved)
 	}
 	if moved && fault == nil {
 		p.progress.Packets.Add(1)
@@ -133,13 +152,23 @@ func (p *Post) Advance() (moved bool, fault *wire.Fault) {
 	return moved, fault
 }
 
+func (p *Post) each(move func(*partner) (bool, *wire.Fault), moved *bool) *wire.Fault {
+	for _, other := range p.partners {
+		did, fault := move(other)
+		if *moved = *moved || did; fault != nil {
+			return fault
+		}
+	}
+	return nil
+}
+
 func (p *Post) enqueue(t *Transfer, to int, packet shm.Packet, data buffer.Buffer) {
 	packet.From, packet.To, packet.DType = int32(p.rank), int32(to), t.DType
-	// Mail for another node goes to the daemon.
-	out := &p.outboxes[p.topology.Locals()]
-	if p.topology.NodeOf[to] == p.topology.Self {
-		out = &p.outboxes[p.topology.LocalOf[to]]
+	if p.byRank[to] == nil {
+		p.links.Link(wire.LinkID{Lane: wire.Mail, Peer: to})
+		p.followLinks()
 	}
+	out := p.byRank[to]
 	if packet.Kind == shm.Data || packet.Kind == shm.Part {
 		out.bulk.Push(parcel{t, packet, data})
 	} else {
@@ -148,7 +177,7 @@ func (p *Post) enqueue(t *Transfer, to int, packet shm.Packet, data buffer.Buffe
 	t.unsent++
 }
 
-func (p *Post) put(out *outbox) (bool, *wire.Fault) {
+func (p *Post) put(out *partner) (bool, *wire.Fault) {
 	switch {
 	case out.putting != nil:
 	case out.urgent.Len() > 0:
@@ -159,57 +188,101 @@ func (p *Post) put(out *outbox) (bool, *wire.Fault) {
 		return false, nil
 	}
 	next := &out.putting.All()[0]
-	if done, err := out.Put(&next.packet, next.data); !done {
-		return false, p.failed(next.transfer, err)
+	if outcome, err := out.Put(&next.packet, next.data); outcome != Done {
+		return outcome == Moved, p.failed(out, next.transfer, err)
 	}
 	length := int(next.packet.Length)
 	next.packet.Offset += uint64(length)
 	next.data = next.data.Slice(length, next.data.Len()-length)
 	if next.data.Len() == 0 {
 		next.transfer.unsent--
+		if next.packet.Lent {
+			next.transfer.loans++
+		}
 		out.putting.Pop()
 	}
 	out.putting = nil
 	return true, nil
 }
 
-func (p *Post) take(from Channel) (bool, *wire.Fault) {
+func (p *Post) take(from *partner) (bool, *wire.Fault) {
 	packet := &p.packet
 	found, err := from.Peek(packet)
-	if !found && err == nil {
-		return false, nil
+	switch {
+	case !found && !errors.Is(err, shm.ErrScribbled):
+		return false, p.failed(from, nil, err)
+	case !found || int(packet.From) != from.rank || packet.Offset > packet.Total || uint64(packet.Length) > packet.Total-packet.Offset:
+	case packet.Kind == shm.Data:
+		return p.takeData(from, packet)
+	case packet.Kind == shm.Part || packet.Kind == shm.Claim:
+		return p.takePart(from, packet)
+	case packet.Length <= eagerBytes:
+		return p.takeNotice(from, packet)
 	}
-	p.drained = false
-	if err != nil || packet.From < 0 || int(packet.From) >= p.topology.Size() || packet.Offset > packet.Total ||
-		uint64(packet.Length) > packet.Total-packet.Offset {
-		return false, p.corrupt("a damaged mailbox")
+	return false, p.corrupt("a damaged mailbox")
+}
+
+// takeNotice takes a packet that has little or no data.
+func (p *Post) takeNotice(from *partner, packet *shm.Packet) (bool, *wire.Fault) {
+	if int(packet.Length) > len(from.eager) {
+		from.eager = make([]byte, eagerBytes)
+	}
+	eager := from.eager[:packet.Length]
+	if outcome, err := from.Take(packet, buffer.Host(eager)); outcome != Done {
+		return outcome == Moved, p.failed(from, nil, err)
 	}
 	switch packet.Kind {
-	case shm.Offer, shm.Accept:
-		return p.takeNotice(from, packet)
-	case shm.Data:
-		return p.takeData(from, packet)
-	case shm.Part, shm.Claim:
-		return p.takePart(from, packet)
+	case shm.Offer:
+		return true, p.offered(packet, eager)
+	case shm.Accept:
+		p.accepted(packet)
+		return true, nil
+	case shm.Receipt, shm.Confirmation:
+		return true, p.settleLoan(packet)
 	}
 	return false, p.corrupt("a damaged mailbox")
 }
 
 // fill takes a packet's payload to its place in a transfer's buffer.
-func (p *Post) fill(from Channel, packet *shm.Packet, t *Transfer, whole buffer.Buffer) (bool, *wire.Fault) {
-	done, err := from.Take(packet, whole.Slice(int(packet.Offset), int(packet.Length)))
-	if done {
-		t.missing -= int(packet.Length)
+func (p *Post) fill(from *partner, packet *shm.Packet, t *Transfer, whole buffer.Buffer) (bool, *wire.Fault) {
+	if outcome, err := from.Take(packet, whole.Slice(int(packet.Offset), int(packet.Length))); outcome != Done {
+		return outcome == Moved, p.failed(from, t, err)
 	}
-	return done, p.failed(t, err)
+	t.missing -= int(packet.Length)
+	if packet.Lent && packet.Offset+uint64(packet.Length) == packet.Total {
+		t.loans++
+		p.enqueue(t, from.rank, shm.Packet{Kind: shm.Receipt, ID: t.id, Tag: int64(packet.Kind)}, buffer.Buffer{})
+	}
+	return true, nil
 }
 
-// failed turns a device's error, if there is one, into a fault.
-func (p *Post) failed(t *Transfer, err error) *wire.Fault {
-	if err == nil {
-		return nil
+// settleLoan takes a receipt, which it confirms, or a confirmation.
+func (p *Post) settleLoan(packet *shm.Packet) *wire.Fault {
+	t := p.exchange(packet.ID)
+	if packet.Tag == int64(shm.Data) {
+		t = p.find(map[shm.PacketKind]plan.Kind{shm.Receipt: plan.Send, shm.Confirmation: plan.Receive}[packet.Kind], matched, packet)
 	}
-	return p.layout.DeviceFailed(p.rank, t.Name, err)
+	if t == nil || t.loans == 0 {
+		return p.corrupt("mail that nobody asked for")
+	}
+	t.loans--
+	if packet.Kind == shm.Receipt {
+		p.enqueue(t, int(packet.From), shm.Packet{Kind: shm.Confirmation, ID: t.id, Tag: packet.Tag}, buffer.Buffer{})
+	}
+	return nil
+}
+
+// failed turns a device's error into a fault. The daemon finds out what a link's means, and then ends the epoch itself.
+func (p *Post) failed(other *partner, t *Transfer, err error) *wire.Fault {
+	onLink, isLinks := errors.AsType[linkError](err)
+	if err != nil && !isLinks {
+		return p.layout.DeviceFailed(p.rank, t.Name, err)
+	}
+	if isLinks && !other.broken {
+		other.broken = true
+		p.links.Broken(wire.LinkID{Lane: wire.Mail, Peer: other.rank}, 0, onLink.error)
+	}
+	return nil
 }
 
 func (p *Post) corrupt(what string) *wire.Fault { return p.layout.FoundCorrupt(p.rank, what) }

@@ -2,6 +2,7 @@ package datapath
 
 import (
 	"crypto/tls"
+	"maps"
 	"math/rand/v2"
 	"net"
 	"slices"
@@ -12,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/ringd/ringd/internal/data/link"
 	"github.com/ringd/ringd/internal/wire"
 	"github.com/ringd/ringd/transport"
 )
@@ -62,16 +64,16 @@ func (p *Path) sample() bool {
 	found := map[int]samples{}
 	p.visitSockets(func(peer, fd int, info *unix.TCPInfo) {
 		// Up to two segments may only be waiting for a delayed acknowledgement.
-		holds := func(bytes uint32) uint64 {
-			if bytes > 2*info.Snd_mss {
+		holds := func(bytes int) uint64 {
+			if bytes > 2*int(info.Snd_mss) {
 				return 1
 			}
 			return 0
 		}
 		now := found[peer]
-		now.queued |= holds(queueBytes(fd, unix.SIOCOUTQNSD) + deviceQueueBytes(fd))
-		now.unacknowledged |= holds(queueBytes(fd, unix.SIOCOUTQ))
-		now.unread |= holds(queueBytes(fd, unix.SIOCINQ))
+		now.queued |= holds(link.Queued(fd, unix.SIOCOUTQNSD) + deviceQueueBytes(fd))
+		now.unacknowledged |= holds(link.Queued(fd, unix.SIOCOUTQ))
+		now.unread |= holds(link.Queued(fd, unix.SIOCINQ))
 		now.windowClosed += info.Rwnd_limited
 		found[peer] = now
 	})
@@ -89,18 +91,13 @@ func (p *Path) sample() bool {
 	return g.running
 }
 
-func queueBytes(fd int, queue uint) uint32 {
-	bytes, _ := unix.IoctlGetUint32(fd, queue) // a socket that was reset holds nothing
-	return bytes
-}
-
 // deviceQueueBytes is what TCP has sent and the network device has not.
-func deviceQueueBytes(fd int) uint32 {
+func deviceQueueBytes(fd int) int {
 	var memory [unix.SK_MEMINFO_WMEM_ALLOC + 1]uint32
 	size := uint32(unsafe.Sizeof(memory))
 	// A kernel that cannot say leaves zero.
 	_, _, _ = unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(fd), unix.SOL_SOCKET, unix.SO_MEMINFO, uintptr(unsafe.Pointer(&memory)), uintptr(unsafe.Pointer(&size)), 0)
-	return memory[unix.SK_MEMINFO_WMEM_ALLOC]
+	return int(memory[unix.SK_MEMINFO_WMEM_ALLOC])
 }
 
 // Links reports the traffic so far, by peer. It must not overlap with Close.
@@ -116,51 +113,30 @@ func (p *Path) Links() []wire.LinkReport {
 	})
 	p.gauge.mu.Lock()
 	defer p.gauge.mu.Unlock()
-	p.mu.Lock()
-	defer p.mu.Unlock()
+	p.Pool.mu.Lock()
+	defer p.Pool.mu.Unlock()
+	totals := maps.Clone(p.ended)
+	for c := range p.connections {
+		total, own := totals[c.node], c.traffic()
+		totals[c.node] = traffic{total.sent + own.sent, total.received + own.received}
+	}
 	var links []wire.LinkReport
-	for peer, counts := range p.traffic {
+	for _, peer := range slices.Sorted(maps.Keys(totals)) {
 		link, sampled := sockets[peer], p.gauge.byPeer[peer]
-		link.Peer, link.Sent, link.Received = peer, counts.sent.Load(), counts.received.Load()
+		link.Peer, link.Sent, link.Received = peer, totals[peer].sent, totals[peer].received
 		link.Samples, link.Queued, link.Unacknowledged, link.Unread = sampled.taken, sampled.queued, sampled.unacknowledged, sampled.unread
 		links = append(links, link)
 	}
-	slices.SortFunc(links, func(a, b wire.LinkReport) int { return a.Peer - b.Peer })
 	return links
 }
 
-// visitSockets shows each open TCP socket of the lanes and the relay.
+// visitSockets shows each open TCP socket.
 func (p *Path) visitSockets(visit func(peer, fd int, info *unix.TCPInfo)) {
-	type socket struct {
-		peer int
-		conn net.Conn
-		link *transport.Link
-	}
-	var sockets []socket
-	for _, links := range p.links {
-		links.mu.Lock()
-		for peer, link := range links.byNode {
-			sockets = append(sockets, socket{peer, link.conn, link.socket})
-		}
-		links.mu.Unlock()
-	}
-	p.relay.mu.Lock()
-	for peer, link := range p.relay.outgoing {
-		sockets = append(sockets, socket{peer: peer, conn: link.conn})
-	}
-	for peer, conn := range p.relay.incoming {
-		sockets = append(sockets, socket{peer: peer, conn: conn})
-	}
-	p.relay.mu.Unlock()
-	for _, s := range sockets {
-		look := func(fd uintptr) {
-			if info, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO); err == nil {
-				visit(s.peer, int(fd), info)
-			}
-		}
-		if !withDescriptor(s.conn, look) && s.link != nil {
-			look(uintptr(s.link.Fd()))
-		}
+	p.Pool.mu.Lock()
+	defer p.Pool.mu.Unlock()
+	for c := range p.connections {
+		info := c.info()
+		c.withSocket(func(fd int) { visit(c.node, fd, &info) })
 	}
 }
 

@@ -1,133 +1,139 @@
-// Package datapath moves one epoch's tensors between this node's window and the other nodes.
+// Package datapath opens, lends, watches and ends the connections of one epoch, and runs the lanes that no rank runs.
 //
-// Every group and epoch has sockets and threads of its own, so TCP's flow control is per group and no
-// frame outlives its epoch.
+// Every group and epoch has connections of its own, so TCP's flow control is per group and no frame outlives its epoch.
 package datapath
 
 import (
 	"context"
 	"net"
-	"runtime"
+	"os"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ringd/ringd/internal/data/lane"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/data/shm"
+	"github.com/ringd/ringd/internal/wire"
 )
-
-// MailStream numbers the stream that carries mail. Lanes have the numbers below it.
-const MailStream = plan.MaxLanes
-
-// longestSleep only matters if somebody scribbles on a bell.
-const longestSleep = time.Second
 
 // Config connects a path to the rest of the daemon. The functions are called from the path's goroutines.
 type Config struct {
 	Topology *plan.Topology
 	Window   *shm.Window
+	Pool     *Pool
 	// Mark stands for the group and the epoch in frames.
 	Mark uint64
-	// CPUs is where the lanes' threads may run.
+	// Drivers has the local rank that runs each lane, or wire.Daemon. Borrowers has an entry for each local rank.
+	Drivers   []int
+	Borrowers []Borrower
+	// CPUs is where the daemon's lanes may run.
 	CPUs unix.CPUSet
-	Dial func(ctx context.Context, node, stream int) (net.Conn, error)
-	// Broken says that a call cannot go on, because of a peer or, if node is this one, of the window.
-	Broken func(node int, seq uint64, err error)
+	Dial func(ctx context.Context, node int, label Label) (net.Conn, error)
+	// Broken hears from the daemon's lanes.
+	Broken func(wire.LinkFault)
 }
 
-// Path is the daemon's side of one epoch's data path.
+// Borrower is a process that links are lent to.
+type Borrower struct {
+	Pid int
+	// Lend takes over the socket, which is nil unless the news is of an open connection. It does not block.
+	Lend func(wire.LinkNews, *os.File)
+}
+
+// Path is the daemon's side of one epoch's data path. The pool's lock guards it.
 type Path struct {
 	Config
 	ctx     context.Context
 	stop    context.CancelFunc
 	running sync.WaitGroup
-	lanes   []*lane.Lane
-	// links has those of each lane.
-	links []*links
-	relay *relay
+	// lanes has the daemon's own, by index.
+	lanes map[int]*ownLane
+	links map[key]*linkState
+	// departed holds local ranks. sealed is set once the node must send nothing more.
+	departed map[int]bool
+	sealed   bool
+	// ended counts what has passed over connections that are closed, by peer.
+	ended map[int]traffic
 	gauge gauge
-
-	mu      sync.Mutex
-	traffic map[int]*traffic
 }
-
-type traffic struct{ sent, received atomic.Uint64 }
 
 // Start runs a path until Close. The window must stay mapped until then.
-func Start(config Config) (*Path, error) {
-	p := &Path{Config: config, traffic: map[int]*traffic{}}
+func Start(config Config) *Path {
+	p := &Path{Config: config, lanes: map[int]*ownLane{}, links: map[key]*linkState{}, departed: map[int]bool{}, ended: map[int]traffic{}}
 	p.ctx, p.stop = context.WithCancel(context.Background())
-	p.relay = newRelay(p)
-	for index := range config.Topology.Lanes {
-		links, err := newLinks(p, index)
-		if err != nil {
-			p.Close(0)
-			return nil, err
-		}
-		l := lane.New(p.Window, p.Topology, index, p.Mark, links)
-		p.lanes, p.links = append(p.lanes, l), append(p.links, links)
-		p.running.Go(func() { p.run(l) })
-	}
-	p.running.Go(p.relay.forward)
-	return p, nil
-}
-
-func (p *Path) run(l *lane.Lane) {
-	// The daemon inherits one task's binding, often to one core. The thread ends with the goroutine.
-	runtime.LockOSThread()
-	_ = unix.SchedSetaffinity(0, &p.CPUs) // the inherited binding works too
-	backoff := shm.Backoff{Home: shm.NewHome(p.Topology, 0, p.CPUs.Count())}
-	for p.ctx.Err() == nil {
-		if l.Advance() {
-			backoff.Reset()
-		} else if !backoff.Pause() {
-			l.Sleep(p.ctx, longestSleep)
+	for index, driver := range p.Drivers {
+		if driver == wire.Daemon {
+			p.lanes[index] = p.startLane(index)
 		}
 	}
+	return p
 }
 
-// Accept takes over a connection that another node's path has dialled.
-func (p *Path) Accept(node, stream int, conn net.Conn) {
-	switch {
-	case stream == MailStream:
-		p.relay.accept(node, conn)
-	case stream >= 0 && stream < len(p.lanes):
-		p.links[stream].add(node, conn)
-	default:
-		_ = conn.Close()
-	}
-}
-
-// Limit stops the lanes from starting the calls from seq on. It never rises.
+// Limit stops the daemon's lanes from starting the calls from seq on. It never rises.
 func (p *Path) Limit(seq uint64) {
 	for _, l := range p.lanes {
 		l.Limit(seq)
 	}
 }
 
-func (p *Path) trafficWith(node int) *traffic {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.traffic[node] == nil {
-		p.traffic[node] = new(traffic)
+// Seal keeps the node from sending anything more, even if a rank that was given up for dead wakes.
+func (p *Path) Seal() {
+	p.Limit(0)
+	p.Pool.mu.Lock()
+	defer p.Pool.mu.Unlock()
+	p.sealed = true
+	for c := range p.connections {
+		c.shutDown()
 	}
-	return p.traffic[node]
+}
+
+// Flush ends the links of a rank that has left, and waits until its mail has arrived, or the context ends.
+func (p *Path) Flush(ctx context.Context, local int) {
+	for !p.flushed(local) && ctx.Err() == nil {
+		time.Sleep(time.Millisecond)
+	}
+}
+
+func (p *Path) flushed(local int) bool {
+	p.Pool.mu.Lock()
+	defer p.Pool.mu.Unlock()
+	p.departed[local] = true
+	flushed := true
+	for c := range p.connections {
+		if c.owner == local && c.id.Lane == wire.Mail {
+			c.shutDown()
+			flushed = flushed && c.delivered()
+		}
+	}
+	return flushed
 }
 
 // Close returns once nothing touches the window, and what was sent has arrived or linger has passed.
 func (p *Path) Close(linger time.Duration) {
+	p.Pool.mu.Lock()
 	p.stop()
+	p.Pool.mu.Unlock()
 	for _, l := range p.lanes {
-		l.Wake()
+		l.wake()
 	}
-	p.relay.close()
 	p.running.Wait()
 	var closing sync.WaitGroup
-	for _, links := range p.links {
-		links.close(&closing, linger)
+	p.Pool.mu.Lock()
+	for c := range p.connections {
+		delete(p.Pool.connections, c)
+		closing.Go(func() { c.link.Close(linger) })
 	}
+	p.Pool.mu.Unlock()
 	closing.Wait()
+}
+
+func (p *Path) connections(yield func(*connection) bool) {
+	for _, state := range p.links {
+		for _, c := range state.connections {
+			if !yield(c) {
+				return
+			}
+		}
+	}
 }

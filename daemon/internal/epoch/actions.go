@@ -28,8 +28,11 @@ type Expel struct {
 	Fault *wire.Fault
 }
 
-// Limit keeps the node's lanes from the calls from Seq on. It must be in force before the next action.
+// Limit keeps the node's lanes from the calls from Seq on.
 type Limit struct{ Seq uint64 }
+
+// Seal keeps the node from sending any more data. It must be in force before the next action.
+type Seal struct{}
 
 // Log is the fault that has ended the epoch, and Warn describes a long wait.
 type (

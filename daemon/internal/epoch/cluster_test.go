@@ -49,6 +49,7 @@ type node struct {
 	cutAt       time.Duration
 	watched     map[int]liveness.State
 	limit       uint64
+	sealed      bool
 	logged      []wire.Fault
 	next        *wire.Layout
 }
@@ -165,6 +166,8 @@ func (n *node) perform(action Action) {
 		n.localRanks()[a.Local].excluded = a.Fault
 	case Limit:
 		n.limit = min(n.limit, a.Seq)
+	case Seal:
+		n.sealed = true
 	case Log:
 		n.logged = append(n.logged, *a.Fault)
 	case Warn:

@@ -93,9 +93,20 @@ func (m *Machine) Disagreed(node int, seq uint64, how string) {
 		Message: fmt.Sprintf("call #%d mismatch between %s and %s: %s", seq+1, m.host(), peer, how)}, -1})
 }
 
-// LinkFailed hears that a call cannot go on over a link. That is rarely the first cause, so it looks for an earlier one.
+// LinkFailed hears that a call cannot go on over a lane's link.
 func (m *Machine) LinkFailed(node int, seq uint64, how string) {
-	unexplained := func() bool { return !m.ended && seq < m.state.Faults.Limit() }
+	m.investigate(node, how, func() bool { return !m.ended && seq < m.state.Faults.Limit() })
+}
+
+// MailFailed hears that the link to a rank has broken. That some other rank has left does not explain it.
+func (m *Machine) MailFailed(partner int, how string) {
+	m.investigate(m.Topology.NodeOf[partner], how, func() bool {
+		return !m.ended && m.state.Faults.Ending() == nil && !has(m.state.Left, partner)
+	})
+}
+
+// investigate looks for an earlier cause, since a closed socket is rarely the first.
+func (m *Machine) investigate(node int, how string, unexplained func() bool) {
 	if !unexplained() {
 		return
 	}

@@ -99,7 +99,7 @@ func (m *Machine) reportIfReady() {
 		return
 	}
 	m.reported = len(report.Ranks)
-	m.do(Limit{0}) // a node enters no barrier once it has reported
+	m.do(Seal{}) // a node enters no barrier once it has reported
 	if m.admitting {
 		report.Applicants = m.admissible()
 	}

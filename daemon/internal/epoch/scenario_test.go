@@ -137,7 +137,7 @@ func TestSurvivorsAndANewcomerGoOnWithTheResultThatAllHold(t *testing.T) {
 	c.nodes[0].tell(func() { c.nodes[0].Apply([]agree.Applicant{{Rank: 3, Node: wire.Node{Boot: 9}, Ticket: 9, Lanes: 1}}) })
 	c.run(time.Second)
 	c.ranks[0].recover()
-	if c.nodes[0].limit != 0 {
+	if !c.nodes[0].sealed {
 		t.Error("a node that has reported may still enter a barrier")
 	}
 	c.ranks[2].recover()

@@ -2,7 +2,6 @@ package server
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -13,7 +12,6 @@ import (
 	"github.com/ringd/ringd/daemon/internal/liveness"
 	"github.com/ringd/ringd/internal/data/shm"
 	"github.com/ringd/ringd/internal/wire"
-	"github.com/ringd/ringd/ring"
 )
 
 // tell gives the machine an event, and carries out what it decides. The caller holds the server's lock.
@@ -46,6 +44,10 @@ func (g *group) perform(action epoch.Action) {
 	case epoch.Limit:
 		if g.path != nil {
 			g.path.Limit(a.Seq)
+		}
+	case epoch.Seal:
+		if g.path != nil {
+			g.path.Seal()
 		}
 	case epoch.Log:
 		g.logFault(a.Fault)
@@ -117,22 +119,6 @@ func (g *group) resign(a epoch.Resign) {
 		})
 	}
 	telling.Wait()
-}
-
-// broken hears from the data path.
-func (g *group) broken(node int, seq uint64, err error) {
-	g.tellUnlocked(func() {
-		switch {
-		case g.ctx.Err() != nil:
-		case errors.Is(err, shm.ErrScribbled):
-			g.machine.Corrupted(err.Error())
-		case errors.Is(err, ring.ErrUnexpectedFrame):
-			// A number from shared memory may be wrong, and no rank of this node can finish the call in any case.
-			g.machine.Disagreed(node, min(seq, g.window.Ranks[0].Finished.Load()+shm.Cells), err.Error())
-		default:
-			g.machine.LinkFailed(node, seq, err.Error())
-		}
-	})
 }
 
 // logFault writes an epoch's first fault with the local ranks' recent calls.

@@ -149,6 +149,10 @@ func (s *Server) handle(c *client, request *wire.Request) {
 	case g == nil || g.layout.Epoch != request.Epoch:
 	case request.Raise != nil:
 		g.tell(func() { g.machine.Raised(c.local, *request.Raise) })
+	case request.Link != nil && g.path != nil:
+		g.path.Ask(c.local, *request.Link)
+	case request.Broken != nil && g.path != nil:
+		g.tell(func() { g.broken(*request.Broken) })
 	case request.Recover != nil:
 		g.tell(func() { g.machine.Recover(c.local, request.Recover.Admit) })
 	}

@@ -183,7 +183,7 @@ func (f *formation) end() {
 
 func (f *formation) registration() roster.Registration {
 	r := roster.Registration{Job: f.name.job, Name: f.name.name, Size: f.join.Size, MinRanks: f.join.MinRanks,
-		Lanes: f.streams(slices.Collect(maps.Values(f.waiting))), Attempt: f.attempt, Version: f.version, Failure: f.failure}
+		Lanes: f.lanes(slices.Collect(maps.Values(f.waiting)), f.join.Subgroup != nil), Attempt: f.attempt, Version: f.version, Failure: f.failure}
 	for rank, c := range f.waiting {
 		r.Entries = append(r.Entries, roster.Entry{Rank: rank, ID: c.id(), Ticket: c.ticket})
 	}

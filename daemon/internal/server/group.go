@@ -4,13 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math/bits"
-	"net"
 	"os"
-	"runtime"
 	"slices"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/ringd/ringd/daemon/internal/agree"
 	"github.com/ringd/ringd/daemon/internal/datapath"
@@ -37,6 +32,8 @@ type group struct {
 	// clients has an entry for each local rank, which is nil once the rank is gone.
 	clients []*client
 	watches map[int]func()
+	// threads counts the lanes that the daemon runs.
+	threads int
 }
 
 func (g *group) name() groupName { return groupName{g.layout.Job, g.layout.Name} }
@@ -149,19 +146,18 @@ func (g *group) open(clients []*client) error {
 	}
 	g.startTrace(clients)
 	cpus := processors(clients)
+	drivers := g.drivers(cpus.Count())
 	if g.topology.Nodes() > 1 {
-		g.path, err = datapath.Start(datapath.Config{Topology: g.topology, Window: g.window, CPUs: cpus,
-			Mark: g.layout.Group + uint64(g.layout.Epoch), Dial: g.dial, Broken: g.broken})
-		if err != nil {
-			return err
-		}
-		g.reserveThreads()
+		g.path = datapath.Start(datapath.Config{Topology: g.topology, Window: g.window, Pool: g.server.pool, CPUs: cpus,
+			Mark: g.layout.Mark(), Drivers: drivers, Borrowers: g.borrowers(), Dial: g.dial,
+			Broken: func(fault wire.LinkFault) { g.tellUnlocked(func() { g.broken(fault) }) }})
+		g.reserveThreads(drivers)
 	}
 	// A rank that had its place would wait for those that were refused theirs, so all get one or none.
 	var files []*os.File
 	for _, c := range clients {
-		window, windowErr := duplicate(file)
-		heap, heapErr := duplicate(c.heap.file)
+		window, windowErr := wire.Duplicate(int(file.Fd()))
+		heap, heapErr := wire.Duplicate(int(c.heap.file.Fd()))
 		files = append(files, window, heap)
 		if err := errors.Join(windowErr, heapErr); err != nil {
 			wire.CloseFiles(files)
@@ -169,7 +165,7 @@ func (g *group) open(clients []*client) error {
 		}
 	}
 	for i, c := range clients {
-		given := &wire.Epoch{Layout: *g.layout, Rank: g.topology.Ranks[g.topology.Self][c.local], HeapRange: c.heapRange, Cores: cpus.Count()}
+		given := &wire.Epoch{Layout: *g.layout, Rank: g.topology.Ranks[g.topology.Self][c.local], HeapRange: c.heapRange, Cores: cpus.Count(), Drivers: drivers}
 		c.outbox.push(wire.Reply{Epoch: given}, files[2*i], files[2*i+1])
 	}
 	return nil
@@ -204,55 +200,4 @@ func (g *group) retire() {
 			_ = g.window.Close() // fails only for memory that is not mapped
 		}
 	})
-}
-
-func (g *group) dial(ctx context.Context, node, stream int) (net.Conn, error) {
-	label, err := wire.Marshal(streamLabel{epoch.ID{Group: g.layout.Group, Epoch: g.layout.Epoch}, stream})
-	if err != nil {
-		return nil, err
-	}
-	return g.server.mesh.Stream(ctx, g.layout.Nodes[node], label)
-}
-
-func duplicate(file *os.File) (*os.File, error) {
-	fd, err := unix.FcntlInt(file.Fd(), unix.F_DUPFD_CLOEXEC, 0)
-	if err != nil {
-		return nil, err
-	}
-	return os.NewFile(uintptr(fd), file.Name()), nil
-}
-
-// processors returns those that the daemon and some clients may run on, together.
-func processors(clients []*client) (cpus unix.CPUSet) {
-	_ = unix.SchedGetaffinity(os.Getpid(), &cpus) // the clients' are left
-	for _, c := range clients {
-		for i := range cpus {
-			cpus[i] |= c.cpus[i]
-		}
-	}
-	return cpus
-}
-
-// streams gives a group a lane for each core that its ranks leave over, up to what fills a fast link.
-func (s *Server) streams(clients []*client) int {
-	const enough = 4
-	if s.settings.Streams > 0 {
-		return s.settings.Streams
-	}
-	cpus := processors(clients)
-	return min(max(cpus.Count()-len(clients), 1), enough)
-}
-
-// reserveThreads keeps polling lanes from starving gossip, whatever binding the daemon has inherited.
-func (g *group) reserveThreads() {
-	const control, most = 2, 64
-	lanes := g.layout.Lanes
-	for _, other := range g.server.groups {
-		if other.path != nil {
-			lanes += other.layout.Lanes + 1
-		}
-	}
-	if wanted := min(1<<bits.Len(uint(lanes+control)), most); wanted > runtime.GOMAXPROCS(0) {
-		runtime.GOMAXPROCS(wanted)
-	}
 }

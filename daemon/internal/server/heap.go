@@ -7,6 +7,7 @@ import (
 
 	"github.com/ringd/ringd/internal/data/shm"
 	"github.com/ringd/ringd/internal/process"
+	"github.com/ringd/ringd/internal/wire"
 )
 
 // heap is the file from which a job's ranks on this node allocate shared buffers. The daemon never maps it.
@@ -91,7 +92,7 @@ func (s *Server) reclaim(h *heap) {
 				g.window.Ranks[user.local].Withdrawn.Store(1)
 			}
 		}
-		file, err := duplicate(h.file)
+		file, err := wire.Duplicate(int(h.file.Fd()))
 		if err != nil {
 			continue // at worst they go with the job
 		}

@@ -6,6 +6,7 @@ import (
 	"net"
 	"time"
 
+	"github.com/ringd/ringd/daemon/internal/datapath"
 	"github.com/ringd/ringd/daemon/internal/epoch"
 	"github.com/ringd/ringd/daemon/internal/mesh"
 	"github.com/ringd/ringd/daemon/internal/roster"
@@ -29,8 +30,8 @@ type question struct {
 }
 
 type streamLabel struct {
-	ID     epoch.ID `msgpack:"id"`
-	Stream int      `msgpack:"stream"`
+	ID   epoch.ID       `msgpack:"id"`
+	Link datapath.Label `msgpack:"link"`
 }
 
 // openMesh opens the daemon's one network port, on first need.
@@ -186,7 +187,7 @@ func (s *Server) onStream(from wire.Node, encoded []byte, conn net.Conn) {
 		s.mu.Lock()
 		g, node := s.find(label.ID, from)
 		if waiting = !s.past.had(label.ID); g != nil && g.path != nil {
-			g.path.Accept(node, label.Stream, conn)
+			g.path.Accept(node, label.Link, conn)
 			s.mu.Unlock()
 			return
 		}

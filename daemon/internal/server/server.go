@@ -16,6 +16,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/ringd/ringd/daemon/internal/datapath"
 	"github.com/ringd/ringd/daemon/internal/mesh"
 	"github.com/ringd/ringd/daemon/internal/metrics"
 	"github.com/ringd/ringd/daemon/internal/uptime"
@@ -41,7 +42,8 @@ type Server struct {
 	logRelay logRelay
 	// local stands for this daemon in groups that formed with no network.
 	local wire.Node
-	// announcement has a lock of its own.
+	// announcement and pool have locks of their own.
+	pool         *datapath.Pool
 	announcement announcement
 	// changed asks Serve to look whether the daemon is still needed.
 	changed chan struct{}
@@ -87,6 +89,7 @@ func New(j job.Job, s settings.Settings, standing bool) (*Server, error) {
 		changed: make(chan struct{}, 1), clients: map[uint64]*client{}, formations: map[groupName]*formation{},
 		leading: map[groupName]*leading{}, groups: map[uint64]*group{}, heaps: map[string]*heap{},
 		exits: map[int]exit{}, earlyExits: map[string]earlyExit{}, traces: map[string]*launchTrace{}}
+	server.pool = datapath.NewPool(s.Encrypt)
 	var logTo io.Writer = &server.logRelay
 	if standing {
 		logTo = os.Stderr
@@ -189,6 +192,7 @@ func (s *Server) tick(now time.Duration, ticks int) {
 		f.tick()
 	}
 	s.tickLeading()
+	s.pool.Sweep()
 	for _, g := range s.groups {
 		g.tell(func() { g.machine.Tick(now) })
 	}

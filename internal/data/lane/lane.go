@@ -2,32 +2,28 @@
 package lane
 
 import (
-	"context"
+	"errors"
 	"fmt"
 	"math"
 	"sync/atomic"
-	"time"
 
 	"github.com/ringd/ringd/internal/data/kernel"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/data/shm"
+	"github.com/ringd/ringd/internal/wire"
 	"github.com/ringd/ringd/ring"
 )
 
-// Fabric is a lane's links. Broken also hears of a window that is damaged, or whose ranks disagree, as of this node.
-type Fabric interface {
-	ring.Network
-	// Wait sleeps until a link that the pump is blocked on is ready, the time has passed, or Interrupt is called.
-	Wait(*ring.Pump, time.Duration)
-	Interrupt()
-}
-
-// Lane belongs to one goroutine at a time, except for Limit and Wake.
+// Lane belongs to one goroutine at a time, except for Limit. Its network also hears of a window that is damaged,
+// or whose ranks disagree, as of this node.
 type Lane struct {
+	// Memory, if set, says where a step works in place of the board, if anywhere.
+	Memory func(step uint64) ring.Memory
+
 	window   *shm.Window
 	topology *plan.Topology
 	queue    *shm.Lane
-	fabric   Fabric
+	network  ring.Network
 	pump     *ring.Pump
 	// limit is the first call that the lane leaves alone.
 	limit atomic.Uint64
@@ -40,9 +36,9 @@ type Lane struct {
 }
 
 // New returns the lane with an index. mark stands for the group and the epoch in frames.
-func New(window *shm.Window, topology *plan.Topology, index int, mark uint64, fabric Fabric) *Lane {
-	l := &Lane{window: window, topology: topology, queue: &window.Lanes[index], fabric: fabric,
-		pump: ring.NewPump(topology, mark, fabric), sources: make([][]byte, topology.Locals())}
+func New(window *shm.Window, topology *plan.Topology, index int, mark uint64, network ring.Network) *Lane {
+	l := &Lane{window: window, topology: topology, queue: &window.Lanes[index], network: network,
+		pump: ring.NewPump(topology, mark, network), sources: make([][]byte, topology.Locals())}
 	l.limit.Store(math.MaxUint64)
 	return l
 }
@@ -65,23 +61,19 @@ func (l *Lane) Advance() bool {
 			return true
 		}
 		l.window.Results[step%shm.Cells].Done.Store(step + 1)
-		l.window.RankBell.Ring()
+		l.window.RankBell.Ring(shm.Everyone)
 	}
 }
 
-// Sleep waits for the network alone while steps are running, since no step depends on a later one.
-func (l *Lane) Sleep(ctx context.Context, limit time.Duration) {
-	if l.pump.Running() > 0 {
-		l.fabric.Wait(l.pump, limit)
-	} else if armed := l.queue.Bell.Arm(); !l.take() && ctx.Err() == nil {
-		l.queue.Bell.Sleep(armed, limit)
+// Fault describes an error that a lane has given its network.
+func Fault(id wire.LinkID, seq uint64, err error) wire.LinkFault {
+	fault := wire.LinkFault{ID: id, Seq: seq, Cause: wire.LinkBroken, How: err.Error()}
+	if errors.Is(err, shm.ErrScribbled) {
+		fault.Cause = wire.Corrupt
+	} else if errors.Is(err, ring.ErrUnexpectedFrame) {
+		fault.Cause = wire.Mismatch
 	}
-}
-
-// Wake ends a Sleep whose context has ended.
-func (l *Lane) Wake() {
-	l.queue.Bell.Ring()
-	l.fabric.Interrupt()
+	return fault
 }
 
 // take starts the next step, once all local ranks have done their part.
@@ -98,7 +90,7 @@ func (l *Lane) take() bool {
 	}
 	if err != nil {
 		l.stuck = true
-		l.fabric.Broken(l.topology.Self, step.Signature.Seq, err)
+		l.network.Broken(l.topology.Self, step.Signature.Seq, err)
 		return false
 	}
 	if step.Plan.Mode == plan.Sliced && !l.window.AllReduced(step.Number) {
@@ -112,6 +104,9 @@ func (l *Lane) take() bool {
 			l.sources[local] = rank.Cells[step.Number%shm.Cells].Data(count * step.Plan.DType.Size())
 		}
 		kernel.Fold{In: step.Plan.DType, Out: step.Plan.Carried, Op: step.Plan.Op}.Run(step.Data, nil, l.sources)
+	}
+	if step.Lend = l.topology.Lanes == 1; l.Memory != nil {
+		step.Memory = l.Memory(step.Number)
 	}
 	l.pump.Add(step)
 	l.taken, l.newest = l.taken+1, entry

@@ -3,7 +3,6 @@ package lane
 import (
 	"errors"
 	"testing"
-	"time"
 
 	"github.com/ringd/ringd/internal/data/kernel"
 	"github.com/ringd/ringd/internal/data/plan"
@@ -12,20 +11,18 @@ import (
 	"github.com/ringd/ringd/ring"
 )
 
-// noFabric has no links, and keeps what it is told.
-type noFabric struct{ broken []error }
+// noNetwork has no links, and keeps what it is told.
+type noNetwork struct{ broken []error }
 
-func (*noFabric) Link(int) ring.Link                  { return nil }
-func (f *noFabric) Broken(_ int, _ uint64, err error) { f.broken = append(f.broken, err) }
-func (*noFabric) Wait(*ring.Pump, time.Duration)      {}
-func (*noFabric) Interrupt()                          {}
+func (*noNetwork) Link(int) ring.Link                  { return nil }
+func (f *noNetwork) Broken(_ int, _ uint64, err error) { f.broken = append(f.broken, err) }
 
 // newLane is on a node of two ranks, whose first step is listed.
-func newLane(t testing.TB) (*Lane, *noFabric) {
-	topology, fabric := fixture.Topology(t, fixture.Layout(2, 1), 0), new(noFabric)
+func newLane(t testing.TB) (*Lane, *noNetwork) {
+	topology, network := fixture.Topology(t, fixture.Layout(2, 1), 0), new(noNetwork)
 	window, _ := fixture.Window(t, topology)
 	window.Lanes[0].Steps[0].Store(1)
-	return New(window, topology, 0, 1, fabric), fabric
+	return New(window, topology, 0, 1, network), network
 }
 
 func (l *Lane) post(local int, signature plan.Signature) *shm.Cell {
@@ -67,17 +64,17 @@ func TestASlicedStepAlsoWaitsForEverySlice(t *testing.T) {
 }
 
 func TestNoStepStartsAtTheLimitOrWithoutAgreement(t *testing.T) {
-	l, fabric := newLane(t)
+	l, network := newLane(t)
 	l.post(0, sum(1))
 	l.post(1, sum(1))
 	l.Limit(0)
 	l.Limit(5)
-	if l.Advance() || fabric.broken != nil {
-		t.Fatalf("it passed its limit, or reported %v", fabric.broken)
+	if l.Advance() || network.broken != nil {
+		t.Fatalf("it passed its limit, or reported %v", network.broken)
 	}
 	l.post(1, sum(2))
-	if l.Advance() || l.Advance() || len(fabric.broken) != 1 || !errors.Is(fabric.broken[0], ring.ErrUnexpectedFrame) {
-		t.Fatalf("it reported %v", fabric.broken)
+	if l.Advance() || l.Advance() || len(network.broken) != 1 || !errors.Is(network.broken[0], ring.ErrUnexpectedFrame) {
+		t.Fatalf("it reported %v", network.broken)
 	}
 }
 
@@ -88,13 +85,13 @@ func FuzzStep(f *testing.F) {
 		f.Add(uint8(kind), uint8(kernel.Float32), uint8(kernel.Sum), uint8(1), uint64(1<<30), int32(2), uint64(1), uint32(3))
 	}
 	f.Fuzz(func(t *testing.T, kind, dtype, op, flags uint8, count uint64, root int32, chunk uint64, slot uint32) {
-		l, fabric := newLane(t)
+		l, network := newLane(t)
 		for local, rank := range l.window.Ranks {
 			cell := l.post(local, plan.Signature{Count: count, Root: root, Kind: plan.Kind(kind), DType: kernel.DType(dtype), Op: kernel.Op(op), Flags: plan.Flags(flags)})
 			cell.Chunk, cell.Slot = chunk, slot
 			rank.Reduced.Store(1)
 		}
-		if l.Advance() == (fabric.broken != nil) {
+		if l.Advance() == (network.broken != nil) {
 			t.Fatalf("the step was neither run nor refused")
 		}
 	})

@@ -8,6 +8,12 @@ const SmallBytes = 4096
 // flatBytes bounds what each rank of a one-node group reads when it sums a whole chunk by itself.
 const flatBytes = 32 << 10
 
+// bulkBytes is where sparing a call between nodes its copies saves more than two more steps cost.
+const bulkBytes = 256 << 10
+
+// ringSegmentBytes is the segment below which the ring's 2N rounds cost more than halving's uneven load.
+const ringSegmentBytes = 64 << 10
+
 // Mode says how a node's ranks combine their chunks.
 type Mode uint8
 
@@ -33,9 +39,24 @@ type Plan struct {
 	Steps int
 
 	count, perChunk int
-	// verdictSteps is 1 where a rank's output does not depend on every node, so data cannot carry the verdict.
+	// verdictSteps is 1 where data cannot carry the verdict: a rank's output does not depend on every node, or it is bulk.
 	verdictSteps int
+	bulk, ringed bool
 }
+
+// Bulk reports whether nodes may send from, and receive into, their callers' memory. Such a call has its verdict
+// first, and a closing step last, which shows that all that was sent has been read while its sender was still in the call.
+func (p *Plan) Bulk() bool { return p.bulk }
+
+// Closes reports whether a step is the closing one.
+func (p *Plan) Closes(chunk int) bool { return p.bulk && chunk == p.Steps-1 }
+
+// Ringed reports whether all chunks of a bulk all-reduce go round the ring. Then a step's end also shows that all that
+// the step before has sent has been read.
+func (p *Plan) Ringed() bool { return p.ringed }
+
+// RingPays reports whether an all-reduce of a chunk is better off in the ring than with halving.
+func RingPays(bytes, nodes int) bool { return nodes <= 3 || bytes/nodes >= ringSegmentBytes }
 
 // Make plans a call whose signature has passed Check.
 func (p *Plan) Make(t *Topology, s *Signature) {
@@ -62,9 +83,17 @@ func (p *Plan) Make(t *Topology, s *Signature) {
 		p.perChunk = (t.ChunkBytes / p.Pieces &^ 63) / p.Carried.Size()
 		p.Steps = (p.count + p.perChunk - 1) / p.perChunk
 	}
-	if !oneNode && (p.Kind == Broadcast || p.Kind == Reduce) {
-		p.verdictSteps = 1
-		p.Steps++
+	if !oneNode {
+		carried := p.count * p.Pieces * p.Carried.Size()
+		p.bulk = carried > bulkBytes
+		p.ringed = p.bulk && p.Kind == AllReduce && RingPays(min(carried, t.ChunkBytes), t.Nodes())
+		if p.bulk || p.Kind == Broadcast || p.Kind == Reduce {
+			p.verdictSteps = 1
+			p.Steps++
+		}
+		if p.bulk {
+			p.Steps++
+		}
 	}
 
 	bytes := p.count * p.DType.Size()
@@ -80,12 +109,12 @@ func (p *Plan) Make(t *Topology, s *Signature) {
 	}
 }
 
-// Span gives the elements that a step covers: of the tensor, or of each piece. A verdict step covers none.
+// Span gives the elements that a step covers: of the tensor, or of each piece. A verdict or closing step covers none.
 func (p *Plan) Span(chunk int) (offset, count int) {
 	if chunk < p.verdictSteps {
 		return 0, 0
 	}
-	offset = (chunk - p.verdictSteps) * p.perChunk
+	offset = min((chunk-p.verdictSteps)*p.perChunk, p.count)
 	return offset, min(p.perChunk, p.count-offset)
 }
 

@@ -7,8 +7,8 @@ const (
 	MaxRanks = 32768
 	// MaxLocalRanks bounds a window, whose mailboxes grow with the square of it.
 	MaxLocalRanks = 1024
-	// MaxLanes bounds the sockets and threads that one group's ring is striped over.
-	MaxLanes = 8
+	// MaxLanes bounds the sockets that one group's ring is striped over, with one more for small calls.
+	MaxLanes = 9
 )
 
 // Topology says where a group's ranks are, as seen from one node.
@@ -54,7 +54,7 @@ func NewTopology(nodeOf []int, self, lanes int) (*Topology, error) {
 	case self < 0 || self >= t.Nodes():
 		return nil, fmt.Errorf("node %d is not one of %d", self, t.Nodes())
 	case lanes < 1 || lanes > MaxLanes:
-		return nil, fmt.Errorf("a ring has 1 to %d streams, not %d", MaxLanes, lanes)
+		return nil, fmt.Errorf("a ring has 1 to %d lanes, not %d", MaxLanes, lanes)
 	}
 	t.ChunkBytes = chunkBytes(t.Nodes(), t.Busiest)
 	return t, nil
@@ -63,9 +63,6 @@ func NewTopology(nodeOf []int, self, lanes int) (*Topology, error) {
 // chunkBytes keeps a chunk in cache, but lets it grow until a slice is worth a flag and a segment a system call.
 func chunkBytes(nodes, busiest int) int {
 	const slice, segment, largest = 32 << 10, 128 << 10, 2 << 20
-	if nodes == 2 && busiest == 1 {
-		return segment // the two swap whole chunks
-	}
 	return min(max(busiest*slice, nodes*segment), largest)
 }
 
@@ -81,10 +78,11 @@ func (t *Topology) Locals() int { return len(t.Ranks[t.Self]) }
 // Seat is a rank's position when ranks are listed node by node, as pieces are in a chunk.
 func (t *Topology) Seat(rank int) int { return t.First[t.NodeOf[rank]] + t.LocalOf[rank] }
 
-// Lane says which stream carries a chunk.
+// Lane says which lane carries a chunk. Where there are several, the first has only the steps that start a call, so
+// that a rank can run it and leave the others to spare cores.
 func (t *Topology) Lane(chunk int) int {
-	if t.Lanes == 1 {
+	if t.Lanes == 1 || chunk == 0 {
 		return 0
 	}
-	return chunk % t.Lanes
+	return 1 + chunk%(t.Lanes-1)
 }

@@ -9,33 +9,48 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const futexWait, futexWake = 0, 1
+const futexWaitBitset, futexWakeBitset = 9, 10
 
-// Bell lets processes sleep until something changes. The word is odd while somebody may be asleep, so
-// ringing costs one load when nobody is.
+// Sleepers is a set of those who sleep on a Bell. Ranks whose indices differ by 32 count as one.
+type Sleepers uint32
+
+// Everyone is all sleepers.
+const Everyone Sleepers = math.MaxUint32
+
+// Sleeper is the set of one local rank.
+func Sleeper(local int) Sleepers { return 1 << (local % 32) }
+
+// Bell lets processes sleep until something changes. Ringing costs one load when nobody is asleep.
 type Bell struct {
-	word atomic.Uint32
-	_    [lineBytes - 4]byte
+	rings, armed atomic.Uint32
+	_            [lineBytes - 8]byte
 }
 
 // Arm announces a sleep. The caller must look at its condition once more, then call Sleep with the result.
-func (b *Bell) Arm() uint32 { return b.word.Or(1) | 1 }
-
-// Armed reports whether Ring would wake anybody.
-func (b *Bell) Armed() bool { return b.word.Load()&1 != 0 }
-
-// Sleep returns when the bell has rung since Arm, after the limit, or for no reason.
-func (b *Bell) Sleep(armed uint32, limit time.Duration) {
-	timeout := unix.NsecToTimespec(int64(limit))
-	// Every error means "look again".
-	_, _, _ = unix.Syscall6(unix.SYS_FUTEX, uintptr(unsafe.Pointer(&b.word)), futexWait, uintptr(armed),
-		uintptr(unsafe.Pointer(&timeout)), 0, 0)
+func (b *Bell) Arm(who Sleepers) uint32 {
+	rings := b.rings.Load()
+	b.armed.Or(uint32(who))
+	return rings
 }
 
-// Ring wakes all sleepers.
-func (b *Bell) Ring() {
-	if word := b.word.Load(); word&1 != 0 && b.word.CompareAndSwap(word, word+1) {
-		_, _, _ = unix.RawSyscall6(unix.SYS_FUTEX, uintptr(unsafe.Pointer(&b.word)), futexWake, math.MaxInt32, 0, 0, 0)
+// Armed reports whether Ring might wake anybody.
+func (b *Bell) Armed(who Sleepers) bool { return b.armed.Load()&uint32(who) != 0 }
+
+// Sleep returns when the bell has rung since Arm, after the limit, or for no reason.
+func (b *Bell) Sleep(who Sleepers, rings uint32, limit time.Duration) {
+	var now unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_MONOTONIC, &now) // Linux always has this clock
+	deadline := unix.NsecToTimespec(now.Nano() + int64(limit))
+	// Every error means "look again".
+	_, _, _ = unix.Syscall6(unix.SYS_FUTEX, uintptr(unsafe.Pointer(&b.rings)), futexWaitBitset, uintptr(rings),
+		uintptr(unsafe.Pointer(&deadline)), 0, uintptr(who))
+}
+
+// Ring wakes some sleepers.
+func (b *Bell) Ring(who Sleepers) {
+	if b.Armed(who) && b.armed.And(^uint32(who))&uint32(who) != 0 {
+		b.rings.Add(1)
+		_, _, _ = unix.RawSyscall6(unix.SYS_FUTEX, uintptr(unsafe.Pointer(&b.rings)), futexWakeBitset, math.MaxInt32, 0, 0, uintptr(who))
 	}
 }
 

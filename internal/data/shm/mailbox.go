@@ -23,9 +23,10 @@ const (
 	Part
 	// Claim says how much an all-to-all would have sent, once its counts are known to disagree.
 	Claim
-	// Flush and Goodbye pass between daemons only. A Flush is echoed once all mail before it is in its mailbox.
-	Flush
-	Goodbye
+	// Receipt says that all of a Data or Part that was lent has been read. Its Tag is that kind.
+	Receipt
+	// Confirmation answers a Receipt. It shows that the sender's call lasted as long, so that what was read was its data.
+	Confirmation
 )
 
 // PacketBytes is the size of a Packet, and the alignment of everything in a mailbox.
@@ -33,8 +34,10 @@ const PacketBytes = 64
 
 // Packet heads a piece of mail. It crosses the network as it is.
 type Packet struct {
-	Kind     PacketKind
-	DType    kernel.DType
+	Kind  PacketKind
+	DType kernel.DType
+	// Lent says that the payload was sent without a copy.
+	Lent     bool
 	From, To int32
 	// Length counts the bytes that follow.
 	Length uint32
@@ -53,30 +56,34 @@ var ErrScribbled = errors.New("shared memory was overwritten")
 
 type cursors struct{ written, taken Counter }
 
-// Mailbox is a queue of packets from one endpoint to another. The endpoints of a window are its ranks
-// and, after them, the daemon, which relays to other nodes.
+// Mailbox is a queue of packets from one local rank to another.
 type Mailbox struct {
 	*cursors
 	data []byte
 }
 
-// mailboxBytes is the same on all nodes, so that any packet fits any mailbox.
 func mailboxBytes(t *plan.Topology) int {
 	const perRank, smallest, largest = 2 << 20, 32 << 10, 512 << 10
-	return min(max(perRank>>bits.Len(uint(t.Busiest-1)), smallest), largest)
+	return min(max(perRank>>bits.Len(uint(t.Locals()-1)), smallest), largest)
 }
 
 // MaxPayload bounds a packet's Length.
 func (w *Window) MaxPayload() int { return w.layout.mailboxBytes / 4 }
 
-// Mailbox returns the queue between two endpoints.
+// Mailbox returns the queue between two local ranks.
 func (w *Window) Mailbox(from, to int) Mailbox {
-	l, index := &w.layout, to*w.layout.endpoints+from
+	l, index := &w.layout, to*w.layout.locals+from
 	start := l.mailboxes + index*l.mailboxBytes
 	return Mailbox{
 		cursors: (*cursors)(unsafe.Pointer(&w.memory[l.cursors+index*int(unsafe.Sizeof(cursors{}))])),
 		data:    w.memory[start : start+l.mailboxBytes],
 	}
+}
+
+// Staging is where a rank's mail passes between a device and another node: 0 outwards, and 1 inwards.
+func (w *Window) Staging(local, direction int) []byte {
+	l := &w.layout
+	return w.memory[l.mailboxes+(l.locals*l.locals+2*local+direction)*l.mailboxBytes:][:l.mailboxBytes]
 }
 
 // Payload is a packet's data, in two parts where it wraps round the end of the mailbox.

@@ -91,12 +91,13 @@ func TestNoRingIsLost(t *testing.T) {
 	turn, bell, done := &window.Ranks[0].Reduced, &window.RankBell, make(chan bool)
 	for player := range uint64(2) {
 		go func() {
+			self, other := Sleeper(int(player)), Sleeper(int(1-player))
 			for mine := player; mine < turns; mine += 2 {
-				for armed := bell.Arm(); turn.Load() != mine; armed = bell.Arm() {
-					bell.Sleep(armed, time.Hour)
+				for armed := bell.Arm(self); turn.Load() != mine; armed = bell.Arm(self) {
+					bell.Sleep(self, armed, time.Hour)
 				}
 				turn.Add(1)
-				bell.Ring()
+				bell.Ring(other)
 			}
 			done <- true
 		}()

@@ -103,7 +103,7 @@ type Result struct {
 	data [2 * plan.SmallBytes]byte
 }
 
-// Lane is one stream's list of steps. The node's first rank appends step numbers, plus one.
+// Lane is one lane's list of steps. Its bell is for the daemon. The node's first rank appends step numbers, plus one.
 type Lane struct {
 	Bell  Bell
 	Steps [Cells]atomic.Uint64
@@ -111,9 +111,9 @@ type Lane struct {
 
 // Common is the part of a window that belongs to no rank.
 type Common struct {
-	RankBell, RelayBell Bell
-	Lanes               [plan.MaxLanes]Lane
-	Results             [Cells]Result
+	RankBell Bell
+	Lanes    [plan.MaxLanes]Lane
+	Results  [Cells]Result
 	// GPUAnnounced has a bit for each thing about the GPU path that some rank has logged.
 	GPUAnnounced Counter
 	// Traced asks the ranks for spans. The daemon sets it before they get the window.
@@ -134,7 +134,7 @@ type Window struct {
 // layout puts each rank's parts on pages of their own, so that they land on the NUMA node of the
 // rank, which touches them first.
 type layout struct {
-	locals, endpoints, slots                          int
+	locals, slots                                     int
 	chunkBytes, rankBytes, mailboxBytes               int
 	ranks, slotData, cursors, mailboxes, spans, total int
 }
@@ -143,15 +143,15 @@ func roundUp(size, unit int) int { return (size + unit - 1) / unit * unit }
 
 func layOut(t *plan.Topology) layout {
 	const slotBudget = 16 << 20
-	l := layout{locals: t.Locals(), endpoints: t.Locals() + 1, chunkBytes: roundUp(t.ChunkBytes, pageBytes)}
+	l := layout{locals: t.Locals(), chunkBytes: roundUp(t.ChunkBytes, pageBytes)}
 	l.slots = min(max(4, 2*t.Lanes), slotBudget/l.chunkBytes)
 	l.rankBytes = roundUp(int(unsafe.Sizeof(Rank{})), pageBytes)
 	l.mailboxBytes = mailboxBytes(t)
 	l.ranks = roundUp(int(unsafe.Sizeof(Common{})), pageBytes)
 	l.slotData = l.ranks + l.locals*l.rankBytes
-	l.cursors = l.slotData + l.endpoints*l.slots*l.chunkBytes
-	l.mailboxes = l.cursors + roundUp(l.endpoints*l.endpoints*int(unsafe.Sizeof(cursors{})), pageBytes)
-	l.spans = roundUp(l.mailboxes+l.endpoints*l.endpoints*l.mailboxBytes, pageBytes)
+	l.cursors = l.slotData + (l.locals+1)*l.slots*l.chunkBytes
+	l.mailboxes = l.cursors + roundUp(l.locals*l.locals*int(unsafe.Sizeof(cursors{})), pageBytes)
+	l.spans = roundUp(l.mailboxes+l.locals*(l.locals+2)*l.mailboxBytes, pageBytes)
 	l.total = l.spans + l.locals*spansBytes
 	return l
 }

@@ -1,0 +1,55 @@
+package engine
+
+import (
+	"github.com/ringd/ringd/internal/data/lane"
+	"github.com/ringd/ringd/internal/data/link"
+	"github.com/ringd/ringd/internal/data/shm"
+	"github.com/ringd/ringd/ring"
+)
+
+// network is the links that this rank has borrowed, and the lanes that it runs over them.
+type network struct {
+	links *link.Set
+	lanes []*lane.Lane
+	// drivers has the local rank that runs each lane, or wire.Daemon.
+	drivers []int
+}
+
+func (e *Engine) openNetwork(links *link.Set, drivers []int) {
+	e.links = links
+	if e.OneNode {
+		return
+	}
+	e.drivers = drivers
+	for index, driver := range drivers {
+		if driver == e.Local {
+			l := lane.New(e.Window, e.Topology, index, e.Layout.Mark(), links.Network(index))
+			l.Memory = e.memoryOf
+			e.lanes = append(e.lanes, l)
+		}
+	}
+	e.direct = e.Topology.Locals() == 1 && len(e.lanes) == len(drivers)
+}
+
+func (p *pipeline) memoryOf(number uint64) ring.Memory {
+	if s := p.step(number); s.route == (direct{}) {
+		return s
+	}
+	return nil
+}
+
+func (n *network) advanceLanes() (moved bool) {
+	for _, l := range n.lanes {
+		moved = l.Advance() || moved
+	}
+	return moved
+}
+
+// driverOf says where whoever runs a step's lane sleeps.
+func (e *Engine) driverOf(s *Step) (*shm.Bell, shm.Sleepers) {
+	index := e.Topology.Lane(s.chunk)
+	if driver := e.drivers[index]; driver >= 0 {
+		return &e.Window.RankBell, shm.Sleeper(driver)
+	}
+	return &e.Window.Lanes[index].Bell, shm.Everyone
+}

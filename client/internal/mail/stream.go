@@ -1,0 +1,172 @@
+package mail
+
+import (
+	"github.com/ringd/ringd/client/internal/buffer"
+	"github.com/ringd/ringd/internal/data/link"
+	"github.com/ringd/ringd/internal/data/shm"
+)
+
+const (
+	// longestPacket lets an offer or its answer in between the packets of a long transfer.
+	longestPacket = 1 << 20
+	// lendFrom is the shortest transfer for which a copy costs more than a receipt and its confirmation.
+	lendFrom = 256 << 10
+)
+
+// stream is the channel to a rank on another node.
+type stream struct {
+	link *link.Link
+	// loads and stores are what a device's data passes through. All of a rank's streams share them.
+	loads, stores *staging
+	// put and taken count the bytes of the present packets: with the header of one, and without that of the other.
+	put, taken int
+	// ahead holds bytes that have left the link: a header, and what came with it.
+	ahead  []byte
+	room   [shm.PacketBytes + eagerBytes]byte
+	vector [2][]byte
+}
+
+// staging is pinned memory, which one stream uses at a time.
+type staging struct {
+	memory []byte
+	user   *stream
+	held   []byte
+	ticket buffer.Ticket
+}
+
+// linkError is an error of the network, which the daemon judges.
+type linkError struct{ error }
+
+func onLink(err error) error {
+	if err == nil {
+		return nil
+	}
+	return linkError{err}
+}
+
+func (s *stream) Put(packet *shm.Packet, data buffer.Buffer) (Outcome, error) {
+	packet.Length = uint32(min(data.Len(), longestPacket))
+	packet.Lent = packet.Total >= lendFrom && data.Len() > 0 && !data.OnDevice()
+	header, sent := packet.Bytes()[min(s.put, shm.PacketBytes):], max(s.put-shm.PacketBytes, 0)
+	rest := data.Slice(sent, int(packet.Length)-sent)
+	payload := rest.Bytes()
+	if rest.OnDevice() {
+		var err error
+		if payload, err = s.load(rest); len(payload) == 0 {
+			return Blocked, err
+		}
+	}
+	var n int
+	var err error
+	if packet.Lent {
+		n, err = s.link.Lend(header, payload)
+	} else {
+		s.vector = [2][]byte{header, payload}
+		n, err = s.link.Send(s.vector[:])
+		s.vector[1] = nil
+	}
+	if rest.OnDevice() {
+		if s.loads.held = payload[max(n-len(header), 0):]; len(s.loads.held) == 0 {
+			s.loads.user = nil
+		}
+	}
+	return outcome(&s.put, n, shm.PacketBytes+int(packet.Length)), onLink(err)
+}
+
+func outcome(done *int, moved, whole int) Outcome {
+	*done += moved
+	switch {
+	case *done == whole:
+		*done = 0
+		return Done
+	case moved > 0:
+		return Moved
+	}
+	return Blocked
+}
+
+// load returns the start of a device's data, once it is in host memory.
+func (s *stream) load(data buffer.Buffer) ([]byte, error) {
+	l := s.loads
+	if l.user == nil {
+		l.user, l.held = s, l.memory[:min(data.Len(), len(l.memory))]
+		data.Load(l.held, 0)
+		l.ticket = data.Mark()
+	}
+	if l.user != s {
+		return nil, nil
+	}
+	if done, err := data.Reached(l.ticket); !done {
+		return nil, err
+	}
+	return l.held, nil
+}
+
+func (s *stream) receive(into []byte) (int, error) {
+	s.vector[0] = into
+	n, err := s.link.Receive(s.vector[:1])
+	s.vector[0] = nil
+	return n, onLink(err)
+}
+
+func (s *stream) Peek(packet *shm.Packet) (bool, error) {
+	for len(s.ahead) < shm.PacketBytes {
+		n, err := s.receive(s.room[len(s.ahead):])
+		if n == 0 {
+			return false, err
+		}
+		s.ahead = s.room[:len(s.ahead)+n]
+	}
+	copy(packet.Bytes(), s.ahead)
+	return true, nil
+}
+
+func (s *stream) Take(packet *shm.Packet, into buffer.Buffer) (result Outcome, err error) {
+	rest, n := into.Slice(s.taken, into.Len()-s.taken), 0
+	switch {
+	case rest.Len() == 0:
+	case rest.OnDevice():
+		n, err = s.store(rest)
+	default:
+		n, err = s.read(rest.Bytes())
+	}
+	if result = outcome(&s.taken, n, into.Len()); result == Done {
+		s.ahead = s.room[:copy(s.room[:], s.ahead[shm.PacketBytes:])]
+	}
+	return result, err
+}
+
+// read takes payload: first what came with the header, which stays where it is.
+func (s *stream) read(into []byte) (int, error) {
+	came := s.ahead[shm.PacketBytes:]
+	if len(came) == 0 {
+		return s.receive(into)
+	}
+	n := copy(into, came)
+	s.ahead = s.ahead[:shm.PacketBytes+copy(came, came[n:])]
+	return n, nil
+}
+
+// store moves what has arrived to a device, and counts it once it is there.
+func (s *stream) store(into buffer.Buffer) (int, error) {
+	st := s.stores
+	if st.user == nil {
+		n, err := s.read(st.memory[:min(into.Len(), len(st.memory))])
+		if n == 0 {
+			return 0, err
+		}
+		st.user, st.held = s, st.memory[:n]
+		into.Store(0, st.held)
+		st.ticket = into.Mark()
+	}
+	if st.user != s {
+		return 0, nil
+	}
+	if done, err := into.Reached(st.ticket); !done {
+		return 0, err
+	}
+	st.user = nil
+	return len(st.held), nil
+}
+
+func (s *stream) Drained() bool { return s.link.Drained() && len(s.ahead) < shm.PacketBytes }

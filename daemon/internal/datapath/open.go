@@ -1,0 +1,179 @@
+package datapath
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"io"
+	"net"
+	"os"
+	"slices"
+
+	"github.com/ringd/ringd/internal/wire"
+	"github.com/ringd/ringd/transport"
+)
+
+// Either end of a link may dial its next connection. The other answers with one byte before either uses it. If
+// both dial at once, the lower node's connection is the one.
+const (
+	accepted byte = iota + 1
+	superseded
+	partnerLeft
+	epochEnded
+)
+
+// Label says which connection of which link a stream is to be. From and To are ranks, and count only for mail.
+type Label struct {
+	Lane   int `msgpack:"lane"`
+	From   int `msgpack:"from"`
+	To     int `msgpack:"to"`
+	Number int `msgpack:"number"`
+}
+
+// key names a link on this node. Its owner is a local rank, or wire.Daemon.
+type key struct {
+	owner int
+	id    wire.LinkID
+}
+
+type linkState struct {
+	// opened counts the connections so far, and dialling is one more than the number of one that is being dialled.
+	opened, dialling int
+	connections      []*connection
+}
+
+// NodeOf returns the node at the other end of a link, which may be this one, or -1 if there is no such link.
+func (p *Path) NodeOf(id wire.LinkID) int {
+	t := p.Topology
+	switch {
+	case id.Peer < 0:
+	case id.Lane == wire.Mail && id.Peer < t.Size():
+		return t.NodeOf[id.Peer]
+	case id.Lane >= 0 && id.Lane < len(p.Drivers) && id.Peer < t.Nodes():
+		return id.Peer
+	}
+	return -1
+}
+
+func (p *Path) state(k key) *linkState {
+	if p.links[k] == nil {
+		p.links[k] = new(linkState)
+	}
+	return p.links[k]
+}
+
+// Ask has a connection opened for an owner, unless it is on its way.
+func (p *Path) Ask(owner int, request wire.LinkRequest) {
+	p.Pool.mu.Lock()
+	defer p.Pool.mu.Unlock()
+	k, node, self := key{owner, request.ID}, p.NodeOf(request.ID), p.Topology.Self
+	isLane := request.ID.Lane != wire.Mail
+	if node < 0 || node == self || p.ctx.Err() != nil || p.sealed || (isLane && p.Drivers[request.ID.Lane] != owner) {
+		return
+	}
+	state := p.state(k)
+	// Both ends need a lane's first connection at the same step.
+	if request.Number != state.opened || state.dialling > state.opened || (isLane && request.Number == 0 && self > node) {
+		return
+	}
+	state.dialling = request.Number + 1
+	label := Label{Lane: request.ID.Lane, Number: request.Number}
+	if !isLane {
+		label.From, label.To = p.Topology.Ranks[self][owner], request.ID.Peer
+	}
+	p.running.Go(func() { p.dial(k, node, label) })
+}
+
+func (p *Path) dial(k key, node int, label Label) {
+	p.Pool.makeRoom(p.ctx)
+	answer := []byte{0}
+	conn, err := p.Dial(p.ctx, node, label)
+	if err == nil {
+		stop := context.AfterFunc(p.ctx, func() { _ = conn.Close() })
+		_, err = io.ReadFull(conn, answer)
+		if !stop() || answer[0] != accepted {
+			_ = conn.Close()
+		}
+	}
+	p.Pool.mu.Lock()
+	defer p.Pool.mu.Unlock()
+	news := wire.LinkNews{ID: k.id, Number: label.Number, State: wire.LinkFailed}
+	switch {
+	case answer[0] == accepted:
+		p.open(k, node, label.Number, conn)
+	case answer[0] == superseded || label.Number < p.state(k).opened:
+	case answer[0] == partnerLeft:
+		news.State = wire.LinkLeft
+		p.tell(k.owner, news, nil)
+	default:
+		news.Failure = cmp.Or(err, errors.New("the other end has given the group up")).Error()
+		p.tell(k.owner, news, nil)
+	}
+}
+
+// Accept takes over a connection that another node's path has dialled.
+func (p *Path) Accept(node int, label Label, conn net.Conn) {
+	p.Pool.mu.Lock()
+	defer p.Pool.mu.Unlock()
+	k, answer := p.judge(node, label)
+	// A new connection has room for a byte. If the write fails, so does the first use.
+	if _, _ = conn.Write([]byte{answer}); answer == accepted {
+		p.open(k, node, label.Number, conn)
+	} else {
+		_ = conn.Close()
+	}
+}
+
+func (p *Path) judge(node int, label Label) (k key, answer byte) {
+	t := p.Topology
+	k.id = wire.LinkID{Lane: label.Lane, Peer: node}
+	if label.Lane == wire.Mail {
+		k.id.Peer = label.From
+	}
+	if p.NodeOf(k.id) != node || p.ctx.Err() != nil || p.sealed {
+		return k, epochEnded
+	}
+	if label.Lane != wire.Mail {
+		k.owner = p.Drivers[label.Lane]
+	} else if k.owner = slices.Index(t.Ranks[t.Self], label.To); k.owner < 0 || p.departed[k.owner] {
+		return k, partnerLeft
+	}
+	if state := p.state(k); label.Number < state.opened || (state.dialling > label.Number && t.Self < node) {
+		return k, superseded
+	}
+	return k, accepted
+}
+
+// open keeps a duplicate of a connection, so that a borrower which is killed does not reset it.
+func (p *Path) open(k key, node, number int, conn net.Conn) {
+	news, state := wire.LinkNews{ID: k.id, Number: number, State: wire.LinkOpen}, p.state(k)
+	state.opened = max(state.opened, number+1)
+	kept, err := transport.NewLink(conn)
+	var lent *os.File
+	if err == nil {
+		c := &connection{key: k, path: p, node: node, number: number, link: kept, conn: conn}
+		c.before = c.traffic()
+		state.connections, p.Pool.connections[c] = append(state.connections, c), true
+		for _, other := range state.connections {
+			if other.number < state.opened-1 || p.sealed || (p.departed[k.owner] && k.id.Lane == wire.Mail) {
+				other.shutDown()
+			}
+		}
+		lent, err = wire.Duplicate(kept.Fd())
+	}
+	if err != nil {
+		news.State, news.Failure = wire.LinkFailed, err.Error()
+	}
+	p.tell(k.owner, news, lent)
+	p.Pool.trim()
+}
+
+func (p *Path) tell(owner int, news wire.LinkNews, socket *os.File) {
+	if owner != wire.Daemon {
+		p.Borrowers[owner].Lend(news, socket)
+		return
+	}
+	l := p.lanes[news.ID.Lane]
+	l.links.Give(news, socket)
+	l.wake()
+}

@@ -1,0 +1,198 @@
+package datapath
+
+import (
+	"cmp"
+	"context"
+	"maps"
+	"net"
+	"slices"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ringd/ringd/internal/data/link"
+	"github.com/ringd/ringd/internal/wire"
+	"github.com/ringd/ringd/transport"
+)
+
+// The states of a TCP socket, as in linux/tcp_states.h.
+const finWait2, closed = 5, 7
+
+// connection is the daemon's duplicate of a socket that it has lent. The daemon alone shuts it down.
+type connection struct {
+	key
+	path         *Path
+	node, number int
+	link         *transport.Link
+	// conn is what link was made of. It stays open only under TLS.
+	conn net.Conn
+	// before is what the handshake has sent and received.
+	before traffic
+	shut   bool
+}
+
+type traffic struct{ sent, received uint64 }
+
+// withSocket shows the TCP socket.
+func (c *connection) withSocket(use func(fd int)) {
+	if !withDescriptor(c.conn, func(fd uintptr) { use(int(fd)) }) {
+		use(c.link.Fd())
+	}
+}
+
+// info is zero where the system does not say.
+func (c *connection) info() (info unix.TCPInfo) {
+	c.withSocket(func(fd int) {
+		if found, err := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO); err == nil {
+			info = *found
+		}
+	})
+	return info
+}
+
+func (c *connection) traffic() traffic {
+	info := c.info()
+	return traffic{max(info.Bytes_sent-info.Bytes_retrans, c.before.sent) - c.before.sent, max(info.Bytes_received, c.before.received) - c.before.received}
+}
+
+func (c *connection) shutDown() {
+	if !c.shut {
+		c.shut = true
+		_ = unix.Shutdown(c.link.Fd(), unix.SHUT_WR) // one that was reset has stopped already
+	}
+}
+
+// delivered reports whether the peer has confirmed the end of what was sent.
+func (c *connection) delivered() bool {
+	state := c.info().State
+	return state == finWait2 || state == closed || state == 0
+}
+
+// Pool is the connections of all of a daemon's paths. It ends the idlest when a process has too many.
+type Pool struct {
+	mu          sync.Mutex
+	connections map[*connection]bool
+	// most is how many the daemon keeps open.
+	most int
+}
+
+// NewPool is told whether connections have a tunnel, which costs the daemon two more descriptors.
+func NewPool(encrypted bool) *Pool {
+	p := &Pool{connections: map[*connection]bool{}, most: descriptorLimit(0) / 4}
+	if encrypted {
+		p.most /= 3
+	}
+	return p
+}
+
+// descriptorLimit is a process's soft limit. Pid 0 is this one, which also stands in for one that cannot be asked.
+func descriptorLimit(pid int) int {
+	const unlimited = 1 << 20
+	limit := unix.Rlimit{Cur: unlimited}
+	if unix.Prlimit(pid, unix.RLIMIT_NOFILE, nil, &limit) != nil && pid != 0 {
+		return descriptorLimit(0)
+	}
+	return int(min(limit.Cur, unlimited))
+}
+
+// Sweep follows each peer that has stopped sending, and closes the connections that have ended.
+func (p *Pool) Sweep() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.sweep()
+}
+
+func (p *Pool) sweep() {
+	all := slices.Collect(maps.Keys(p.connections))
+	polled := make([]unix.PollFd, len(all))
+	for i, c := range all {
+		polled[i] = unix.PollFd{Fd: int32(c.link.Fd()), Events: unix.POLLRDHUP}
+	}
+	if len(all) > 0 {
+		_, _ = unix.Poll(polled, 0) // the next sweep tries again
+	}
+	for i, c := range all {
+		if polled[i].Revents == 0 {
+			continue
+		}
+		if c.shutDown(); c.delivered() && c.path.ctx.Err() == nil {
+			p.close(c)
+		}
+	}
+}
+
+func (p *Pool) close(c *connection) {
+	path, total, own := c.path, c.path.ended[c.node], c.traffic()
+	path.ended[c.node] = traffic{total.sent + own.sent, total.received + own.received}
+	state := path.links[c.key]
+	state.connections = slices.DeleteFunc(state.connections, func(other *connection) bool { return other == c })
+	delete(p.connections, c)
+	unconfirmed := 0
+	c.withSocket(func(fd int) { unconfirmed = link.Queued(fd, unix.SIOCOUTQ) })
+	err := c.link.Release()
+	path.tell(c.owner, wire.LinkNews{ID: c.id, Number: c.number, State: wire.LinkEnded}, nil)
+	if err != nil || unconfirmed > 1 { // the end of the stream counts as a byte
+		path.tell(c.owner, wire.LinkNews{ID: c.id, State: wire.LinkFailed, Failure: cmp.Or(err, error(unix.ECONNRESET)).Error()}, nil)
+	}
+}
+
+// fewConnections is what any process can afford.
+const fewConnections = 8
+
+// trim keeps the daemon, and each borrower, within a quarter of its descriptors.
+func (p *Pool) trim() {
+	if len(p.connections) <= fewConnections {
+		return
+	}
+	byPid := map[int][]*connection{}
+	var open []*connection
+	for c := range p.connections {
+		if c.shut {
+			continue
+		}
+		open = append(open, c)
+		if c.owner != wire.Daemon {
+			pid := c.path.Borrowers[c.owner].Pid
+			byPid[pid] = append(byPid[pid], c)
+		}
+	}
+	for pid, borrowed := range byPid {
+		endIdlest(borrowed, descriptorLimit(pid)/4)
+	}
+	if endIdlest(open, p.most); len(p.connections) > len(open) || len(open) > p.most/2 {
+		p.sweep()
+	}
+}
+
+// endIdlest ends a quarter more than it must, so that it need not look at all of them for each new one.
+func endIdlest(open []*connection, most int) {
+	if most = max(most, fewConnections); len(open) <= most {
+		return
+	}
+	idle := map[*connection]uint32{}
+	for _, c := range open {
+		info := c.info()
+		idle[c] = min(info.Last_data_sent, info.Last_data_recv)
+	}
+	slices.SortFunc(open, func(a, b *connection) int { return cmp.Compare(idle[a], idle[b]) })
+	for _, c := range open[most*3/4:] {
+		c.shutDown()
+	}
+}
+
+// makeRoom holds a dial back while many connections wait for their peers to end them too.
+func (p *Pool) makeRoom(ctx context.Context) {
+	const patience = time.Second
+	for start := time.Now(); ctx.Err() == nil && time.Since(start) < patience; time.Sleep(time.Millisecond) {
+		p.mu.Lock()
+		crowded := len(p.connections) > max(p.most, fewConnections)*3/2
+		if crowded {
+			p.sweep()
+		}
+		p.mu.Unlock()
+		if !crowded {
+			return
+		}
+	}
+}

@@ -1,0 +1,119 @@
+package server
+
+import (
+	"cmp"
+	"context"
+	"math/bits"
+	"net"
+	"os"
+	"runtime"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ringd/ringd/daemon/internal/datapath"
+	"github.com/ringd/ringd/daemon/internal/epoch"
+	"github.com/ringd/ringd/internal/data/shm"
+	"github.com/ringd/ringd/internal/wire"
+)
+
+// mostStreams fills a fast link.
+const mostStreams = 4
+
+// processors returns those that the daemon and some clients may run on, together.
+func processors(clients []*client) (cpus unix.CPUSet) {
+	_ = unix.SchedGetaffinity(os.Getpid(), &cpus) // the clients' are left
+	for _, c := range clients {
+		for i := range cpus {
+			cpus[i] |= c.cpus[i]
+		}
+	}
+	return cpus
+}
+
+// lanes is how many this node would like a group to have. Large chunks get a lane for each spare core, or else for
+// every two ranks that have a core.
+func (s *Server) lanes(clients []*client, subgroup bool) int {
+	cpus := processors(clients)
+	streams := min(cpus.Count(), len(clients)) / 2
+	if !subgroup {
+		streams = max(streams, cpus.Count()-len(clients))
+	}
+	streams = cmp.Or(s.settings.Streams, min(streams, mostStreams))
+	if streams <= 1 {
+		return 1
+	}
+	return 1 + streams
+}
+
+// drivers says who runs each lane. A rank that waits anyway spares a call two wake-ups and two copies, so the daemon
+// keeps only lanes of large chunks, and only if it has a core for each. A subgroup costs it no thread.
+func (g *group) drivers(cores int) []int {
+	locals, drivers := g.topology.Locals(), make([]int, g.layout.Lanes)
+	for lane := range drivers {
+		drivers[lane] = lane * locals / len(drivers)
+		if lane > 0 && g.layout.Name == "" && cores-locals >= len(drivers)-1 {
+			drivers[lane] = wire.Daemon
+		}
+	}
+	return drivers
+}
+
+// reserveThreads keeps polling lanes from starving gossip, whatever binding the daemon has inherited.
+func (g *group) reserveThreads(drivers []int) {
+	const control, most = 2, 64
+	if !slices.Contains(drivers, wire.Daemon) {
+		return
+	}
+	g.threads = len(drivers) - 1
+	lanes := g.threads
+	for _, other := range g.server.groups {
+		lanes += other.threads
+	}
+	if wanted := min(1<<bits.Len(uint(lanes+control)), most); wanted > runtime.GOMAXPROCS(0) {
+		runtime.GOMAXPROCS(wanted)
+	}
+}
+
+func (g *group) borrowers() (borrowers []datapath.Borrower) {
+	for _, c := range g.clients {
+		borrower := datapath.Borrower{Lend: func(_ wire.LinkNews, socket *os.File) { wire.CloseFiles([]*os.File{socket}) }}
+		if c != nil {
+			borrower = datapath.Borrower{Pid: c.conn.Pid, Lend: func(news wire.LinkNews, socket *os.File) {
+				news.Epoch = g.layout.Epoch
+				if socket == nil {
+					c.outbox.push(wire.Reply{Link: &news})
+				} else {
+					c.outbox.push(wire.Reply{Link: &news}, socket)
+				}
+			}}
+		}
+		borrowers = append(borrowers, borrower)
+	}
+	return borrowers
+}
+
+func (g *group) dial(ctx context.Context, node int, link datapath.Label) (net.Conn, error) {
+	label, err := wire.Marshal(streamLabel{epoch.ID{Group: g.layout.Group, Epoch: g.layout.Epoch}, link})
+	if err != nil {
+		return nil, err
+	}
+	return g.server.mesh.Stream(ctx, g.layout.Nodes[node], label)
+}
+
+// broken hears from whoever runs a link.
+func (g *group) broken(fault wire.LinkFault) {
+	node, how := g.path.NodeOf(fault.ID), wire.Printable(fault.How)
+	switch {
+	case g.ctx.Err() != nil || node < 0:
+	case fault.Cause == wire.Corrupt:
+		g.machine.Corrupted(how)
+	case fault.Cause == wire.Mismatch:
+		// A number from shared memory may be wrong, and no rank of this node can finish the call in any case.
+		g.machine.Disagreed(node, min(fault.Seq, g.window.Ranks[0].Finished.Load()+shm.Cells), how)
+	case fault.ID.Lane == wire.Mail:
+		g.machine.MailFailed(fault.ID.Peer, how)
+	default:
+		g.machine.LinkFailed(node, fault.Seq, how)
+	}
+}

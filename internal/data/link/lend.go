@@ -1,0 +1,134 @@
+package link
+
+import (
+	"runtime"
+	"slices"
+	"sync/atomic"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// A link lends by passing references to the caller's pages through a pipe into its socket.
+
+const pipeBytes = 1 << 20
+
+// pipes holds empty pipes, so that a link has one only while it is in the middle of lending.
+var pipes = make(chan [2]int, 2)
+
+// cannotLend is set once the system has refused, as a sandbox may.
+var cannotLend atomic.Bool
+
+type lender struct {
+	pipe [2]int
+	// piped counts the bytes in the pipe, which are the next of the stream. Without any, the link has no pipe.
+	piped int
+	// lentUpTo is where in the stream the newest lent byte stands.
+	lentUpTo uint64
+	vector   [1][]byte
+}
+
+// Lend implements ring.Lender.
+func (l *Link) Lend(header, data []byte) (int, error) {
+	if l.writer == nil || (l.piped == 0 && !l.takePipe()) {
+		return l.Send([][]byte{header, data})
+	}
+	sent := 0
+	if len(header) > 0 {
+		var err error
+		l.vector[0] = header
+		if sent, err = l.wrote(l.writer.send(l.vector[:], unix.MSG_MORE)); sent < len(header) {
+			l.releasePipe()
+			return sent, err
+		}
+	}
+	if l.piped < len(data) {
+		rest := unix.Iovec{Base: &data[l.piped]}
+		rest.SetLen(len(data) - l.piped)
+		n, _, errno := unix.RawSyscall6(unix.SYS_VMSPLICE, uintptr(l.pipe[1]), uintptr(unsafe.Pointer(&rest)), 1, unix.SPLICE_F_NONBLOCK, 0, 0)
+		if errno == 0 {
+			l.piped += int(n)
+		} else if l.piped == 0 {
+			cannotLend.Store(true)
+			l.releasePipe()
+			n, err := l.Send([][]byte{data})
+			return sent + n, err
+		}
+	}
+	n, err := l.wrote(splice(l.pipe[0], l.writer.Fd, min(l.piped, len(data))))
+	l.piped, l.lentUpTo = l.piped-n, l.sent
+	if l.piped == 0 {
+		l.releasePipe()
+	}
+	return sent + n, err
+}
+
+// splice has no MSG_NOSIGNAL, and the host program may have made SIGPIPE fatal.
+func splice(from, to, bytes int) (int, error) {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	blocked, before := uint64(1)<<(unix.SIGPIPE-1), uint64(0)
+	_, _, _ = unix.RawSyscall6(unix.SYS_RT_SIGPROCMASK, unix.SIG_BLOCK, uintptr(unsafe.Pointer(&blocked)), uintptr(unsafe.Pointer(&before)), 8, 0, 0)
+	n, _, errno := unix.RawSyscall6(unix.SYS_SPLICE, uintptr(from), 0, uintptr(to), 0, uintptr(bytes), unix.SPLICE_F_NONBLOCK)
+	if errno != 0 || int(n) < bytes { // it may have sent a part before it met the end
+		_, _, _ = unix.RawSyscall6(unix.SYS_RT_SIGTIMEDWAIT, uintptr(unsafe.Pointer(&blocked)), 0, uintptr(unsafe.Pointer(new(unix.Timespec))), 8, 0, 0)
+	}
+	_, _, _ = unix.RawSyscall6(unix.SYS_RT_SIGPROCMASK, unix.SIG_SETMASK, uintptr(unsafe.Pointer(&before)), 0, 8, 0, 0)
+	return outcome("send", int(n), errno)
+}
+
+func (l *lender) takePipe() bool {
+	if cannotLend.Load() {
+		return false
+	}
+	select {
+	case l.pipe = <-pipes:
+	default:
+		if unix.Pipe2(l.pipe[:], unix.O_CLOEXEC|unix.O_NONBLOCK) != nil {
+			return false
+		}
+		_, _ = unix.FcntlInt(uintptr(l.pipe[0]), unix.F_SETPIPE_SZ, pipeBytes) // a small one only takes more calls
+	}
+	return true
+}
+
+// releasePipe also drops what a pipe still holds.
+func (l *lender) releasePipe() {
+	pipe, empty := l.pipe, l.piped == 0
+	if l.pipe, l.piped = [2]int{}, 0; pipe == l.pipe {
+		return
+	}
+	if empty {
+		select {
+		case pipes <- pipe:
+			return
+		default:
+		}
+	}
+	_, _ = unix.Close(pipe[0]), unix.Close(pipe[1])
+}
+
+// holdsLoans reports whether this node's kernel may still read memory that was lent.
+func (l *Link) holdsLoans() bool {
+	queued := l.piped
+	for _, c := range l.unread {
+		queued += Queued(c.Fd, unix.SIOCOUTQ)
+	}
+	return l.piped > 0 || l.lentUpTo+uint64(queued) > l.sent && l.lentUpTo > 0
+}
+
+// HoldsLoans reports whether any link may still read memory that was lent.
+func (s *Set) HoldsLoans() bool { return slices.ContainsFunc(s.links, (*Link).holdsLoans) }
+
+// Recall resets the connections that do, which makes the kernel forget what they had yet to send.
+func (s *Set) Recall() {
+	for _, l := range s.links {
+		if l.holdsLoans() {
+			for _, c := range l.unread {
+				var nowhere unix.RawSockaddrAny // its family is AF_UNSPEC
+				_, _, _ = unix.Syscall(unix.SYS_CONNECT, uintptr(c.Fd), uintptr(unsafe.Pointer(&nowhere)), unix.SizeofSockaddrAny)
+			}
+			l.close()
+		}
+	}
+}

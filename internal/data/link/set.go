@@ -1,0 +1,238 @@
+package link
+
+import (
+	"cmp"
+	"errors"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ringd/ringd/internal/wire"
+	"github.com/ringd/ringd/ring"
+)
+
+// maxAsking bounds the connections that a set waits for, so that an all-to-all dials a few partners at a time.
+const maxAsking = 16
+
+// Keeper is the daemon's side of a Set. Neither method waits for an answer.
+type Keeper interface {
+	// Ask asks for a link's connection with a number.
+	Ask(id wire.LinkID, number int)
+	// Broken says that a call cannot go on over a link.
+	Broken(id wire.LinkID, seq uint64, err error)
+}
+
+// Set is the links of one owner in one epoch. It belongs to one goroutine at a time, except for Give and Interrupt.
+type Set struct {
+	keeper Keeper
+	byID   map[wire.LinkID]*Link
+	links  []*Link
+	// Mail lists the links to other ranks. It only grows.
+	Mail   []*Link
+	asking int
+	polled []unix.PollFd
+
+	hasNews atomic.Bool
+	// mu guards the rest.
+	mu   sync.Mutex
+	news []delivery
+	// event is an eventfd while Wait sleeps, and zero otherwise.
+	event               int
+	interrupted, closed bool
+}
+
+type delivery struct {
+	wire.LinkNews
+	fd int
+}
+
+func NewSet(keeper Keeper) *Set { return &Set{keeper: keeper, byID: map[wire.LinkID]*Link{}} }
+
+// Link returns a link, which asks for a connection when it first needs one.
+func (s *Set) Link(id wire.LinkID) *Link {
+	l := s.byID[id]
+	if l == nil {
+		l = &Link{ID: id, set: s}
+		s.byID[id], s.links = l, append(s.links, l)
+		if id.Lane == wire.Mail {
+			s.Mail = append(s.Mail, l)
+		}
+	}
+	return l
+}
+
+// Broken tells the keeper of a link's error.
+func (s *Set) Broken(id wire.LinkID, seq uint64, err error) {
+	if !errors.Is(err, ErrLeft) {
+		s.keeper.Broken(id, seq, err)
+	}
+}
+
+// Network returns the links of one lane.
+func (s *Set) Network(lane int) ring.Network { return network{s, lane} }
+
+type network struct {
+	set  *Set
+	lane int
+}
+
+func (n network) Link(node int) ring.Link { return n.set.Link(wire.LinkID{Lane: n.lane, Peer: node}) }
+
+func (n network) Broken(node int, seq uint64, err error) {
+	n.set.Broken(wire.LinkID{Lane: n.lane, Peer: node}, seq, err)
+}
+
+// Give takes the keeper's news, with the socket of a connection that has opened, which it closes.
+// The owner must then Tend.
+func (s *Set) Give(news wire.LinkNews, socket *os.File) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	fd, err := -1, error(unix.EMFILE)
+	if socket != nil {
+		// Go's poller watches a File, which would wake a thread for each packet.
+		fd, err = unix.FcntlInt(socket.Fd(), unix.F_DUPFD_CLOEXEC, 0)
+		_ = socket.Close()
+	}
+	if news.State == wire.LinkOpen && err != nil {
+		news.State, news.Failure = wire.LinkFailed, "cannot take a socket: "+err.Error()
+	}
+	if !s.closed {
+		s.news = append(s.news, delivery{news, fd})
+		s.hasNews.Store(true)
+	} else if err == nil {
+		_ = unix.Close(fd)
+	}
+}
+
+// Tend takes in what Give has left.
+func (s *Set) Tend() {
+	if !s.hasNews.Load() {
+		return
+	}
+	s.mu.Lock()
+	news := s.news
+	s.news = nil
+	s.hasNews.Store(false)
+	s.mu.Unlock()
+	for _, d := range news {
+		l := s.Link(d.ID)
+		wasAsking := l.isAsking() && l.err == nil
+		switch d.State {
+		case wire.LinkOpen:
+			l.adopt(d.Number, d.fd)
+		case wire.LinkEnded:
+			l.empty(d.Number)
+		case wire.LinkLeft:
+			l.err = cmp.Or(l.err, ErrLeft)
+		default:
+			l.err = cmp.Or(l.err, errors.New(d.Failure))
+		}
+		if wasAsking && (!l.isAsking() || l.err != nil) {
+			s.asking--
+		}
+	}
+}
+
+// PollMail saves a system call for each link that has no mail, where there are several.
+func (s *Set) PollMail() {
+	if len(s.Mail) < 3 {
+		return
+	}
+	s.polled = s.polled[:0]
+	for _, l := range s.Mail {
+		if l.readable() {
+			s.polled = append(s.polled, unix.PollFd{Fd: int32(l.unread[0].Fd), Events: unix.POLLIN})
+		}
+	}
+	_, _, errno := unix.RawSyscall6(unix.SYS_PPOLL, uintptr(unsafe.Pointer(unsafe.SliceData(s.polled))), uintptr(len(s.polled)),
+		uintptr(unsafe.Pointer(new(unix.Timespec))), 0, 0, 0)
+	found := s.polled
+	for _, l := range s.Mail {
+		if l.readable() {
+			l.quiet, found = errno == 0 && found[0].Revents == 0, found[1:]
+		}
+	}
+}
+
+// Rearm forgets what the links have lacked. Call it before the last try that precedes a Wait.
+func (s *Set) Rearm() {
+	for _, l := range s.links {
+		l.events = 0
+	}
+}
+
+// Blocked reports whether a socket has lacked data or room since Rearm.
+func (s *Set) Blocked() bool {
+	s.polled = s.polled[:0]
+	for _, l := range s.links {
+		if l.events&unix.POLLIN != 0 && l.readable() {
+			s.polled = append(s.polled, unix.PollFd{Fd: int32(l.unread[0].Fd), Events: unix.POLLIN})
+		}
+		if l.events&unix.POLLOUT != 0 && l.writer != nil {
+			s.polled = append(s.polled, unix.PollFd{Fd: int32(l.writer.Fd), Events: unix.POLLOUT})
+		}
+	}
+	return len(s.polled) > 0
+}
+
+// events holds spare eventfds, so that a set has one only while it sleeps.
+var events = make(chan int, 4)
+
+// Wait sleeps until a socket that Blocked has found is ready, the time has passed, or Interrupt has been called.
+func (s *Set) Wait(limit time.Duration) {
+	var event int
+	select {
+	case event = <-events:
+	default:
+		var err error
+		if event, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK); err != nil {
+			_, _ = unix.Poll(s.polled, 1) // nothing can interrupt this, so it is short
+			return
+		}
+	}
+	if !s.listen(event) {
+		s.polled = append(s.polled, unix.PollFd{Fd: int32(event), Events: unix.POLLIN})
+		_, _ = unix.Ppoll(s.polled, new(unix.NsecToTimespec(int64(limit))), nil) // every error means "look again"
+	}
+	if s.listen(0) {
+		_, _ = unix.Read(event, make([]byte, 8))
+	}
+	select {
+	case events <- event:
+	default:
+		_ = unix.Close(event)
+	}
+}
+
+// listen has Interrupt write to an eventfd, or to none. It reports whether Interrupt has been called since the last time.
+func (s *Set) listen(event int) (interrupted bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	interrupted, s.interrupted, s.event = s.interrupted, false, event
+	return interrupted
+}
+
+// Interrupt ends the present Wait, or else the next.
+func (s *Set) Interrupt() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.event != 0 && !s.interrupted {
+		_, _ = unix.Write(s.event, []byte{1, 0, 0, 0, 0, 0, 0, 0})
+	}
+	s.interrupted = true
+}
+
+// Close closes the owner's descriptors. The connections last until the keeper ends them.
+func (s *Set) Close() {
+	s.mu.Lock()
+	s.closed = true
+	s.mu.Unlock()
+	s.Tend()
+	for _, l := range s.links {
+		l.close()
+	}
+}

@@ -1,0 +1,47 @@
+package wire
+
+// Mail is the Lane of the links between two ranks.
+const Mail = -1
+
+// LinkID names a link to its owner. Peer is the node at the other end of a lane's, and the partner's rank for Mail.
+type LinkID struct {
+	Lane int `msgpack:"lane"`
+	Peer int `msgpack:"peer"`
+}
+
+// LinkState is what has become of a connection.
+type LinkState uint8
+
+const (
+	// LinkOpen comes with the connection's descriptor.
+	LinkOpen LinkState = iota + 1
+	// LinkEnded means that both ends have stopped sending, and all has arrived.
+	LinkEnded
+	// LinkLeft means that the partner has left the group, and LinkFailed that there is no connection for another reason.
+	LinkLeft
+	LinkFailed
+)
+
+// LinkNews is about one of the connections that carry a link. They are numbered from 0.
+type LinkNews struct {
+	Epoch   int       `msgpack:"epoch"`
+	ID      LinkID    `msgpack:"id"`
+	Number  int       `msgpack:"number"`
+	State   LinkState `msgpack:"state"`
+	Failure string    `msgpack:"failure"`
+}
+
+// LinkRequest asks for a connection.
+type LinkRequest struct {
+	ID     LinkID `msgpack:"id"`
+	Number int    `msgpack:"number"`
+}
+
+// LinkFault says that the call Seq cannot go on over a link. A lane names its own node for what it finds in the window.
+type LinkFault struct {
+	ID  LinkID `msgpack:"id"`
+	Seq uint64 `msgpack:"seq"`
+	// Cause is LinkBroken, Mismatch or Corrupt.
+	Cause Cause  `msgpack:"cause"`
+	How   string `msgpack:"how"`
+}

@@ -1,0 +1,126 @@
+package ring
+
+import (
+	"bytes"
+	"math/rand/v2"
+	"slices"
+	"testing"
+
+	"github.com/ringd/ringd/internal/data/kernel"
+	"github.com/ringd/ringd/internal/data/plan"
+)
+
+// caller runs one bulk call on one node as an engine would, and reuses all memory as early as it may.
+type caller struct {
+	pump      *Pump
+	signature plan.Signature
+	plan      plan.Plan
+	// in and out hold a piece for each node, or the one tensor.
+	in, out, result []byte
+	direct          bool
+	boards          [][]byte
+	finished        int
+}
+
+// chunk is a step's place in a caller's memory.
+type chunk struct {
+	*caller
+	at    int
+	board []byte
+}
+
+func (c chunk) Range(start, end int) (own, result []byte) {
+	at := c.at + start
+	if c.plan.Pieces > 1 {
+		at = c.at + start/(end-start)*4*int(c.signature.Count)
+	}
+	if c.signature.Kind == plan.ReduceScatter && start/(end-start) != c.pump.topology.Self {
+		return c.in[at:][:end-start], c.board[start:end]
+	}
+	return c.in[at:][:end-start], c.out[at:][:end-start]
+}
+
+func (c *caller) advance() bool {
+	for len(c.boards) < min(c.plan.Steps, max(c.finished, 1)+2*min(c.finished, 1)) {
+		step := Step{Number: uint64(len(c.boards)), Signature: c.signature, Plan: c.plan, Chunk: len(c.boards), Lend: true}
+		offset, count := c.plan.Span(step.Chunk)
+		step.Data = make([]byte, 4*count*c.plan.Pieces)
+		if c.direct {
+			step.Memory = chunk{c, 4 * offset, step.Data}
+		} else {
+			copy(step.Data, c.in[4*offset:])
+		}
+		c.boards = append(c.boards, step.Data)
+		c.pump.Add(&step)
+	}
+	moved := c.pump.Advance()
+	for step, ok := c.pump.Finished(); ok; step, ok = c.pump.Finished() {
+		if offset, _ := c.plan.Span(int(step)); !c.direct {
+			copy(c.out[4*offset:], c.boards[step])
+		}
+		clear(c.boards[max(step, 1)-1])
+		if c.finished++; c.finished == c.plan.Steps {
+			c.result = bytes.Clone(c.out)
+			c.scribble()
+		}
+	}
+	return moved
+}
+
+func (c *caller) scribble() {
+	clear(c.in)
+	clear(c.out)
+}
+
+func randomCallers(t *testing.T, random *rand.Rand) (c *cluster, callers []*caller, inputs [][]byte) {
+	nodes := 2 + random.IntN(5)
+	c = newCluster(t, random, onePerNode(nodes), nodes)
+	kinds := []plan.Kind{plan.AllReduce, plan.AllReduce, plan.Broadcast, plan.AllGather, plan.ReduceScatter}
+	signature := plan.Signature{Kind: kinds[random.IntN(len(kinds))], DType: kernel.Int32, Op: kernel.Sum, Root: random.Int32N(int32(nodes))}
+	signature.Count = 70_000 + random.Uint64N(150_000)
+	for _, pump := range c.pumps {
+		r := &caller{pump: pump, signature: signature, direct: signature.Kind != plan.AllReduce || random.IntN(3) > 0}
+		r.plan.Make(pump.topology, &signature)
+		r.in = make([]byte, 4*int(signature.Count)*r.plan.Pieces)
+		_, _ = rand.NewChaCha8([32]byte{byte(random.Uint32()), byte(len(callers))}).Read(r.in)
+		if r.out = r.in; signature.Kind != plan.Broadcast && random.IntN(2) == 0 {
+			r.out = bytes.Clone(r.in)
+		}
+		callers, inputs = append(callers, r), append(inputs, bytes.Clone(r.in))
+	}
+	return c, callers, inputs
+}
+
+// One node may give up at any moment and reuse its memory. Whoever finishes must still be right.
+func TestLentMemoryIsNeverReadTooLate(t *testing.T) {
+	for seed := range uint64(150) {
+		random := rand.New(rand.NewPCG(seed, 0))
+		c, callers, inputs := randomCallers(t, random)
+		running, quits := slices.Clone(callers), seed%2 == 1
+		for idle := 0; idle < 100*len(callers); idle++ {
+			// The first node is slow, so that what it has been lent waits.
+			index := max(random.IntN(len(running)), random.IntN(len(running)))
+			r := running[index]
+			if r.advance() {
+				idle = 0
+			}
+			if quits && r.finished >= r.plan.Steps-1 && r.result == nil && random.IntN(4) == 0 {
+				r.scribble()
+				running, quits = slices.Delete(running, index, index+1), false
+			}
+		}
+		outputs, lent := make([][]byte, len(callers)), 0
+		for node, r := range callers {
+			outputs[node] = r.result
+			lent += c.pipe(node, (node+1)%len(callers)).lent
+			if r.result == nil && len(running) == len(callers) {
+				t.Fatalf("seed %d: node %d has not finished: %v", seed, node, c.errors)
+			}
+		}
+		if signature := callers[0].signature; !naiveMatches(c.pumps[0].topology, signature, inputs, outputs) {
+			t.Fatalf("seed %d: %v on %d nodes is wrong", seed, signature, len(callers))
+		} else if lent == 0 && (signature.Kind != plan.AllReduce || callers[0].plan.Ringed()) {
+			t.Fatalf("seed %d: %v lent nothing", seed, signature)
+		}
+	}
+}
