@@ -3,16 +3,25 @@
 import functools
 import json
 import os
+import re
 import shutil
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
 
-from hosts import BUILD, CORES, RINGD, ROOT, Hosts, RunError, ranks_per_node, run, say
+from hosts import BUILD, CORES, RINGD, ROOT, Hosts, RunError, placed, ranks_per_node, run, say
 
 HERE = Path(__file__).resolve().parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ringd"
-PEERS = ("ompi4", "ompi5", "mpich5", "gloo")
+PEERS = ("ompi4", "ompi5", "mpich5", "intel", "oneccl", "gloo")
+INTEL = CACHE / "intel"
+
+
+@dataclass(frozen=True)
+class Call:
+    collective: str = "all-reduce"
+    # How long all ranks sleep before each.
+    idle_ms: int = 0
 
 
 @dataclass(frozen=True)
@@ -20,12 +29,12 @@ class Contender(ABC):
     name: str
 
     @abstractmethod
-    def command(self, hosts: Hosts, layout: str, sizes: list[int], idle_ms: int) -> list[str] | None:
+    def command(self, hosts: Hosts, layout: str, sizes: list[int], call: Call) -> list[str] | None:
         """Returns None where this contender does not take part."""
 
-    def measure(self, hosts: Hosts, layout: str, sizes: list[int], idle_ms: int) -> list[float]:
+    def measure(self, hosts: Hosts, layout: str, sizes: list[int], call: Call) -> list[float]:
         """Returns the microseconds per call at each size, or nothing."""
-        command = self.command(hosts, layout, sizes, idle_ms)
+        command = self.command(hosts, layout, sizes, call)
         if command is None:
             return []
         output = run(hosts.on("head", command), hosts.env)
@@ -39,8 +48,9 @@ class Contender(ABC):
 class Ringd(Contender):
     flags: tuple[str, ...] = ()
 
-    def command(self, hosts: Hosts, layout: str, sizes: list[int], idle_ms: int) -> list[str] | None:
-        bench = [RINGD, "bench", "--json", "--sizes", ",".join(map(str, sizes)), f"--idle={idle_ms}ms", *self.flags]
+    def command(self, hosts: Hosts, layout: str, sizes: list[int], call: Call) -> list[str] | None:
+        bench = [RINGD, "bench", "--json", "--sizes", ",".join(map(str, sizes)), f"--idle={call.idle_ms}ms", *self.flags]
+        bench += ["--collective", call.collective]
         return [*hosts.ringd_run(layout), *bench]
 
 
@@ -52,7 +62,7 @@ class Mpi(Contender):
     # Open MPI 5's hierarchical collectives are twice as fast or twice as slow, by layout and link.
     without_han: bool = False
 
-    def command(self, hosts: Hosts, layout: str, sizes: list[int], idle_ms: int) -> list[str] | None:
+    def command(self, hosts: Hosts, layout: str, sizes: list[int], call: Call) -> list[str] | None:
         nodes = ranks_per_node(layout)
         crowded = sum(nodes) > CORES
         if (self.is_hydra and crowded) or (self.without_han and len(nodes) == 1):
@@ -62,17 +72,38 @@ class Mpi(Contender):
             flags = ["-H", hosts.slots(layout), "--mca", "mpi_yield_when_idle", str(int(crowded))]
         if self.without_han:
             flags += ["--mca", "coll", "^han"]
-        arguments = [*(["--idle", str(idle_ms)] if idle_ms else []), *map(str, sizes)]
-        return [self.mpirun, "--bind-to", "none", *flags, "-n", str(sum(nodes)), self.program, *arguments]
+        return [self.mpirun, "--bind-to", "none", *flags, *mpi_ranks(self.program, layout, sizes, call)]
+
+
+def mpi_ranks(program: str, layout: str, sizes: list[int], call: Call) -> list[str]:
+    return ["-n", str(sum(ranks_per_node(layout))), *placed(layout), program, call.collective, str(call.idle_ms), *map(str, sizes)]
+
+
+@dataclass(frozen=True)
+class Intel(Contender):
+    program: str
+    is_oneccl: bool = False
+
+    def command(self, hosts: Hosts, layout: str, sizes: list[int], call: Call) -> list[str] | None:
+        nodes = ranks_per_node(layout)
+        if len(set(nodes)) > 1 or (self.is_oneccl and call.collective != "all-reduce"):
+            return None
+        variables = [f"I_MPI_ROOT={INTEL}", f"CCL_ROOT={INTEL}", f"LD_LIBRARY_PATH={INTEL}/lib", f"FI_PROVIDER_PATH={INTEL}/lib"]
+        variables += ["FI_PROVIDER=tcp", "I_MPI_PIN=0"]
+        if sum(nodes) * (2 if self.is_oneccl else 1) > CORES:  # oneCCL adds a thread to each rank
+            variables += ["I_MPI_THREAD_YIELD=2", "I_MPI_SPIN_COUNT=1", "CCL_YIELD=sched_yield", "CCL_SPIN_COUNT=1"]
+        launcher = [str(INTEL / "bin" / "mpiexec.hydra"), "-bootstrap", "ssh", "-ppn", str(nodes[0])]
+        launcher += ["-hosts", re.sub(r":\d+", "", hosts.slots(layout))]
+        return ["env", *variables, *launcher, *mpi_ranks(self.program, layout, sizes, call)]
 
 
 @dataclass(frozen=True)
 class Gloo(Contender):
     python: str
 
-    def command(self, hosts: Hosts, layout: str, sizes: list[int], idle_ms: int) -> list[str] | None:
+    def command(self, hosts: Hosts, layout: str, sizes: list[int], call: Call) -> list[str] | None:
         # The wrapper only supplies RANK and MASTER_ADDR.
-        return None if idle_ms else [*hosts.ringd_run(layout), self.python, str(HERE / "gloobench.py"), *map(str, sizes)]
+        return None if call != Call() else [*hosts.ringd_run(layout), self.python, str(HERE / "gloobench.py"), *map(str, sizes)]
 
 
 def compile_mpibench(peer: str, mpicc: str) -> str:
@@ -89,12 +120,25 @@ def python_with_ringd() -> str:
     return str(CACHE / "venv" / "bin" / "python")
 
 
+def install_intel(peer: str) -> tuple[list[Contender], str]:
+    run([str(ROOT / "scripts" / "fetch-tool"), "intel"])
+    is_oneccl, program = peer == "oneccl", str(BUILD / f"mpibench-{peer}")
+    compiler, libraries = (["c++", "-xc++", "-DONECCL"], ["-l:libccl.so.1", "-lintlc"]) if is_oneccl else (["cc"], [])
+    paths = [f"-I{INTEL}/include", f"-L{INTEL}/lib", f"-Wl,-rpath,{INTEL}/lib"]
+    run([*compiler, "-O2", *paths, "-o", program, str(HERE / "mpibench.c"), *libraries, "-lmpi"])
+    name, package = ("oneCCL", "oneccl_cpu") if is_oneccl else ("Intel MPI", "impi_rt")
+    version = next(INTEL.glob(f"lib/python*/site-packages/{package}-*")).name.removesuffix(".dist-info").rpartition("-")[2]
+    return [Intel(name, program, is_oneccl)], f"{name} {version}"
+
+
 def install(peer: str) -> tuple[list[Contender], str]:
     """Returns a peer's variants and its version."""
     if peer == "gloo":
         python = python_with_ringd()
         version = run([python, "-c", "import importlib.metadata as m; print(m.version('torch'))"])
         return [Gloo("Gloo", python)], f"Gloo of torch {version.strip()}"
+    if peer in ("intel", "oneccl"):
+        return install_intel(peer)
     if peer == "ompi4":
         if not (shutil.which("mpirun.openmpi") and shutil.which("mpicc.openmpi")):
             run(["apt-get", "update"])

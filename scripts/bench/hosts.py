@@ -43,8 +43,8 @@ def run(command: list[str], env: dict[str, str] | None = None) -> str:
 
 
 def ranks_per_node(layout: str) -> list[int]:
-    """Reads NODESxRANKS, such as 2x2, or each node's ranks, such as 3+1+1."""
-    ranks = []
+    """Reads NODESxRANKS, such as 2x2, or each node's ranks, such as 3+1+1. Either may end in -bound or -grouped."""
+    ranks, layout = [], re.sub(r"-(bound|grouped)$", "", layout)
     if even := re.fullmatch(r"([1-9])x([1-9][0-9]?)", layout):
         ranks = [int(even[2])] * int(even[1])
     elif re.fullmatch(r"[1-9][0-9]?(\+[1-9][0-9]?)+", layout):
@@ -52,6 +52,12 @@ def ranks_per_node(layout: str) -> list[int]:
     if not ranks or len(ranks) > len(NODES) or max(ranks) > MAX_RANKS_PER_NODE:
         raise ValueError(f"bad layout {layout!r}; write 2x2 or 3+1+1, with up to {len(NODES)} nodes of {MAX_RANKS_PER_NODE} ranks")
     return ranks
+
+
+def placed(layout: str) -> list[str]:
+    """What a launcher starts each rank through."""
+    how = layout.partition("-")[2]
+    return [str(Path(__file__).with_name("place")), how] if how else []
 
 
 @dataclass(frozen=True)
@@ -76,8 +82,8 @@ class Hosts:
 
     def ringd_run(self, layout: str) -> list[str]:
         if self.clustered:
-            return [*self.srun(layout), RINGD, "run", "--"]
-        return [RINGD, "run", "-n", str(sum(ranks_per_node(layout))), "--"]
+            return [*self.srun(layout), *placed(layout), RINGD, "run", "--"]
+        return [RINGD, "run", "-n", str(sum(ranks_per_node(layout))), "--", *placed(layout)]
 
     def avoid_bbr(self) -> None:
         """ringd takes its own sockets off BBR, so the peers get the same favour. A namespace may always choose Reno."""

@@ -27,7 +27,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/bench/main.py", description=__doc__)
     names = [part.name for part in PARTS]
     parser.add_argument("--parts", help=f"some of {','.join(names)}")
-    parser.add_argument("--layouts", help="instead of each part's own, such as 1x2,3+1+1; for scale, such as 16x1")
+    parser.add_argument("--layouts", help="instead of each part's own, such as 1x2,3+1+1,2x1-bound,2x2-grouped; for scale, such as 16x1")
     parser.add_argument("--sizes", help="instead of each part's own, such as 8,4K,25M")
     parser.add_argument("--peers", help=f"none, or some of {','.join(PEERS)}")
     parser.add_argument("--rounds", type=int, default=ROUNDS, help="runs per cell (default %(default)s)")

@@ -7,18 +7,19 @@ from dataclasses import dataclass
 
 import daemons
 import tables
-from contenders import HERE, Contender, Ringd, python_with_ringd
+from contenders import HERE, Call, Contender, Ringd, python_with_ringd
 from hosts import BUILD, Hosts, RunError, run, say
 from samples import KIB, MIB, Results, Sample, show_number
 
 # A cell is measured only once if its calls are this long, or this many times the fastest peer's.
 LONG_CALL_MICROSECONDS = 100_000
 HOPELESS_FACTOR = 10
+ALL_REDUCE = Call()
 
 
 @dataclass(frozen=True)
 class Timing:
-    """Times all-reduces. Each round runs every contender once, and a different one goes first."""
+    """Times a collective. Each round runs every contender once, and a different one goes first."""
 
     name: str
     render: Callable[[Results], str]
@@ -26,7 +27,7 @@ class Timing:
     sizes: tuple[int, ...]
     variants: tuple[Contender, ...] = (Ringd("ringd"),)
     has_peers: bool = False
-    idle_ms: int = 0
+    call: Call = ALL_REDUCE
     shaped: bool = False
 
     def can_run(self, hosts: Hosts, layout: str) -> bool:
@@ -53,7 +54,7 @@ class Timing:
 
     def measure(self, hosts: Hosts, layout: str, contender: Contender, sizes: list[int]) -> list[Sample]:
         try:
-            times = contender.measure(hosts, layout, sizes, self.idle_ms)
+            times = contender.measure(hosts, layout, sizes, self.call)
         except RunError as error:
             if isinstance(contender, Ringd):
                 raise
@@ -116,14 +117,18 @@ def versus(name: str, sizes: tuple[int, ...], variants: dict[str, str], layouts:
 
 
 SIX_SIZES = (8, 4 * KIB, 64 * KIB, MIB, 25 * MIB, 256 * MIB)
+SPEED_LAYOUTS = ("1x2", "1x4", "2x1", "2x1-bound", "2x1-grouped", "2x2", "2x2-grouped", "4x1")
+PAIRS = ("1x2", "2x1", "2x2")
+OTHER_COLLECTIVES = ("broadcast", "all-gather", "reduce-scatter", "all-to-all")
 ODD_SIZES = tuple(4 * (2**power + 1) for power in range(2, 24))
 
 Part = Timing | TorchScript | Census
 
 PARTS: tuple[Part, ...] = (
-    Timing("speed", tables.against_peers, ("1x2", "1x4", "2x2", "2x1", "4x1"), SIX_SIZES, has_peers=True),
+    Timing("speed", tables.against_peers, SPEED_LAYOUTS, SIX_SIZES, has_peers=True),
     Timing("shaped", tables.against_wire, ("2x2", "4x1"), (25 * MIB,), has_peers=True, shaped=True),
-    Timing("idle", tables.against_peers, ("1x2", "2x2", "2x1"), (4 * KIB, MIB), has_peers=True, idle_ms=50),
+    Timing("idle", tables.against_peers, ("1x2", "2x2", "2x1"), (4 * KIB, MIB), has_peers=True, call=Call(idle_ms=50)),
+    *(Timing(name, tables.against_peers, PAIRS, SIX_SIZES[:5], has_peers=True, call=Call(name)) for name in OTHER_COLLECTIVES),
     Timing("sweep", tables.steps, ("1x3", "3x1", "3+1+1"), ODD_SIZES),
     versus("half", (MIB, 25 * MIB), {name: f"--dtype={name}" for name in ("float32", "float16", "bfloat16")}),
     versus("async", (8, 4 * KIB), {"blocking": "", "1,000 in flight": "--async=1000"}),

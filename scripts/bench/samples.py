@@ -50,7 +50,7 @@ def show_size(size: int) -> str:
 
 
 def show_layout(layout: str) -> str:
-    return layout.replace("x", "×")
+    return layout.replace("x", "×").replace("-", ", ")
 
 
 def show_number(value: float | None) -> str:

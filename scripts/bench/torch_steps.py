@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -16,10 +17,12 @@ Wrapper = Callable[[nn.TransformerEncoder, dist.ProcessGroup], nn.Module]
 
 
 def ddp(model: nn.TransformerEncoder, group: dist.ProcessGroup) -> nn.Module:
-    # DDP needs real answers from the other ranks.
-    if dist.get_backend(group) == "fake":
-        return model
-    return DistributedDataParallel(model, process_group=group, gradient_as_bucket_view=True)
+    if dist.get_backend(group) != "fake":
+        return DistributedDataParallel(model, process_group=group, gradient_as_bucket_view=True)
+    # DDP's set-up needs real answers from the other ranks.
+    wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    wrapped.register_comm_hook(None, noop_hook)
+    return wrapped
 
 
 def fsdp2(model: nn.TransformerEncoder, group: dist.ProcessGroup) -> nn.Module:
