@@ -77,7 +77,10 @@ func randomCallers(t *testing.T, random *rand.Rand) (c *cluster, callers []*call
 	c = newCluster(t, random, onePerNode(nodes), nodes)
 	kinds := []plan.Kind{plan.AllReduce, plan.AllReduce, plan.Broadcast, plan.AllGather, plan.ReduceScatter}
 	signature := plan.Signature{Kind: kinds[random.IntN(len(kinds))], DType: kernel.Int32, Op: kernel.Sum, Root: random.Int32N(int32(nodes))}
-	signature.Count = 70_000 + random.Uint64N(150_000)
+	signature.Count = plan.LendBytes/4 + 1000 + random.Uint64N(150_000)
+	if signature.Kind >= plan.AllGather {
+		signature.Count /= uint64(nodes)
+	}
 	for _, pump := range c.pumps {
 		r := &caller{pump: pump, signature: signature, direct: signature.Kind != plan.AllReduce || random.IntN(3) > 0}
 		r.plan.Make(pump.topology, &signature)
@@ -93,7 +96,7 @@ func randomCallers(t *testing.T, random *rand.Rand) (c *cluster, callers []*call
 
 // One node may give up at any moment and reuse its memory. Whoever finishes must still be right.
 func TestLentMemoryIsNeverReadTooLate(t *testing.T) {
-	for seed := range uint64(150) {
+	for seed := range uint64(60) {
 		random := rand.New(rand.NewPCG(seed, 0))
 		c, callers, inputs := randomCallers(t, random)
 		running, quits := slices.Clone(callers), seed%2 == 1

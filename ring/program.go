@@ -118,7 +118,7 @@ func (p *program) locate(t *transfer, step *Step) {
 			t.from = t.to
 		}
 	}
-	t.lent = step.Lend && t.action == send && t.end-t.start >= lendBytes && p.circles && step.Plan.Bulk() &&
+	t.lent = step.Lend && step.Plan.Lends() && t.action == send && t.end-t.start >= lendBytes && p.circles &&
 		(step.Plan.Ringed() || (isCallers && step.Plan.Kind != plan.AllReduce))
 }
 

@@ -41,8 +41,7 @@ type Step struct {
 	Data      []byte
 	// Memory, if set, stands in for Data, whose length still counts.
 	Memory Memory
-	// Lend lets a bulk call send without copying. All its steps must then run on this pump, and each one's Data must
-	// stay as it is until the next has finished.
+	// Lend lets a large call send without copying. Each step's Data must then stay as it is until the next has finished.
 	Lend bool
 }
 

@@ -101,8 +101,11 @@ type Epoch struct {
 	Rank   int    `msgpack:"rank"`
 	// HeapRange is the part of the heap that the trainer may allocate from.
 	HeapRange int `msgpack:"heap_range"`
-	// Cores counts the processors that the node's ranks may run on, together.
-	Cores int `msgpack:"cores"`
+	// Cores counts the processors that the rank may run on. Sharers counts the group's ranks that have the same ones, also
+	// on other nodes of this machine, and Place is its index among them.
+	Cores   int `msgpack:"cores"`
+	Sharers int `msgpack:"sharers"`
+	Place   int `msgpack:"place"`
 	// Drivers has the local rank that runs each lane, or Daemon.
 	Drivers []int `msgpack:"drivers"`
 }

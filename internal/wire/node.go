@@ -7,4 +7,6 @@ type Node struct {
 	Host string `msgpack:"host"`
 	// Addrs holds literal "ip:port" pairs, best first. It is empty for a job on one node.
 	Addrs []string `msgpack:"addrs"`
+	// Machine is the same on nodes that share a kernel, and so its processors.
+	Machine uint32 `msgpack:"machine"`
 }

@@ -183,7 +183,7 @@ func (e *Engine) accept(c *Call) {
 		e.messages = append(e.messages, c)
 		e.end(e.post.Start(c.message()))
 	default:
-		e.sign(&c.Signature, &c.Spec, int(c.Signature.Count))
+		e.sign(&c.Signature, &c.Spec, int(c.Signature.Count), e.numbered)
 		c.Plan.Make(e.Topology, &c.Signature)
 		e.numbered++
 		e.calls.Push(c)
@@ -193,9 +193,9 @@ func (e *Engine) accept(c *Call) {
 	}
 }
 
-// sign writes the signature of the next collective, without the arguments that its kind ignores.
-func (e *Engine) sign(s *plan.Signature, spec *Spec, count int) {
-	s.Seq, s.Count, s.Kind, s.DType, s.Flags, s.Op, s.Root = e.numbered, uint64(count), spec.Kind, spec.DType, e.flags, 0, 0
+// sign writes the signature of a collective, without the arguments that its kind ignores.
+func (e *Engine) sign(s *plan.Signature, spec *Spec, count int, seq uint64) {
+	s.Seq, s.Count, s.Kind, s.DType, s.Flags, s.Op, s.Root = seq, uint64(count), spec.Kind, spec.DType, e.flags, 0, 0
 	if spec.Kind.Reduces() {
 		s.Op = spec.Op
 	}

@@ -59,6 +59,7 @@ type Engine struct {
 	driving  bool
 	incoming []*Call
 	spare    []*Call
+	ahead    ahead
 	latest   *wire.View
 	// stop is a fault raised from outside the driver.
 	stop   *wire.Fault
@@ -103,12 +104,13 @@ func New(config Config) (*Engine, error) {
 		post: mail.New(layout, topology, rank, window, links), borrower: heap.Borrower{Heap: config.Heap}, sources: make([][]byte, topology.Locals())}
 	e.changed.L, e.view, e.slotFree = &e.mu, e.latest, make([]uint64, window.Slots)
 	e.openNetwork(links, config.Epoch.Drivers)
+	e.ahead.timer = time.AfterFunc(Forever, e.collectLate)
 	if window.Traced.Load() != 0 {
 		e.spans = window.Spans(local)
 	}
 	// Between nodes each look is a system call, beside which a yield costs little.
-	e.backoff.OwnCore = e.OneNode && topology.Locals() <= config.Epoch.Cores
-	e.backoff.Home = shm.NewHome(topology, e.Local, config.Epoch.Cores)
+	e.backoff.OwnCore = e.OneNode && config.Epoch.Sharers <= config.Epoch.Cores
+	e.backoff.Home = shm.NewHome(config.Epoch.Place, config.Epoch.Sharers, config.Epoch.Cores)
 	go func() {
 		for range e.work {
 			e.drive(nil, Forever)
@@ -135,7 +137,8 @@ func (e *Engine) Submit(ctx context.Context, spec *Spec, patience time.Duration)
 		e.mu.Unlock()
 		return Failed(err)
 	}
-	if e.OneNode && e.spans == nil && !e.driving && patience != Async && e.quick(ctx, spec, count, patience) {
+	quick := e.mayBeQuick(ctx, spec)
+	if quick && patience != Async && e.quick(spec, count, patience) {
 		e.mu.Unlock()
 		return Request{}
 	}
@@ -150,9 +153,13 @@ func (e *Engine) Submit(ctx context.Context, spec *Spec, patience time.Duration)
 		c.submitted = shm.NodeClock()
 	}
 	request := Request{engine: e, call: c, generation: c.generation}
-	if e.driving || patience == Async {
-		e.incoming = append(e.incoming, c)
+	if quick && patience == Async && e.postAhead(c) {
+		e.mu.Unlock()
+		return request
+	}
+	if e.driving || patience == Async || !e.collectAhead(0, Async) {
 		e.wakeDriverLocked()
+		e.incoming = append(e.incoming, c)
 		e.mu.Unlock()
 		return request
 	}
@@ -170,6 +177,9 @@ func (e *Engine) Submit(ctx context.Context, spec *Spec, patience time.Duration)
 
 // wakeDriverLocked gets a driver to look at what is under mu.
 func (e *Engine) wakeDriverLocked() {
+	for ; e.ahead.calls.Len() > 0; e.ahead.calls.Pop() {
+		e.incoming = append(e.incoming, e.ahead.calls.All()[0])
+	}
 	if e.attention.Swap(true) && e.driving {
 		return
 	}
@@ -259,6 +269,7 @@ func (e *Engine) Close() error {
 		e.changed.Wait()
 	}
 	close(e.work)
+	e.ahead.timer.Stop()
 	e.mu.Unlock()
 	e.borrower.Release()
 	e.links.Close()

@@ -45,9 +45,12 @@ func (e *Engine) advanceCollectives() bool {
 		e.stopAt(e.view.Faults.Stopping(e.finished))
 		return true
 	}
-	moved := e.issue()
-	if e.posted < e.issued && e.publish(e.step(e.posted)) {
-		moved = true
+	moved := false
+	// Small steps go in batches, so that their frames share a system call.
+	for more := true; more; {
+		issued := e.issue()
+		posted := e.posted < e.issued && e.publish(e.step(e.posted))
+		moved, more = moved || issued || posted, issued && posted && e.step(e.posted-1).small
 	}
 	if e.reduced < e.posted && e.reduce(e.step(e.reduced)) {
 		moved = true
@@ -55,13 +58,13 @@ func (e *Engine) advanceCollectives() bool {
 	if e.failure == nil && e.advanceLanes() {
 		moved = true
 	}
-	if e.collected < e.reduced && e.collect(e.step(e.collected)) {
-		moved = true
+	for more := true; more; {
+		collected := e.collected < e.reduced && e.collect(e.step(e.collected))
+		released := e.released < e.collected && e.release(e.step(e.released))
+		moved = e.retire() || moved || collected || released
+		more = collected && e.collected < e.posted && e.step(e.collected).small && (e.collected < e.reduced || e.reduce(e.step(e.reduced)))
 	}
-	if e.released < e.collected && e.release(e.step(e.released)) {
-		moved = true
-	}
-	return e.retire() || moved
+	return moved
 }
 
 // issuing returns the call that the next step belongs to, if there is one.
@@ -111,7 +114,7 @@ func (e *Engine) issue() bool {
 	e.issued++
 	if !small {
 		e.slotFree[s.slot] = e.issued
-		if c.Plan.Ringed() && e.Topology.Lanes == 1 {
+		if c.Plan.Ringed() && c.Plan.Lends() {
 			e.slotFree[s.slot]++ // a link may read the board until the next step has ended
 		}
 		if e.nextSlot++; e.nextSlot == len(e.slotFree) {

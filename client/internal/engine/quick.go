@@ -2,43 +2,142 @@ package engine
 
 import (
 	"context"
+	"math"
+	"slices"
 	"time"
 
+	"github.com/ringd/ringd/client/internal/queue"
 	"github.com/ringd/ringd/internal/data/kernel"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/data/shm"
 )
 
-// quick tries a small all-reduce or a barrier of a one-node group in a straight line, since the queue and its
-// stages would cost more than the exchange. The caller holds the lock, and nobody is driving.
+// A small all-reduce or a barrier of a one-node group may run in a straight line, since the queue and its stages
+// would cost more than the exchange. That happens under the lock, while nobody is driving.
 //
-// It commits to nothing until the verdict is in. If that takes long, or is bad, the pipeline makes the call
+// A quick call commits to nothing until its verdict is in. If that takes long, or is bad, the pipeline makes the call
 // from the start, and posts the same bytes again.
-func (e *Engine) quick(ctx context.Context, spec *Spec, count int, patience time.Duration) bool {
-	step, bytes := e.issued, spec.In.Len()
-	if (spec.Kind != plan.AllReduce && spec.Kind != plan.Barrier) || bytes > plan.SmallBytes || spec.Device != nil || spec.Out.IsHeld() ||
-		e.finished >= e.limit || !e.freed(cellFree(step+1)) || ctx.Err() != nil {
+
+const (
+	// mostAhead is how many asynchronous calls are posted before the oldest are collected.
+	mostAhead = shm.Cells / 2
+	// collectWithin is how soon a driver takes over those that nobody waits for.
+	collectWithin = time.Millisecond
+	// briefly is how long an asynchronous call waits for room.
+	briefly = 50 * time.Microsecond
+)
+
+// ahead holds the asynchronous quick calls that have been posted. All their buffers lie between low and high.
+type ahead struct {
+	calls     queue.Queue[*Call]
+	low, high uintptr
+	timer     *time.Timer
+	timed     bool
+}
+
+func (e *Engine) mayBeQuick(ctx context.Context, spec *Spec) bool {
+	return e.OneNode && !e.driving && (spec.Kind == plan.AllReduce || spec.Kind == plan.Barrier) && spec.In.Len() <= plan.SmallBytes &&
+		spec.Device == nil && !spec.Out.IsHeld() && e.spans == nil && e.limit == math.MaxUint64 && ctx.Err() == nil
+}
+
+// quick makes a call whose caller waits.
+func (e *Engine) quick(spec *Spec, count int, patience time.Duration) bool {
+	if !e.collectAhead(0, patience) || !e.freed(cellFree(e.issued+1)) {
 		return false
 	}
-	cell, signature := e.cell(e.Local, step), &e.Self.Recent[e.numbered%shm.History]
-	copy(cell.Data(bytes), spec.In.Bytes())
-	e.sign(&cell.Signature, spec, count)
-	cell.Chunk, cell.Place = 0, shm.InSlot
-	cell.Stamp.Store(step + 1)
-	e.sign(signature, spec, count)
-	shm.Publish(&e.Self.Started, e.numbered+1)
+	e.fillCell(spec, count, 0).Stamp.Store(e.issued + 1)
+	e.announce(spec, count, 0)
 	// Owning the next cell's cache line ahead of time takes one miss off the next call.
-	e.cell(e.Local, step+1).Slot = 0
-	if bell := &e.Window.RankBell; bell.Armed(shm.Everyone) && e.othersPosted(step) {
+	e.cell(e.Local, e.issued+1).Slot = 0
+	return e.collectQuick(spec, patience)
+}
+
+// postAhead starts a call whose caller does not wait.
+func (e *Engine) postAhead(c *Call) bool {
+	a, count := &e.ahead, int(c.Signature.Count)
+	low, high := min(c.In.Address(), c.Out.Address()), max(c.In.Address(), c.Out.Address())+uintptr(c.In.Len())
+	keep := mostAhead
+	if low < a.high && a.low < high && slices.ContainsFunc(a.calls.All(), func(earlier *Call) bool { return c.conflicts(&earlier.Spec) }) {
+		keep = 0
+	} else if a.calls.Len() == mostAhead {
+		keep = mostAhead / 2
+	}
+	if !e.collectAhead(keep, briefly) || !e.freed(cellFree(e.issued+uint64(a.calls.Len()))) {
+		return false
+	}
+	if a.calls.Len() == 0 {
+		a.low, a.high = low, high
+	}
+	a.low, a.high = min(a.low, low), max(a.high, high)
+	// Without a fence, a rank that is just falling asleep may be missed. Collecting rings again.
+	shm.Publish(&e.fillCell(&c.Spec, count, a.calls.Len()).Stamp, e.issued+uint64(a.calls.Len())+1)
+	e.announce(&c.Spec, count, a.calls.Len())
+	a.calls.Push(c)
+	shm.Prefetch(&e.cell(e.Local, e.issued+uint64(a.calls.Len())+3).Stamp)
+	if !a.timed {
+		a.timed = true
+		a.timer.Reset(collectWithin)
+	}
+	return true
+}
+
+// collectAhead reports whether it has left no more than some calls.
+func (e *Engine) collectAhead(keep int, patience time.Duration) bool {
+	a := &e.ahead
+	if a.calls.Len() > keep {
+		e.Self.Started.Add(0) // the fence
+		e.Window.RankBell.Ring(shm.Everyone)
+	}
+	for a.calls.Len() > keep {
+		c := a.calls.All()[0]
+		if !e.collectQuick(&c.Spec, patience) {
+			return false
+		}
+		a.calls.Pop()
+		c.reset()
+		e.spare = append(e.spare, c)
+	}
+	return true
+}
+
+func (e *Engine) collectLate() {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.ahead.timed = false
+	if !e.collectAhead(0, Async) {
+		e.wakeDriverLocked()
+	}
+}
+
+// fillCell writes all of a call's cell but the stamp. Some calls before it have not been counted yet.
+func (e *Engine) fillCell(spec *Spec, count, before int) *shm.Cell {
+	cell := e.cell(e.Local, e.issued+uint64(before))
+	copy(cell.Data(spec.In.Len()), spec.In.Bytes())
+	e.sign(&cell.Signature, spec, count, e.numbered+uint64(before))
+	cell.Chunk, cell.Place = 0, shm.InSlot
+	return cell
+}
+
+// announce follows the stamp.
+func (e *Engine) announce(spec *Spec, count, before int) {
+	seq := e.numbered + uint64(before)
+	e.sign(&e.Self.Recent[seq%shm.History], spec, count, seq)
+	shm.Publish(&e.Self.Started, seq+1)
+	if bell := &e.Window.RankBell; bell.Armed(shm.Everyone) && e.othersPosted(e.issued+uint64(before)) {
 		bell.Ring(shm.Everyone)
 	}
+}
+
+// collectQuick finishes the oldest call that has been posted.
+func (e *Engine) collectQuick(spec *Spec, patience time.Duration) bool {
+	step, bytes, signature := e.issued, spec.In.Len(), &e.Self.Recent[e.numbered%shm.History]
 	for local := range e.sources {
 		if local == e.Local {
 			continue
 		}
 		theirs := e.cell(local, step)
 		for theirs.Stamp.Load() != step+1 {
-			if !e.backoff.Pause() || (patience != Forever && e.backoff.Yielding() && e.backoff.Waited() > patience) {
+			if patience == Async || !e.backoff.Pause() || (patience != Forever && e.backoff.Yielding() && e.backoff.Waited() > patience) {
 				return false
 			}
 		}

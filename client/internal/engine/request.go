@@ -39,6 +39,9 @@ func (r Request) Wait(limit time.Duration) (ended bool, err error) {
 	changed := &r.engine.changed
 	changed.L.Lock()
 	defer changed.L.Unlock()
+	if ended, _ = r.ended(); !ended && !r.engine.collectAhead(0, max(min(limit, briefly), Async)) && limit > 0 {
+		r.engine.wakeDriverLocked()
+	}
 	if ended, err = r.ended(); ended || limit <= 0 {
 		return ended, err
 	}

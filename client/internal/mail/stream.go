@@ -3,15 +3,12 @@ package mail
 import (
 	"github.com/ringd/ringd/client/internal/buffer"
 	"github.com/ringd/ringd/internal/data/link"
+	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/data/shm"
 )
 
-const (
-	// longestPacket lets an offer or its answer in between the packets of a long transfer.
-	longestPacket = 1 << 20
-	// lendFrom is the shortest transfer for which a copy costs more than a receipt and its confirmation.
-	lendFrom = 256 << 10
-)
+// longestPacket lets an offer or its answer in between the packets of a long transfer.
+const longestPacket = 1 << 20
 
 // stream is the channel to a rank on another node.
 type stream struct {
@@ -46,7 +43,7 @@ func onLink(err error) error {
 
 func (s *stream) Put(packet *shm.Packet, data buffer.Buffer) (Outcome, error) {
 	packet.Length = uint32(min(data.Len(), longestPacket))
-	packet.Lent = packet.Total >= lendFrom && data.Len() > 0 && !data.OnDevice()
+	packet.Lent = packet.Total > plan.LendBytes && data.Len() > 0 && !data.OnDevice()
 	header, sent := packet.Bytes()[min(s.put, shm.PacketBytes):], max(s.put-shm.PacketBytes, 0)
 	rest := data.Slice(sent, int(packet.Length)-sent)
 	payload := rest.Bytes()

@@ -3,6 +3,9 @@ package mesh
 import (
 	"errors"
 	"fmt"
+	"hash/crc32"
+	"math/rand/v2"
+	"os"
 
 	"github.com/hashicorp/memberlist"
 
@@ -68,4 +71,13 @@ func decodeCard(encoded []byte) (card, error) {
 		return c, errors.New("a member's description has no boot id or too many addresses")
 	}
 	return c, nil
+}
+
+// machine is random where the kernel does not say which boot this is.
+func machine() uint32 {
+	boot, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	if err != nil {
+		return rand.Uint32()
+	}
+	return crc32.ChecksumIEEE(boot)
 }

@@ -128,7 +128,8 @@ func withDefaults(config Config) (Config, error) {
 func (m *Mesh) start(seeds []seed) (err error) {
 	var random [8]byte
 	rand.Read(random[:])
-	m.self, err = fitNode(wire.Node{Boot: max(binary.LittleEndian.Uint64(random[:]), 1), Host: m.config.Host, Addrs: m.sockets.offered()})
+	m.self, err = fitNode(wire.Node{Boot: max(binary.LittleEndian.Uint64(random[:]), 1), Host: m.config.Host, Addrs: m.sockets.offered(),
+		Machine: machine()})
 	if err != nil {
 		return err
 	}

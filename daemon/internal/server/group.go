@@ -165,7 +165,8 @@ func (g *group) open(clients []*client) error {
 		}
 	}
 	for i, c := range clients {
-		given := &wire.Epoch{Layout: *g.layout, Rank: g.topology.Ranks[g.topology.Self][c.local], HeapRange: c.heapRange, Cores: cpus.Count(), Drivers: drivers}
+		given := &wire.Epoch{Layout: *g.layout, Rank: g.topology.Ranks[g.topology.Self][c.local], HeapRange: c.heapRange, Cores: c.cpus.Count(), Drivers: drivers}
+		given.Place, given.Sharers = g.share(c, clients)
 		c.outbox.push(wire.Reply{Epoch: given}, files[2*i], files[2*i+1])
 	}
 	return nil

@@ -31,6 +31,21 @@ func processors(clients []*client) (cpus unix.CPUSet) {
 	return cpus
 }
 
+// share places a rank among those that may run on just the same processors. Other nodes of the machine, as in
+// containers, are taken to be like this one.
+func (g *group) share(c *client, clients []*client) (place, sharers int) {
+	alike := slices.DeleteFunc(slices.Clone(clients), func(other *client) bool { return other.cpus != c.cpus })
+	for node, other := range g.layout.Nodes {
+		if node == g.topology.Self {
+			place = sharers + slices.Index(alike, c)
+		}
+		if other.Machine == g.layout.Nodes[g.topology.Self].Machine {
+			sharers += len(alike)
+		}
+	}
+	return place, sharers
+}
+
 // lanes is how many this node would like a group to have. Large chunks get a lane for each spare core, or else for
 // every two ranks that have a core.
 func (s *Server) lanes(clients []*client, subgroup bool) int {

@@ -38,7 +38,7 @@ type Lane struct {
 // New returns the lane with an index. mark stands for the group and the epoch in frames.
 func New(window *shm.Window, topology *plan.Topology, index int, mark uint64, network ring.Network) *Lane {
 	l := &Lane{window: window, topology: topology, queue: &window.Lanes[index], network: network,
-		pump: ring.NewPump(topology, mark, network), sources: make([][]byte, topology.Locals())}
+		pump: ring.NewPump(topology, mark, network), step: ring.Step{Lend: true}, sources: make([][]byte, topology.Locals())}
 	l.limit.Store(math.MaxUint64)
 	return l
 }
@@ -105,7 +105,7 @@ func (l *Lane) take() bool {
 		}
 		kernel.Fold{In: step.Plan.DType, Out: step.Plan.Carried, Op: step.Plan.Op}.Run(step.Data, nil, l.sources)
 	}
-	if step.Lend = l.topology.Lanes == 1; l.Memory != nil {
+	if l.Memory != nil {
 		step.Memory = l.Memory(step.Number)
 	}
 	l.pump.Add(step)

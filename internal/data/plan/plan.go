@@ -8,8 +8,12 @@ const SmallBytes = 4096
 // flatBytes bounds what each rank of a one-node group reads when it sums a whole chunk by itself.
 const flatBytes = 32 << 10
 
-// bulkBytes is where sparing a call between nodes its copies saves more than two more steps cost.
-const bulkBytes = 256 << 10
+const (
+	// bulkBytes is where sparing a call between nodes its copies saves more than a step for the verdict costs.
+	bulkBytes = 256 << 10
+	// LendBytes is the most that is sent with a copy. While a tensor is in the cache, that costs less than pinning its pages.
+	LendBytes = 2 << 20
+)
 
 // ringSegmentBytes is the segment below which the ring's 2N rounds cost more than halving's uneven load.
 const ringSegmentBytes = 64 << 10
@@ -40,16 +44,19 @@ type Plan struct {
 
 	count, perChunk int
 	// verdictSteps is 1 where data cannot carry the verdict: a rank's output does not depend on every node, or it is bulk.
-	verdictSteps int
-	bulk, ringed bool
+	verdictSteps        int
+	bulk, lends, ringed bool
 }
 
-// Bulk reports whether nodes may send from, and receive into, their callers' memory. Such a call has its verdict
-// first, and a closing step last, which shows that all that was sent has been read while its sender was still in the call.
+// Bulk reports whether nodes may send from, and receive into, their callers' memory. Such a call has its verdict first.
 func (p *Plan) Bulk() bool { return p.bulk }
 
+// Lends reports whether they may also send without a copy. Such a call ends with a closing step, which shows that all
+// that was sent has been read while its sender was still in the call.
+func (p *Plan) Lends() bool { return p.lends }
+
 // Closes reports whether a step is the closing one.
-func (p *Plan) Closes(chunk int) bool { return p.bulk && chunk == p.Steps-1 }
+func (p *Plan) Closes(chunk int) bool { return p.lends && chunk == p.Steps-1 }
 
 // Ringed reports whether all chunks of a bulk all-reduce go round the ring. Then a step's end also shows that all that
 // the step before has sent has been read.
@@ -85,13 +92,13 @@ func (p *Plan) Make(t *Topology, s *Signature) {
 	}
 	if !oneNode {
 		carried := p.count * p.Pieces * p.Carried.Size()
-		p.bulk = carried > bulkBytes
+		p.bulk, p.lends = carried > bulkBytes, carried > LendBytes && t.Lanes == 1
 		p.ringed = p.bulk && p.Kind == AllReduce && RingPays(min(carried, t.ChunkBytes), t.Nodes())
 		if p.bulk || p.Kind == Broadcast || p.Kind == Reduce {
 			p.verdictSteps = 1
 			p.Steps++
 		}
-		if p.bulk {
+		if p.lends {
 			p.Steps++
 		}
 	}

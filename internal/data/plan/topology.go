@@ -62,7 +62,10 @@ func NewTopology(nodeOf []int, self, lanes int) (*Topology, error) {
 
 // chunkBytes keeps a chunk in cache, but lets it grow until a slice is worth a flag and a segment a system call.
 func chunkBytes(nodes, busiest int) int {
-	const slice, segment, largest = 32 << 10, 128 << 10, 2 << 20
+	const slice, smallest, segment, largest = 32 << 10, 128 << 10, 256 << 10, 2 << 20
+	if nodes == 1 {
+		return min(max(busiest*slice, smallest), largest)
+	}
 	return min(max(busiest*slice, nodes*segment), largest)
 }
 

@@ -13,3 +13,8 @@ func Publish(flag *atomic.Uint64, value uint64) { *(*uint64)(unsafe.Pointer(flag
 
 // relax spares a spinning core the pipeline flush when the flag changes, and makes room for its other thread.
 func relax()
+
+// Prefetch starts to fetch a cache line that is about to be written.
+//
+//go:noescape
+func Prefetch(flag *atomic.Uint64)

@@ -8,3 +8,6 @@ import "sync/atomic"
 func Publish(flag *atomic.Uint64, value uint64) { flag.Store(value) }
 
 func relax() {}
+
+// Prefetch is a hint that a cache line is about to be written.
+func Prefetch(*atomic.Uint64) {}

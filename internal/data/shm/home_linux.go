@@ -6,8 +6,6 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/ringd/ringd/internal/data/plan"
 )
 
 const (
@@ -21,22 +19,20 @@ const (
 // the scheduler, which leaves them on one core while another idles. So a thread that keeps being switched out
 // moves to a core of its choice. It is not bound there.
 type Home struct {
-	// place counts round the cores that the thread may use.
-	place int
+	// place is the rank's index among those that share its cores.
+	place, sharers int
 
 	waits    int
 	switches int64
 	movedAt  time.Duration
 }
 
-// NewHome spreads the ranks of a one-node group, and keeps a node's only rank and its lane together, where they share
-// a cache. It returns nil for other layouts, and where the node has cores to spare.
-func NewHome(t *plan.Topology, local, cores int) *Home {
-	crowded := t.Nodes() == 1 && cores <= t.Locals()
-	if alone := t.Nodes() > 1 && t.Locals() == 1 && t.Lanes == 1 && cores <= 2; crowded || alone {
-		return &Home{place: t.Self + local}
+// NewHome returns nil where there are cores to spare, or none to choose from.
+func NewHome(place, sharers, cores int) *Home {
+	if sharers < cores || cores < 2 {
+		return nil
 	}
-	return nil
+	return &Home{place: place % sharers, sharers: sharers}
 }
 
 func (h *Home) afterYielding(now time.Duration) {
@@ -59,7 +55,7 @@ func (h *Home) move() bool {
 		return false
 	}
 	core := -1
-	for range h.place%allowed.Count() + 1 {
+	for range h.place*allowed.Count()/h.sharers + 1 {
 		for core++; !allowed.IsSet(core); {
 			core++
 		}
