@@ -109,7 +109,8 @@ func New(config Config) (*Engine, error) {
 		e.spans = window.Spans(local)
 	}
 	// Between nodes each look is a system call, beside which a yield costs little.
-	e.backoff.OwnCore = e.OneNode && config.Epoch.Sharers <= config.Epoch.Cores
+	e.backoff.Crowded = config.Epoch.Sharers > config.Epoch.Cores
+	e.backoff.OwnCore = e.OneNode && !e.backoff.Crowded
 	e.backoff.Home = shm.NewHome(config.Epoch.Place, config.Epoch.Sharers, config.Epoch.Cores)
 	go func() {
 		for range e.work {

@@ -6,8 +6,10 @@ import (
 	"math/bits"
 	"net"
 	"os"
+	"path/filepath"
 	"runtime"
 	"slices"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -31,15 +33,20 @@ func processors(clients []*client) (cpus unix.CPUSet) {
 	return cpus
 }
 
+var machineCores = sync.OnceValue(func() int {
+	found, _ := filepath.Glob("/sys/devices/system/cpu/cpu[0-9]*") // the pattern is valid
+	return len(found)
+})
+
 // share places a rank among those that may run on just the same processors. Other nodes of the machine, as in
-// containers, are taken to be like this one.
+// containers, are taken to be like this one, unless the rank is bound.
 func (g *group) share(c *client, clients []*client) (place, sharers int) {
 	alike := slices.DeleteFunc(slices.Clone(clients), func(other *client) bool { return other.cpus != c.cpus })
 	for node, other := range g.layout.Nodes {
 		if node == g.topology.Self {
 			place = sharers + slices.Index(alike, c)
 		}
-		if other.Machine == g.layout.Nodes[g.topology.Self].Machine {
+		if node == g.topology.Self || (other.Machine == g.layout.Nodes[g.topology.Self].Machine && c.cpus.Count() >= machineCores()) {
 			sharers += len(alike)
 		}
 	}

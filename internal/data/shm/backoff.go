@@ -12,6 +12,10 @@ const (
 	hogged    = 2 * time.Millisecond
 	hogStreak = 3
 	shunFor   = 100 * time.Millisecond
+	// A yield that is back within instant has let nobody else run. Between scheduling groups, such as Slurm's cgroups,
+	// that is so although others wait for the core. So where cores are short, a wait sleeps after idleYields of those.
+	instant    = 2 * time.Microsecond
+	idleYields = 8
 )
 
 var origin = time.Now()
@@ -21,18 +25,19 @@ func Now() time.Duration { return time.Since(origin) }
 
 // Backoff paces one waiter: spin if it has a core of its own, then yield, then sleep.
 type Backoff struct {
-	OwnCore bool
+	// Crowded says that more ranks share the waiter's cores than there are.
+	OwnCore, Crowded bool
 	// Home is nil where the scheduler is best left alone.
 	Home *Home
 
 	polls                  int
 	since, last, shunUntil time.Duration
-	hogs                   int
+	hogs, idle             int
 }
 
 // Reset ends a wait, and returns how long it lasted beyond spinning.
 func (b *Backoff) Reset() time.Duration {
-	b.polls = 0
+	b.polls, b.idle = 0, 0
 	if b.since == 0 {
 		return 0
 	}
@@ -61,12 +66,15 @@ func (b *Backoff) Pause() bool {
 		b.since = Now()
 		b.last = b.since
 	}
-	if b.last-b.since > yieldFor || b.last < b.shunUntil {
+	if b.last-b.since > yieldFor || b.last < b.shunUntil || (b.Crowded && b.idle >= idleYields) {
 		b.last = b.since + yieldFor + 1
 		return false
 	}
 	yield()
 	now := Now()
+	if b.idle++; now-b.last > instant {
+		b.idle = 0
+	}
 	if now-b.last < hogged {
 		b.hogs = max(b.hogs-1, 0)
 	} else if b.hogs += hogStreak; b.hogs > hogStreak*(hogStreak-1) {
