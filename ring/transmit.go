@@ -3,7 +3,7 @@ package ring
 const (
 	maxVector = 64
 	// burstBytes bounds one write, so that the other direction gets its turn.
-	burstBytes = 256 << 10
+	burstBytes = 1 << 20
 )
 
 // transmit writes everything that is ready in one call, which fuses the frames of small steps.

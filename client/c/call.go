@@ -41,9 +41,12 @@ func goCall(call *C.struct_call) C.ringd_status_t {
 		if m.onDevice {
 			gpu = new(device.Call)
 		}
-		spec, err := readCall(c, call, m.listed, gpu)
-		if err != nil {
+		var spec engine.Spec
+		if err := readCall(&spec, c, call, m.listed, gpu); err != nil {
 			return err
+		}
+		if gpu == nil && m.timeout == 0 && c.TryQuick(&spec, m.patience) {
+			return nil
 		}
 		var deliver func()
 		if sender := call.sender; sender != nil {
@@ -55,24 +58,24 @@ func goCall(call *C.struct_call) C.ringd_status_t {
 		}
 		return m.follow(func(ctx context.Context) pending {
 			if m.onDevice {
-				return gpu.Submit(ctx, c, spec, m.stream, m.patience)
+				return gpu.Submit(ctx, c, &spec, m.stream, m.patience)
 			}
-			return c.Submit(ctx, spec, m.patience)
+			return c.Submit(ctx, &spec, m.patience)
 		}, deliver)
 	})
 }
 
-func readCall(c *comm.Comm, call *C.struct_call, listed bool, gpu *device.Call) (*engine.Spec, error) {
-	spec := &engine.Spec{Kind: kinds[call.kind], Root: int(call.root), Tag: int64(call.tag)}
+func readCall(spec *engine.Spec, c *comm.Comm, call *C.struct_call, listed bool, gpu *device.Call) error {
+	spec.Kind, spec.Root, spec.Tag = kinds[call.kind], int(call.root), int64(call.tag)
 	if spec.Kind == plan.Barrier {
-		return spec, nil
+		return nil
 	}
 	if call.dtype < 1 || int(call.dtype) >= len(dtypes) {
-		return nil, errs.Invalid(spec.Kind, "%d is no ringd_dtype_t", call.dtype)
+		return errs.Invalid(spec.Kind, "%d is no ringd_dtype_t", call.dtype)
 	}
 	if spec.DType = dtypes[call.dtype]; spec.Kind.Reduces() {
 		if call.op < 1 || int(call.op) >= len(ops) {
-			return nil, errs.Invalid(spec.Kind, "%d is no ringd_op_t", call.op)
+			return errs.Invalid(spec.Kind, "%d is no ringd_op_t", call.op)
 		}
 		spec.Op = ops[call.op]
 	}
@@ -84,17 +87,17 @@ func readCall(c *comm.Comm, call *C.struct_call, listed bool, gpu *device.Call) 
 		in.counts, in.count, inErr = readCounts(call.in_counts, members)
 		out.counts, out.count, outErr = readCounts(call.out_counts, members)
 		if inErr != nil || outErr != nil {
-			return nil, errors.Join(inErr, outErr)
+			return errors.Join(inErr, outErr)
 		}
 		if !listed {
 			spec.InCounts, spec.OutCounts, in.shape, out.shape = in.counts, out.counts, single, single
 		}
 	}
 	if spec.In, spec.InPieces, inErr = in.read(spec, members, listed); inErr != nil {
-		return nil, inErr
+		return inErr
 	}
 	spec.Out, spec.OutPieces, outErr = out.read(spec, members, listed)
-	return spec, outErr
+	return outErr
 }
 
 // shape says how many times a call's count a buffer holds: never, once, or once for each member.

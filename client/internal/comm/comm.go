@@ -110,6 +110,12 @@ func (c *Comm) Submit(ctx context.Context, spec *engine.Spec, patience time.Dura
 	return Request{plain: c.current.Load().engine.Submit(ctx, spec, patience)}
 }
 
+// TryQuick spares a caller what Submit needs, if the call can be made at once. If not, the caller must Submit it.
+func (c *Comm) TryQuick(spec *engine.Spec, patience time.Duration) bool {
+	running := c.current.Load().engine
+	return c.elastic == nil && running.OneNode && patience != engine.Async && running.TryQuick(spec, patience)
+}
+
 // Run makes a call and waits for it.
 func (c *Comm) Run(ctx context.Context, spec *engine.Spec) error {
 	_, err := c.Submit(ctx, spec, engine.Forever).Wait(engine.Forever)

@@ -76,6 +76,7 @@ type Engine struct {
 	messages []*Call
 	network
 	backoff   shm.Backoff
+	ownCore   bool
 	lastCheck time.Duration
 }
 
@@ -108,13 +109,16 @@ func New(config Config) (*Engine, error) {
 	if window.Traced.Load() != 0 {
 		e.spans = window.Spans(local)
 	}
-	// Between nodes each look is a system call, beside which a yield costs little.
-	e.backoff.Crowded = config.Epoch.Sharers > config.Epoch.Cores
-	e.backoff.OwnCore = e.OneNode && !e.backoff.Crowded
+	e.ownCore = config.Epoch.Sharers <= config.Epoch.Cores
+	e.backoff.Crowded = !e.ownCore && topology.Locals() > 1
+	e.backoff.OwnCore = e.ownCore
 	e.backoff.Home = shm.NewHome(config.Epoch.Place, config.Epoch.Sharers, config.Epoch.Cores)
 	go func() {
 		for range e.work {
+			// The caller goes on computing, so the core is not this goroutine's own.
+			e.backoff.OwnCore = false
 			e.drive(nil, Forever)
+			e.backoff.OwnCore = e.ownCore
 			e.handOver()
 		}
 	}()

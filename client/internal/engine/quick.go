@@ -40,6 +40,14 @@ func (e *Engine) mayBeQuick(ctx context.Context, spec *Spec) bool {
 		spec.Device == nil && !spec.Out.IsHeld() && e.spans == nil && e.limit == math.MaxUint64 && ctx.Err() == nil
 }
 
+// TryQuick makes a call if it can be quick, and reports whether it has succeeded. If not, the caller must Submit it.
+func (e *Engine) TryQuick(spec *Spec, patience time.Duration) bool {
+	count, err := spec.Check(e.Rank, e.Topology.Size())
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return err == nil && e.failure == nil && e.mayBeQuick(context.Background(), spec) && e.quick(spec, count, patience)
+}
+
 // quick makes a call whose caller waits.
 func (e *Engine) quick(spec *Spec, count int, patience time.Duration) bool {
 	if !e.collectAhead(0, patience) || !e.freed(cellFree(e.issued+1)) {
@@ -47,9 +55,16 @@ func (e *Engine) quick(spec *Spec, count int, patience time.Duration) bool {
 	}
 	e.fillCell(spec, count, 0).Stamp.Store(e.issued + 1)
 	e.announce(spec, count, 0)
-	// Owning the next cell's cache line ahead of time takes one miss off the next call.
-	e.cell(e.Local, e.issued+1).Slot = 0
-	return e.collectQuick(spec, patience)
+	// Owning the next cell's cache lines ahead of time takes their misses off the next call.
+	next := e.cell(e.Local, e.issued+1)
+	next.Slot = 0
+	if spec.In.Len() <= shm.TinyBytes {
+		return e.collectQuick(spec, patience)
+	}
+	shm.Share(e.cell(e.Local, e.issued).Data(spec.In.Len()))
+	done := e.collectQuick(spec, patience)
+	shm.Own(next.Data(spec.In.Len()))
+	return done
 }
 
 // postAhead starts a call whose caller does not wait.
@@ -73,7 +88,7 @@ func (e *Engine) postAhead(c *Call) bool {
 	shm.Publish(&e.fillCell(&c.Spec, count, a.calls.Len()).Stamp, e.issued+uint64(a.calls.Len())+1)
 	e.announce(&c.Spec, count, a.calls.Len())
 	a.calls.Push(c)
-	shm.Prefetch(&e.cell(e.Local, e.issued+uint64(a.calls.Len())+3).Stamp)
+	shm.Own(e.cell(e.Local, e.issued+uint64(a.calls.Len())+3).Data(0)) // the stamp's line
 	if !a.timed {
 		a.timed = true
 		a.timer.Reset(collectWithin)

@@ -32,6 +32,7 @@ class _Slot:
         if stream is not None:
             self.options.memory, self.options.stream = _library.MEMORY_CUDA, stream
         self.address = ctypes.addressof(self.options)
+        self.converted, self.data, self.count = byref(self.options), c_void_p(), c_size_t()
 
 
 def _run(function: Any, arguments: tuple[Any, ...], slot: _Slot, comm: int | None) -> None:
@@ -75,6 +76,7 @@ class Handle:
         self.after_scope: list[Callable[[], None]] = []
         self._pid = os.getpid()
         self._waiting, self._quick = _library.waiting(), _library.quick()
+        self._all_reduce, self._converted_comm = _library.unconverted("all_reduce"), c_void_p.from_param(comm)
         # For calls with no options of their own: blocking ones, and brief ones.
         self._spare_slots: list[_Slot] = []
         self._brief_slots: list[_Slot] = []
@@ -121,22 +123,32 @@ class Handle:
 
     def call(self, name: str, *arguments: Any, timeout_ms: int = 0, stream: int | None = None, listed: bool = False) -> None:
         """Runs ringd_NAME(arguments..., comm, options) to its end. A stream marks the buffers as CUDA memory."""
+        self._check_open()
         if timeout_ms or stream is not None or listed:
-            self._check_open()
             _run(self._waiting[name], (*arguments, self.comm), _Slot(SLICE_MS, timeout_ms, stream, listed), self.comm)
         else:
-            self.call_plain(name, arguments)
+            slot = self._spare_slot()
+            _run(self._waiting[name], (*arguments, self.comm), slot, self.comm)
+            self._spare_slots.append(slot)
 
-    def call_plain(self, name: str, arguments: tuple[Any, ...]) -> None:
-        """Is ``call`` with no options. Its helpers are written out, since each would add a tenth to a small call."""
+    def _spare_slot(self) -> _Slot:
+        try:
+            return self._spare_slots.pop()
+        except IndexError:
+            return _Slot(SLICE_MS)
+
+    def all_reduce(self, address: int, count: int, dtype: int, op: int) -> None:
+        """Is ``call`` for the commonest call, in place. Each helper, and each conversion by ctypes, would add a tenth to a small one."""
         if self.closed:
             self._check_open()
         try:
             slot = self._spare_slots.pop()
         except IndexError:
             slot = _Slot(SLICE_MS)
+        data, elements = slot.data, slot.count
+        data.value, elements.value = address, count
         try:
-            if status := self._waiting[name](*arguments, self.comm, slot.address):
+            if status := self._all_reduce(data, data, elements, dtype, op, self._converted_comm, slot.converted):
                 _follow(status, slot)
         finally:
             if slot.request:

@@ -150,6 +150,12 @@ def quick() -> dict[str, Any]:
     return _load(ctypes.PyDLL)
 
 
+@functools.cache
+def unconverted(name: str) -> Any:
+    """A function of ``waiting`` whose arguments must already have their C types, except for an int."""
+    return ctypes.CDLL(os.fspath(library_path()))["ringd_" + name]
+
+
 def last_error() -> Exception:
     error = quick()["last_error"]().contents
     message, cause, host, reason = (text.decode(errors="replace") for text in (error.message, error.cause_name, error.host, error.reason))

@@ -1,6 +1,8 @@
 package plan
 
-import "fmt"
+import (
+	"fmt"
+)
 
 const (
 	// MaxRanks keeps a chunk large enough to hold a cache line for every rank.
@@ -63,8 +65,11 @@ func NewTopology(nodeOf []int, self, lanes int) (*Topology, error) {
 // chunkBytes keeps a chunk in cache, but lets it grow until a slice is worth a flag and a segment a system call.
 func chunkBytes(nodes, busiest int) int {
 	const slice, smallest, segment, largest = 32 << 10, 128 << 10, 256 << 10, 2 << 20
-	if nodes == 1 {
+	switch {
+	case nodes == 1:
 		return min(max(busiest*slice, smallest), largest)
+	case busiest == 1:
+		return min(nodes, 4) << 20 // nothing is summed inside a node
 	}
 	return min(max(busiest*slice, nodes*segment), largest)
 }

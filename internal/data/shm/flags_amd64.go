@@ -14,7 +14,12 @@ func Publish(flag *atomic.Uint64, value uint64) { *(*uint64)(unsafe.Pointer(flag
 // relax spares a spinning core the pipeline flush when the flag changes, and makes room for its other thread.
 func relax()
 
-// Prefetch starts to fetch a cache line that is about to be written.
+// Own starts to fetch memory that is about to be written.
 //
 //go:noescape
-func Prefetch(flag *atomic.Uint64)
+func Own(memory []byte)
+
+// Share moves memory that another core is about to read to the cache that they share, where the processor can.
+//
+//go:noescape
+func Share(memory []byte)

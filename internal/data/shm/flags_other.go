@@ -9,5 +9,6 @@ func Publish(flag *atomic.Uint64, value uint64) { flag.Store(value) }
 
 func relax() {}
 
-// Prefetch is a hint that a cache line is about to be written.
-func Prefetch(*atomic.Uint64) {}
+// Own and Share are hints to the cache.
+func Own([]byte)   {}
+func Share([]byte) {}

@@ -16,6 +16,8 @@ const (
 	// pageBytes is the largest page that Linux uses by default on any supported machine.
 	pageBytes = 64 << 10
 
+	// TinyBytes of data share a cache line with their stamp.
+	TinyBytes = 16
 	// Cells is how many steps may be in flight. Step s uses cell s % Cells.
 	Cells = 32
 	// History is how many recent signatures a rank keeps. It exceeds the calls that may be in flight.
@@ -28,7 +30,7 @@ type Counter struct {
 	_ [lineBytes - 8]byte
 }
 
-// Cell is what a rank posts for one step. A tiny message shares the stamp's cache line.
+// Cell is what a rank posts for one step.
 type Cell struct {
 	// Stamp is the step's number plus one, and is written last.
 	Stamp     atomic.Uint64
@@ -36,7 +38,7 @@ type Cell struct {
 	Chunk     uint64
 	Slot      uint32
 	Place     Place
-	tiny      [16]byte
+	tiny      [TinyBytes]byte
 	data      [plan.SmallBytes + lineBytes - 64]byte
 }
 

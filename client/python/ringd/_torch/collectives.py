@@ -23,7 +23,11 @@ from ringd._torch.work import Completer, Work
 
 # How long destroy_process_group gives calls that nobody has waited for.
 _SHUTDOWN_SECONDS = 5
-_NO_TIMEOUT = dist.AllreduceOptions().timeout
+_AllreduceOptions = dist.AllreduceOptions
+_NO_TIMEOUT = _AllreduceOptions().timeout
+_KNOWS_BLOCKING = hasattr(_AllreduceOptions, "asyncOp")
+# torch's dispatcher then keeps nested and negated tensors from the backend.
+_DISPATCHED = torch.__version__ >= "2.14"
 
 Tensors = Sequence[Tensor]
 
@@ -113,16 +117,17 @@ class Collectives:
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Work | None:
         # The short way is for the commonest call of all, on a plain CPU tensor. It saves a small one half its time.
-        if type(opts) is dist.AllreduceOptions and len(tensors) == 1 and self._coalesced is None:
+        if type(opts) is _AllreduceOptions and len(tensors) == 1:
             tensor = tensors[0]
             codes = self._codes.get((tensor.dtype, hash(opts.reduceOp)))
-            if codes and type(tensor) is Tensor and devices.is_plain(tensor) and opts.timeout == _NO_TIMEOUT:
+            is_plain = type(tensor) is Tensor and (_DISPATCHED or devices.is_ordinary(tensor)) and tensor.is_cpu and tensor.is_contiguous()
+            if codes and is_plain and opts.timeout == _NO_TIMEOUT and self._coalesced is None:
                 self._collectives += 1
                 address = tensor.data_ptr()
-                arguments = address, address, tensor.numel(), *codes
-                if not getattr(opts, "asyncOp", True):
-                    self._handle.call_plain("all_reduce", arguments)
+                if _KNOWS_BLOCKING and not opts.asyncOp:
+                    self._handle.all_reduce(address, tensor.numel(), codes[0], codes[1])
                     return None
+                arguments = address, address, tensor.numel(), *codes
                 try:
                     request = self._handle.begin("all_reduce", arguments, tensor, brief=tensor.nbytes <= BRIEF_BYTES)
                 except Fault as fault:

@@ -29,9 +29,8 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Says so for a CPU tensor of a real type, which is never conjugated."""
-    return tensor.is_cpu and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_neg()) and tensor.is_contiguous()
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_neg())
 
 
 def copy(target: torch.Tensor, source: torch.Tensor) -> None:
