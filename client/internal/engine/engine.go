@@ -55,12 +55,15 @@ type Engine struct {
 	// mu guards the fields down to failure.
 	mu sync.Mutex
 	// changed is signalled when a call ends and when the driver leaves.
-	changed  sync.Cond
-	driving  bool
-	incoming []*Call
-	spare    []*Call
-	ahead    ahead
-	latest   *wire.View
+	changed sync.Cond
+	driving bool
+	// parked says that there is work, which is left to whoever waits for it first, or else to the timer.
+	parked, timed bool
+	timer         *time.Timer
+	incoming      []*Call
+	spare         []*Call
+	ahead         ahead
+	latest        *wire.View
 	// stop is a fault raised from outside the driver.
 	stop   *wire.Fault
 	closed bool
@@ -105,7 +108,7 @@ func New(config Config) (*Engine, error) {
 		post: mail.New(layout, topology, rank, window, links), borrower: heap.Borrower{Heap: config.Heap}, sources: make([][]byte, topology.Locals())}
 	e.changed.L, e.view, e.slotFree = &e.mu, e.latest, make([]uint64, window.Slots)
 	e.openNetwork(links, config.Epoch.Drivers)
-	e.ahead.timer = time.AfterFunc(Forever, e.collectLate)
+	e.timer = time.AfterFunc(Forever, e.takeOver)
 	if window.Traced.Load() != 0 {
 		e.spans = window.Spans(local)
 	}
@@ -124,6 +127,8 @@ func New(config Config) (*Engine, error) {
 	}()
 	return e, nil
 }
+
+const takeOverWithin = time.Millisecond
 
 // Patience is how long a caller drives its own call before it leaves it to the background.
 const (
@@ -162,16 +167,21 @@ func (e *Engine) Submit(ctx context.Context, spec *Spec, patience time.Duration)
 		e.mu.Unlock()
 		return request
 	}
-	if e.driving || patience == Async || !e.collectAhead(0, Async) {
+	if e.driving || (patience == Async && c.Kind < plan.Send) || !e.collectAhead(0, Async) {
 		e.wakeDriverLocked()
 		e.incoming = append(e.incoming, c)
 		e.mu.Unlock()
 		return request
 	}
-	e.driving = true
+	e.driving, e.parked = true, false
 	e.mu.Unlock()
 
 	e.accept(c)
+	if patience == Async {
+		e.advance()
+		e.park()
+		return request
+	}
 	succeeded := e.drive(&request, patience)
 	e.handOver()
 	if succeeded {
@@ -192,7 +202,7 @@ func (e *Engine) wakeDriverLocked() {
 		e.Window.RankBell.Ring(shm.Sleeper(e.Local))
 		e.links.Interrupt()
 	} else if !e.closed {
-		e.driving = true
+		e.driving, e.parked = true, false
 		e.work <- struct{}{}
 	}
 }
@@ -208,6 +218,35 @@ func (e *Engine) handOver() {
 	e.driving = false
 	if e.closed {
 		e.changed.Broadcast()
+	}
+}
+
+// park is handOver for a send or receive. Its caller usually waits next, and so saves two hand-overs between threads.
+func (e *Engine) park() {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.attention.Load() {
+		e.work <- struct{}{}
+		return
+	}
+	e.driving, e.parked = false, e.busy()
+	e.startTimerLocked()
+}
+
+func (e *Engine) startTimerLocked() {
+	if !e.timed {
+		e.timed = true
+		e.timer.Reset(takeOverWithin)
+	}
+}
+
+// takeOver gives the background what nobody has waited for.
+func (e *Engine) takeOver() {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.timed = false
+	if e.parked || !e.collectAhead(0, Async) {
+		e.wakeDriverLocked()
 	}
 }
 
@@ -274,7 +313,7 @@ func (e *Engine) Close() error {
 		e.changed.Wait()
 	}
 	close(e.work)
-	e.ahead.timer.Stop()
+	e.timer.Stop()
 	e.mu.Unlock()
 	e.borrower.Release()
 	e.links.Close()

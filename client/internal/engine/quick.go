@@ -21,8 +21,6 @@ import (
 const (
 	// mostAhead is how many asynchronous calls are posted before the oldest are collected.
 	mostAhead = shm.Cells / 2
-	// collectWithin is how soon a driver takes over those that nobody waits for.
-	collectWithin = time.Millisecond
 	// briefly is how long an asynchronous call waits for room.
 	briefly = 50 * time.Microsecond
 )
@@ -31,12 +29,10 @@ const (
 type ahead struct {
 	calls     queue.Queue[*Call]
 	low, high uintptr
-	timer     *time.Timer
-	timed     bool
 }
 
 func (e *Engine) mayBeQuick(ctx context.Context, spec *Spec) bool {
-	return e.OneNode && !e.driving && (spec.Kind == plan.AllReduce || spec.Kind == plan.Barrier) && spec.In.Len() <= plan.SmallBytes &&
+	return e.OneNode && !e.driving && !e.parked && (spec.Kind == plan.AllReduce || spec.Kind == plan.Barrier) && spec.In.Len() <= plan.SmallBytes &&
 		spec.Device == nil && !spec.Out.IsHeld() && e.spans == nil && e.limit == math.MaxUint64 && ctx.Err() == nil
 }
 
@@ -89,10 +85,7 @@ func (e *Engine) postAhead(c *Call) bool {
 	e.announce(&c.Spec, count, a.calls.Len())
 	a.calls.Push(c)
 	shm.Own(e.cell(e.Local, e.issued+uint64(a.calls.Len())+3).Data(0)) // the stamp's line
-	if !a.timed {
-		a.timed = true
-		a.timer.Reset(collectWithin)
-	}
+	e.startTimerLocked()
 	return true
 }
 
@@ -113,15 +106,6 @@ func (e *Engine) collectAhead(keep int, patience time.Duration) bool {
 		e.spare = append(e.spare, c)
 	}
 	return true
-}
-
-func (e *Engine) collectLate() {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	e.ahead.timed = false
-	if !e.collectAhead(0, Async) {
-		e.wakeDriverLocked()
-	}
 }
 
 // fillCell writes all of a call's cell but the stamp. Some calls before it have not been counted yet.

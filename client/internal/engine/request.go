@@ -3,6 +3,8 @@ package engine
 import (
 	"sync"
 	"time"
+
+	"github.com/ringd/ringd/internal/data/shm"
 )
 
 // Request follows a submitted call. The zero Request has succeeded.
@@ -39,8 +41,8 @@ func (r Request) Wait(limit time.Duration) (ended bool, err error) {
 	changed := &r.engine.changed
 	changed.L.Lock()
 	defer changed.L.Unlock()
-	if ended, _ = r.ended(); !ended && !r.engine.collectAhead(0, max(min(limit, briefly), Async)) && limit > 0 {
-		r.engine.wakeDriverLocked()
+	if ended, _ = r.ended(); !ended {
+		limit -= r.help(limit)
 	}
 	if ended, err = r.ended(); ended || limit <= 0 {
 		return ended, err
@@ -53,6 +55,28 @@ func (r Request) Wait(limit time.Duration) (ended bool, err error) {
 		ended, err = r.ended()
 	}
 	return ended, err
+}
+
+// help works on calls that have no driver. It is called with the lock, and returns how much of a limit it has used.
+func (r Request) help(limit time.Duration) (used time.Duration) {
+	e := r.engine
+	switch {
+	case limit <= 0:
+		e.collectAhead(0, Async)
+	case !e.collectAhead(0, min(limit, briefly)):
+		e.wakeDriverLocked()
+	case e.parked:
+		e.driving, e.parked = true, false
+		e.mu.Unlock()
+		start := shm.Now()
+		e.drive(&r, limit)
+		e.handOver()
+		e.mu.Lock()
+		if limit != Forever {
+			return shm.Now() - start
+		}
+	}
+	return 0
 }
 
 func (r Request) waitAtMost(changed *sync.Cond, limit time.Duration) (ended bool, err error) {

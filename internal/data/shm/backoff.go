@@ -70,9 +70,10 @@ func (b *Backoff) Pause() bool {
 		b.last = b.since + yieldFor + 1
 		return false
 	}
+	before := Now()
 	yield()
 	now := Now()
-	if b.idle++; now-b.last > instant {
+	if b.idle++; now-before > instant {
 		b.idle = 0
 	}
 	if now-b.last < hogged {
