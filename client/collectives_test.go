@@ -1,6 +1,7 @@
 package client_test
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -149,7 +150,7 @@ func randomCalls(ctx context.Context, c *client.Comm) error {
 	}
 	slices.Sort(names)
 	random := rand.New(rand.NewPCG(1, uint64(c.Size())))
-	for _, around := range []int{0, 1, 1024, 2500, 8192, 70_000, 270_000} {
+	for _, around := range []int{0, 1, 1024, 2500, 8192, 70_000, 270_000, 1_100_000} {
 		if around*c.Size()*c.Size() > 12<<20 {
 			break // the twin of a gather takes that many elements
 		}
@@ -210,6 +211,31 @@ func TestAsynchronousCallsTakeEffectInOrder(t *testing.T) {
 			}
 		}
 		return check(nil, chained, []int64{power})
+	})
+}
+
+func TestARankInACollectiveHoldsUpNoMail(t *testing.T) {
+	const sends = 2000
+	connect(t, []int{0, 1, 1}).each(t, func(ctx context.Context, c *client.Comm) (err error) {
+		data := make([]byte, 4096)
+		var early []client.Request
+		switch c.Rank() {
+		case 0:
+			for range sends {
+				early = append(early, client.StartSend(ctx, c, data, 1, 0))
+			}
+			err = client.Send(ctx, c, data, 2, 0)
+		case 2:
+			_, err = client.Receive(ctx, c, data, 0, 0)
+		}
+		err = errors.Join(err, c.Barrier(ctx))
+		for i := 0; i < sends && err == nil && c.Rank() == 1; i++ {
+			_, err = client.Receive(ctx, c, data, 0, 0)
+		}
+		for _, request := range early {
+			err = cmp.Or(err, request.Wait())
+		}
+		return err
 	})
 }
 

@@ -1,0 +1,199 @@
+package mail
+
+import (
+	"bytes"
+	"math/rand/v2"
+	"os"
+	"reflect"
+	"slices"
+	"testing"
+
+	"github.com/ringd/ringd/client/internal/buffer"
+	"github.com/ringd/ringd/internal/data/kernel"
+	"github.com/ringd/ringd/internal/data/link"
+	"github.com/ringd/ringd/internal/data/plan"
+	"github.com/ringd/ringd/internal/data/shm"
+	"github.com/ringd/ringd/internal/testbed/fixture"
+	"github.com/ringd/ringd/internal/wire"
+)
+
+// group is three ranks, of which the first two share a node. Its links are socket pairs.
+type group struct {
+	testing.TB
+	posts []*Post
+	links []*link.Set
+	// linked holds the pairs of ranks that have a connection.
+	linked map[[2]int]bool
+}
+
+type keeper struct {
+	*group
+	rank int
+}
+
+func (k keeper) Broken(wire.LinkID, uint64, error) {}
+
+func (k keeper) Ask(id wire.LinkID, _ int) {
+	if pair := [2]int{min(k.rank, id.Peer), max(k.rank, id.Peer)}; !k.linked[pair] {
+		k.linked[pair] = true
+		near, far := fixture.Sockets(k)
+		k.give(k.rank, id.Peer, near)
+		k.give(id.Peer, k.rank, far)
+	}
+}
+
+func (g *group) give(rank, partner int, socket *os.File) {
+	g.links[rank].Give(wire.LinkNews{ID: wire.LinkID{Lane: wire.Mail, Peer: partner}, State: wire.LinkOpen}, socket)
+}
+
+func newGroup(t testing.TB) *group {
+	g, layout := &group{TB: t, linked: map[[2]int]bool{}}, fixture.Layout(2, 1)
+	for node := range 2 {
+		topology := fixture.Topology(t, layout, node)
+		window, _ := fixture.Window(t, topology)
+		for _, rank := range topology.Ranks[node] {
+			g.links = append(g.links, link.NewSet(keeper{g, rank}))
+			g.posts = append(g.posts, New(layout, topology, rank, window, g.links[rank]))
+			t.Cleanup(g.links[rank].Close)
+		}
+	}
+	return g
+}
+
+// settle advances some ranks until nothing moves, or one finds a fault.
+func (g *group) settle(ranks ...int) *wire.Fault {
+	for idle := 0; idle < 3; idle++ {
+		for _, rank := range ranks {
+			g.links[rank].Tend()
+			if moved, fault := g.posts[rank].Advance(); fault != nil {
+				return fault
+			} else if moved {
+				idle = 0
+			}
+		}
+	}
+	return nil
+}
+
+func (g *group) start(rank int, kind plan.Kind, partner int, tag int64, data []byte) *Transfer {
+	t := &Transfer{Kind: kind, DType: kernel.Uint8, Partner: partner, Tag: tag, Data: buffer.Host(data)}
+	if fault := g.posts[rank].Start(t); fault != nil {
+		g.Fatal(fault)
+	}
+	return t
+}
+
+func TestMessagesWithOneTagMatchInOrderWhoeverComesFirst(t *testing.T) {
+	for seed := range uint64(20) {
+		random, g := rand.New(rand.NewPCG(seed, 0)), newGroup(t)
+		var sends, receives []func()
+		var transfers []*Transfer
+		var sent, got [][]byte
+		for i := range 12 {
+			from, to, tag := random.IntN(3), random.IntN(3), random.Int64N(2)
+			size := []int{0, 1, eagerBytes, eagerBytes + 1, 300_000, plan.LendBytes + 1}[random.IntN(6)]
+			sent, got = append(sent, bytes.Repeat([]byte{byte(i + 1)}, size)), append(got, make([]byte, size))
+			sends = append(sends, func() { transfers = append(transfers, g.start(from, plan.Send, to, tag, sent[i])) })
+			receives = append(receives, func() { transfers = append(transfers, g.start(to, plan.Receive, from, tag, got[i])) })
+		}
+		for len(sends)+len(receives) > 0 {
+			if list := []*[]func(){&sends, &receives}[random.IntN(2)]; len(*list) > 0 {
+				(*list)[0]()
+				*list = (*list)[1:]
+			}
+			g.settle(random.IntN(3))
+		}
+		fault := g.settle(0, 1, 2)
+		if fault != nil || !reflect.DeepEqual(sent, got) || slices.ContainsFunc(transfers, func(t *Transfer) bool { return !t.Done() }) {
+			t.Fatalf("seed %d: not all has arrived: %v", seed, fault)
+		}
+	}
+}
+
+func TestWhatWasLentCountsOnlyIfItsSenderStayed(t *testing.T) {
+	g := newGroup(t)
+	send := g.start(0, plan.Send, 2, 0, make([]byte, plan.LendBytes+1))
+	receive := g.start(2, plan.Receive, AnySource, 0, make([]byte, plan.LendBytes+1))
+	for receive.state != matched || receive.missing > 0 {
+		g.settle(0)
+		g.settle(2)
+	}
+	if send.Done() || receive.Done() {
+		t.Error("a call has ended before the other has answered")
+	}
+	if g.settle(0, 2); !send.Done() || !receive.Done() || receive.Partner != 0 {
+		t.Errorf("%+v", receive)
+	}
+}
+
+func TestAPairThatDisagreesIsNamed(t *testing.T) {
+	g := newGroup(t)
+	g.start(0, plan.Send, 2, 3, make([]byte, 100))
+	g.start(2, plan.Receive, 0, 3, make([]byte, 7))
+	if fault := g.settle(0, 2); fault == nil || fault.Message != "send with tag 3 mismatch: rank 0 (node0) sent 100 uint8; rank 2 (node1) expected 7 uint8" {
+		t.Error(fault)
+	}
+
+	g = newGroup(t)
+	var digest uint64
+	exchanges := make([]Transfer, 3)
+	for rank := range exchanges {
+		x := &exchanges[rank]
+		*x = Transfer{Kind: plan.AllToAll, DType: kernel.Uint8, In: make([]buffer.Buffer, 3), Out: make([]buffer.Buffer, 3)}
+		if rank == 1 {
+			x.In[2] = buffer.Host(make([]byte, 5))
+		}
+		digest += g.posts[rank].Announce(x, 0)
+	}
+	for rank := range exchanges {
+		g.posts[rank].Exchange(&exchanges[rank], digest == 0)
+	}
+	if fault := g.settle(0, 1, 2); fault == nil || !slices.Equal(fault.Ranks, []int{1, 2}) || exchanges[0].Done() {
+		t.Error(fault)
+	}
+}
+
+func TestAReceiveFailsOnlyOnceItsDepartedPartnersMailIsIn(t *testing.T) {
+	g, view := newGroup(t), &wire.View{Left: []int{2}}
+	g.start(2, plan.Send, 0, 0, []byte{1})
+	g.settle(2)
+	g.start(0, plan.Receive, 2, 1, []byte{0})
+	if g.settle(0); g.posts[0].Orphaned(view) != nil {
+		t.Error("more mail may still come")
+	}
+	g.links[2].Close()
+	if g.settle(0); g.posts[0].Orphaned(view) == nil {
+		t.Error("it waits for ever")
+	}
+}
+
+// Rank 0 has a send, a receive and a gather pending, and the input is what rank 2 sends it.
+// Nothing outside the calls' buffers may be written.
+func FuzzStream(f *testing.F) {
+	const part = 100
+	packets := func(packets ...shm.Packet) (input []byte) {
+		for _, packet := range packets {
+			packet.From, packet.DType = 2, kernel.Uint8
+			input = append(append(input, packet.Bytes()...), bytes.Repeat([]byte{1}, int(packet.Length))...)
+		}
+		return input
+	}
+	f.Add(packets(shm.Packet{Kind: shm.Offer, ID: 1, Total: part}, shm.Packet{Kind: shm.Data, ID: 1, Total: part, Offset: 1, Length: part - 1, Lent: true},
+		shm.Packet{Kind: shm.Accept, ID: 1}, shm.Packet{Kind: shm.Offer, Tag: 1, Total: 3, Length: 3}, shm.Packet{Kind: shm.Confirmation, ID: 1, Tag: 3}))
+	f.Add(packets(shm.Packet{Kind: shm.Part, Total: part, Length: part}, shm.Packet{Kind: shm.Claim, Total: 1}))
+	f.Fuzz(func(t *testing.T, input []byte) {
+		g, memory := newGroup(t), make([]byte, 5*part)
+		near, far := fixture.Sockets(t)
+		g.linked[[2]int{0, 2}] = true
+		g.give(0, 2, near)
+		_, _ = far.Write(input[:min(len(input), 16<<10)])
+		g.start(0, plan.Send, 2, 0, memory[:part])
+		g.start(0, plan.Receive, AnySource, 0, memory[part:2*part])
+		gather := &Transfer{Kind: plan.Gather, DType: kernel.Uint8, In: make([]buffer.Buffer, 3), Out: []buffer.Buffer{2: buffer.Host(memory[3*part : 4*part])}}
+		g.posts[0].Announce(gather, 0)
+		g.posts[0].Exchange(gather, true)
+		if g.settle(0); slices.Max(slices.Concat(memory[:part], memory[2*part:3*part], memory[4*part:])) > 0 {
+			t.Fatal("mail was written outside its buffer")
+		}
+	})
+}

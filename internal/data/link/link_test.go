@@ -1,0 +1,78 @@
+package link
+
+import (
+	"encoding/binary"
+	"os"
+	"testing"
+	"time"
+
+	"github.com/ringd/ringd/internal/testbed/fixture"
+	"github.com/ringd/ringd/internal/wire"
+)
+
+// requests keeps what a set asks for.
+type requests []wire.LinkRequest
+
+func (r *requests) Ask(id wire.LinkID, number int) {
+	*r = append(*r, wire.LinkRequest{ID: id, Number: number})
+}
+func (*requests) Broken(wire.LinkID, uint64, error) {}
+
+// connect gives a link a connection, and returns its other end.
+func connect(t *testing.T, l *Link, number int) *os.File {
+	near, far := fixture.Sockets(t)
+	l.set.Give(wire.LinkNews{ID: l.ID, Number: number, State: wire.LinkOpen}, near)
+	l.set.Tend()
+	return far
+}
+
+func TestBytesThatWereLostBetweenConnectionsAreNoticed(t *testing.T) {
+	for claimed, want := range map[uint64]string{2: "abcd", 3: "ab"} {
+		l := NewSet(new(requests)).Link(wire.LinkID{})
+		second, first := connect(t, l, 1), connect(t, l, 0)
+		_, _ = second.Write(append(binary.LittleEndian.AppendUint64(nil, claimed), "cd"...))
+		_, _ = first.WriteString("ab")
+		_ = first.Close()
+		room := make([]byte, 4)
+		n, _ := l.Receive([][]byte{room})
+		more, err := l.Receive([][]byte{room[n:]})
+		if string(room[:n+more]) != want || (err == nil) != (claimed == 2) {
+			t.Errorf("after a claim of %d bytes: %q, %v", claimed, room[:n+more], err)
+		}
+		l.set.Close()
+	}
+}
+
+func TestAFewPartnersAreDialledAtATime(t *testing.T) {
+	var asked requests
+	set := NewSet(&asked)
+	defer set.Close()
+	sendAll := func() {
+		for peer := range 3 * maxAsking {
+			_, _ = set.Link(wire.LinkID{Lane: wire.Mail, Peer: peer}).Send([][]byte{{1}})
+		}
+	}
+	sendAll()
+	sendAll()
+	connect(t, set.Mail[0], 0)
+	if sendAll(); len(asked) != maxAsking+1 {
+		t.Errorf("it has asked for %v", asked)
+	}
+}
+
+func TestAWaitEndsOnDataOrAnInterrupt(t *testing.T) {
+	set := NewSet(new(requests))
+	defer set.Close()
+	l := set.Link(wire.LinkID{})
+	far := connect(t, l, 0)
+	for _, end := range []func(){set.Interrupt, func() { _, _ = far.WriteString("x") }} {
+		if set.Rearm(); set.Blocked() {
+			t.Error("it is blocked before it has tried")
+		}
+		if n, _ := l.Receive([][]byte{{0}}); n > 0 || !set.Blocked() {
+			t.Error("it is not blocked")
+		}
+		time.AfterFunc(time.Millisecond, end)
+		set.Wait(time.Hour)
+	}
+}
