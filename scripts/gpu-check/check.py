@@ -1,54 +1,20 @@
-"""Checks ringd on this machine's GPUs, and times it, in under five minutes. The exit code says whether the results were right."""
+"""Checks and times ringd on this machine's GPUs, then times it on its cores. The exit code says whether the results were right."""
 
 import argparse
 import json
-import os
-import signal
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-HERE = Path(__file__).resolve().parent
-LIB = HERE / "ringd" / "lib"
-BUDGET_SECONDS = 285
-LAUNCHER_PREFIXES = ("RINGD_", "SLURM_", "OMPI_", "PMI", "MASTER_", "TORCHELASTIC_", "RANK", "WORLD_SIZE", "LOCAL_")
+import layouts
+from steps import HERE, LIB, RINGD, Steps
+
+BUDGET_SECONDS = 480
 TARGET_BYTES = 25 << 20
 
 # Microseconds by contender and size.
 Times = dict[str, dict[int, float]]
-
-
-class Steps:
-    def __init__(self, logs: Path, budget: float) -> None:
-        self.logs, self.budget, self.failed = logs, budget, False
-        self.deadline = time.monotonic() + budget
-
-    def run(self, name: str, command: list[str], share: float, expect: str = "", **variables: str) -> str:
-        """Gives a command at most a share of the whole time, so that one that hangs leaves some for the others."""
-        kept = {key: value for key, value in os.environ.items() if not key.startswith(LAUNCHER_PREFIXES)}
-        fixed = {"RINGD_BINARY": str(LIB / "ringd"), "RINGD_INTERFACE": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-        log, started = self.logs / f"{name.replace(', ', '-').replace(' ', '-')}.log", time.monotonic()
-        with log.open("w") as output:
-            process = subprocess.Popen(command, env=kept | fixed | variables, stdout=output, stderr=output, start_new_session=True)
-        try:
-            code = process.wait(max(min(share * self.budget, self.deadline - started), 0))
-            problem = f"exit code {code}" if code else ""
-        except subprocess.TimeoutExpired:
-            problem = "out of time"
-        finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
-        text = log.read_text(errors="replace")
-        if not problem and expect not in text:
-            problem = f"no {expect!r} in the log"
-        print(f"{'FAIL' if problem else 'ok':4} {name:28} {time.monotonic() - started:5.1f} s  {problem}", flush=True)
-        if problem:
-            self.failed = True
-            print("".join(f"     {line}\n" for line in text.splitlines()[-25:]), end="", flush=True)
-        return text
 
 
 def count_gpus() -> int:
@@ -84,26 +50,19 @@ def report(times: Times, ranks: int, gpus: int) -> None:
         print("The ranks took turns on one GPU, which says little about the peer path's speed.")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rehearse", action="store_true", help="try this script with no GPU: torch uses the CPU, and the rest any libcuda")
-    parser.add_argument("--seconds", type=float, default=BUDGET_SECONDS, help="the time allowed for everything")
-    parser.add_argument("--logs", type=Path, help="the folder for each step's output (default: a new temporary one)")
-    options = parser.parse_args()
-    steps = Steps(options.logs or Path(tempfile.mkdtemp(prefix="ringd-gpu-check-")), options.seconds)
-    steps.logs.mkdir(parents=True, exist_ok=True)
+def check_gpus(steps: Steps, rehearse: bool) -> None:
     gpus = count_gpus()
-    if not gpus and not options.rehearse:
-        sys.exit("PyTorch sees no GPU. Check nvidia-smi, CUDA_VISIBLE_DEVICES, and that this PyTorch was built for CUDA")
-    ranks, device = min(max(gpus, 2), 8), "cpu" if options.rehearse else "cuda"
+    if not gpus and not rehearse:
+        sys.exit("PyTorch sees no GPU. Check nvidia-smi, CUDA_VISIBLE_DEVICES and this PyTorch's build; --cpu needs no GPU")
+    ranks, device = min(max(gpus, 2), 8), "cpu" if rehearse else "cuda"
 
     def job(name: str, task: str, path: str, *, nodes: int = 1, backend: str = "ringd") -> str:
-        launch = [str(LIB / "ringd"), "run", "-n", str(max(ranks, 2 * nodes)), "--nodes", str(nodes), "--"]
+        launch = [RINGD, "run", "-n", str(max(ranks, 2 * nodes)), "--nodes", str(nodes), "--"]
         taken = f"path={path}" if device == "cuda" and backend == "ringd" else ""
         settings = {"RINGD_GPU_PATH": path, "RINGD_LOG_LEVEL": "info", "RINGD_TIMEOUT": "60s", "OMP_NUM_THREADS": "1"}
         return steps.run(name, [*launch, sys.executable, str(HERE / "rank.py"), task, device, backend, path], 0.2, taken, **settings)
 
-    tests = ["-test.v", *(["-test.skip", "Beyond32Bits"] if options.rehearse else [])]
+    tests = ["-test.v", *(["-test.skip", "Beyond32Bits"] if rehearse else [])]
     steps.run("driver and kernels", [str(LIB / "gpu.test"), *tests], 0.25, "--- PASS", RINGD_TEST_GPU="real")
     job("torch, staged", "train", "staged")
     job("torch, peer", "train", "peer")
@@ -114,10 +73,24 @@ def main() -> None:
                 name, size, microseconds = json.loads(line.removeprefix("TIME "))
                 times.setdefault(name, {})[size] = microseconds
     job("torch, peer, two nodes", "train", "peer", nodes=2)
-    if gpus > 1 or options.rehearse:
-        job("torch, mixed backends", "train", "staged", backend="cpu:gloo,cuda:ringd" if options.rehearse else "cpu:ringd,cuda:nccl")
-    steps.run("collectives and faults", [str(LIB / "device.test"), *tests], 1, "--- PASS", RINGD_TEST_GPU="real")
+    if gpus > 1 or rehearse:
+        job("torch, mixed backends", "train", "staged", backend="cpu:gloo,cuda:ringd" if rehearse else "cpu:ringd,cuda:nccl")
+    steps.run("collectives and faults", [str(LIB / "device.test"), *tests], 0.4, "--- PASS", RINGD_TEST_GPU="real")
     report(times, ranks, gpus)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cpu", action="store_true", help="only time the layouts of CPU ranks, which needs no GPU")
+    parser.add_argument("--rehearse", action="store_true", help="try this script with no GPU: torch uses the CPU, and the rest any libcuda")
+    parser.add_argument("--seconds", type=float, default=BUDGET_SECONDS, help="the time allowed for everything (default %(default)s)")
+    parser.add_argument("--logs", type=Path, help="the folder for each step's output (default: a new temporary one)")
+    options = parser.parse_args()
+    steps = Steps(options.logs or Path(tempfile.mkdtemp(prefix="ringd-gpu-check-")), options.seconds)
+    steps.logs.mkdir(parents=True, exist_ok=True)
+    if not options.cpu:
+        check_gpus(steps, options.rehearse)
+    layouts.time_all(steps)
     print(f"\n{'FAILED' if steps.failed else 'PASSED'}{', as a rehearsal' if options.rehearse else ''}. The logs are in {steps.logs}")
     sys.exit(steps.failed)
 
