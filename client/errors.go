@@ -41,6 +41,8 @@ const (
 	Corrupt = Cause(wire.Corrupt)
 	// DeviceError means that a GPU operation failed.
 	DeviceError = Cause(wire.DeviceError)
+	// Exhausted means that a rank or a daemon has run out of descriptors, threads, address space or memory.
+	Exhausted = Cause(wire.Exhausted)
 )
 
 // Fault is why a group's calls fail. Every rank gets the first cause. On the rank whose context

@@ -9,6 +9,7 @@ import (
 	"net"
 	"os"
 	"os/signal"
+	"runtime"
 	"strconv"
 	"syscall"
 
@@ -17,6 +18,7 @@ import (
 	"github.com/ringd/ringd/daemon/internal/server"
 	"github.com/ringd/ringd/internal/attach"
 	"github.com/ringd/ringd/internal/job"
+	"github.com/ringd/ringd/internal/process"
 	"github.com/ringd/ringd/internal/settings"
 	"github.com/ringd/ringd/internal/wire"
 )
@@ -61,11 +63,11 @@ func serve(listener *net.UnixListener, j job.Job, s settings.Settings, standing 
 	signal.Ignore(syscall.SIGUSR1, syscall.SIGUSR2, syscall.SIGPIPE, syscall.SIGTTOU)
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP)
 	defer stop()
-	daemon, err := server.New(j, s, standing)
-	if err != nil {
-		return errors.Join(err, listener.Close())
+	runtime.GOMAXPROCS(min(runtime.GOMAXPROCS(0), process.MostProcs))
+	if shortage := process.ReserveThreads(server.Sleepers); shortage != nil {
+		return errors.Join(fmt.Errorf("the daemon on %s %w", s.Host(), shortage), listener.Close())
 	}
-	return daemon.Serve(ctx, listener)
+	return server.New(j, s, standing).Serve(ctx, listener)
 }
 
 // closeInherited closes the launcher's descriptors, which it would wait for. Ours are all close-on-exec.

@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/ringd/ringd/internal/netaddr"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -136,7 +137,7 @@ func (e *Endpoint) pursue(ctx context.Context, boot uint64, addr netip.AddrPort,
 	for {
 		began := time.Now()
 		var conn *Conn
-		socket, err := (&net.Dialer{Timeout: connectTimeout}).DialContext(ctx, "tcp", addr.String())
+		socket, err := (&net.Dialer{Timeout: connectTimeout, ControlContext: netaddr.Control}).DialContext(ctx, "tcp", addr.String())
 		if err == nil {
 			tell(progress{})
 			avoidPacing(socket)

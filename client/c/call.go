@@ -6,6 +6,7 @@ import "C"
 import (
 	"context"
 	"errors"
+	"time"
 	"unsafe"
 
 	"github.com/ringd/ringd/client/internal/buffer"
@@ -19,6 +20,9 @@ import (
 
 // maxBufferBytes is the size of a process's address space.
 const maxBufferBytes = 1 << 47
+
+// staysFor is the patience from which a caller is taken to wait for its call, if only in slices.
+const staysFor = 10 * time.Millisecond
 
 // These tables keep the ABI's numbers apart from those inside ringd.
 var (
@@ -47,6 +51,11 @@ func goCall(call *C.struct_call) C.ringd_status_t {
 		}
 		if gpu == nil && m.timeout == 0 && c.TryQuick(&spec, m.patience) {
 			return nil
+		}
+		if m.site != nil {
+			spec.Site = new(C.GoString(m.site))
+		} else if m.patience < staysFor {
+			spec.Site = engine.Unnoted
 		}
 		var deliver func()
 		if sender := call.sender; sender != nil {

@@ -79,6 +79,11 @@ ringd_status_t ringd_comm_subgroup(ringd_comm_t comm, const int *ranks, size_t c
 
 ringd_status_t ringd_comm_set_timeout(ringd_comm_t comm, int64_t timeout_ms) { ENTER(goSetTimeout(COMM, timeout_ms)); }
 
+ringd_status_t ringd_comm_set_label(ringd_comm_t comm, const char *label) { ENTER(goSetLabel(COMM, (char *)label)); }
+
+/* For the Python package of the same release, and no part of the API. */
+ringd_status_t ringd_private_adopt_python(const char *described) { ENTER(goAdoptPython((char *)described)); }
+
 ringd_status_t ringd_comm_abort(ringd_comm_t comm, const char *reason) { ENTER(goAbort(COMM, (char *)reason)); }
 
 ringd_status_t ringd_comm_recover(ringd_comm_t comm, const ringd_options_t *options) { ENTER(goRecover(COMM, OPTIONS)); }

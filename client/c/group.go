@@ -5,6 +5,7 @@ import "C"
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"runtime"
 	"strings"
@@ -14,6 +15,8 @@ import (
 
 	"github.com/ringd/ringd/client/internal/comm"
 	"github.com/ringd/ringd/client/internal/errs"
+	"github.com/ringd/ringd/client/internal/python"
+	"github.com/ringd/ringd/internal/process"
 	"github.com/ringd/ringd/internal/settings"
 )
 
@@ -64,9 +67,7 @@ func goConnect(out *C.uintptr_t, given *C.ringd_config_t, options *C.ringd_optio
 		if err = errors.Join(err, syncEnviron()); err != nil {
 			return err
 		}
-		if runtime.GOMAXPROCS(0) < leastThreads {
-			runtime.GOMAXPROCS(leastThreads)
-		}
+		runtime.GOMAXPROCS(min(max(runtime.GOMAXPROCS(0), leastThreads), process.MostProcs))
 		chosen := comm.Options{Rank: int(config.rank), Size: int(config.size), LocalSize: int(config.local_size),
 			MinRanks: int(config.min_ranks), RoundOnce: config.round_once != 0,
 			Timeout: groupTimeout(config.timeout_ms), StartTimeout: groupTimeout(config.start_timeout_ms)}
@@ -154,6 +155,25 @@ func goContributors(handle C.uintptr_t, ranks *C.int, capacity C.size_t, count *
 //export goSetTimeout
 func goSetTimeout(handle C.uintptr_t, timeout C.int64_t) C.ringd_status_t {
 	return withComm(handle, func(c *comm.Comm) error { return c.SetTimeout(groupTimeout(timeout)) })
+}
+
+//export goSetLabel
+func goSetLabel(handle C.uintptr_t, label *C.char) C.ringd_status_t {
+	return withComm(handle, func(c *comm.Comm) error {
+		c.SetLabel(C.GoString(label))
+		return nil
+	})
+}
+
+//export goAdoptPython
+func goAdoptPython(described *C.char) C.ringd_status_t {
+	return guard(func() error {
+		var interpreter python.Interpreter
+		if err := json.Unmarshal([]byte(C.GoString(described)), &interpreter); err != nil {
+			return err
+		}
+		return python.Adopt(&interpreter)
+	})
 }
 
 //export goAbort

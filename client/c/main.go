@@ -26,7 +26,7 @@ var (
 		wire.Mismatch: C.RINGD_CAUSE_MISMATCH, wire.RankLost: C.RINGD_CAUSE_RANK_LOST, wire.NodeLost: C.RINGD_CAUSE_NODE_LOST,
 		wire.LinkBroken: C.RINGD_CAUSE_LINK_BROKEN, wire.Aborted: C.RINGD_CAUSE_ABORTED, wire.Timeout: C.RINGD_CAUSE_TIMEOUT,
 		wire.Canceled: C.RINGD_CAUSE_CANCELED, wire.Regroup: C.RINGD_CAUSE_REGROUP, wire.Excluded: C.RINGD_CAUSE_EXCLUDED,
-		wire.Corrupt: C.RINGD_CAUSE_CORRUPT, wire.DeviceError: C.RINGD_CAUSE_DEVICE,
+		wire.Corrupt: C.RINGD_CAUSE_CORRUPT, wire.DeviceError: C.RINGD_CAUSE_DEVICE, wire.Exhausted: C.RINGD_CAUSE_EXHAUSTED,
 	}
 )
 

@@ -48,6 +48,7 @@ type callOptions struct {
 	patience, timeout time.Duration
 	onDevice, listed  bool
 	stream            uintptr
+	site              *C.char
 }
 
 func readOptions(given *C.ringd_options_t) (callOptions, error) {
@@ -56,7 +57,7 @@ func readOptions(given *C.ringd_options_t) (callOptions, error) {
 		return callOptions{}, err
 	}
 	m := callOptions{request: (*C.uintptr_t)(unsafe.Pointer(options.request)), patience: engine.Forever, timeout: milliseconds(options.timeout_ms),
-		onDevice: options.memory == C.RINGD_MEMORY_CUDA, stream: uintptr(options.stream), listed: options.listed != 0}
+		onDevice: options.memory == C.RINGD_MEMORY_CUDA, stream: uintptr(options.stream), listed: options.listed != 0, site: options.site}
 	if m.request != nil {
 		*m.request, m.patience = 0, duration(options.patience_us, time.Microsecond)
 		m.patience += min(milliseconds(options.patience_ms), engine.Forever-m.patience)

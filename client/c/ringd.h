@@ -49,6 +49,7 @@ typedef enum {
     RINGD_CAUSE_EXCLUDED = 9, /* this rank was given up for dead, or too few others are left */
     RINGD_CAUSE_CORRUPT = 10, /* some process overwrote the group's shared memory */
     RINGD_CAUSE_DEVICE = 11,  /* a GPU operation failed */
+    RINGD_CAUSE_EXHAUSTED = 12, /* a rank or a daemon ran out of descriptors, threads, address space or memory */
 } ringd_cause_t;
 
 /* The library owns it. No string is NULL. The fields after the message describe a fault. */
@@ -92,8 +93,10 @@ typedef struct {
     /* If set, each "whole" buffer, and each of ringd_all_to_all_v's, is given as an array with a pointer to each
      * member's piece. The array is in host memory, and is read before the function returns. */
     int listed;
+    /* If set, where the program makes this collective, such as "train.c:42". A mismatch shows it. */
+    const char *site;
 } ringd_options_t;
-#define RINGD_OPTIONS_INIT {sizeof(ringd_options_t), NULL, 0, 0, RINGD_MEMORY_HOST, NULL, 0, 0}
+#define RINGD_OPTIONS_INIT {sizeof(ringd_options_t), NULL, 0, 0, RINGD_MEMORY_HOST, NULL, 0, 0, NULL}
 
 #define RINGD_FOREVER (-1)
 
@@ -165,6 +168,8 @@ ringd_status_t ringd_comm_subgroup(ringd_comm_t comm, const int *ranks, size_t c
                                    ringd_comm_t *subgroup, const ringd_options_t *options);
 /* Changes how long this rank's calls wait for the others, those that are pending too. */
 ringd_status_t ringd_comm_set_timeout(ringd_comm_t comm, int64_t timeout_ms);
+/* Gives the group a name in `ringd status` and in messages. Its last 256 bytes are kept. */
+ringd_status_t ringd_comm_set_label(ringd_comm_t comm, const char *label);
 /* Fails the pending and later calls of all ranks, with a fault that names this rank and the reason. */
 ringd_status_t ringd_comm_abort(ringd_comm_t comm, const char *reason);
 /* Makes the handle work again, once all ranks that are left have called it. Their ranks are dense again, unless

@@ -109,10 +109,11 @@ func tracePath(s settings.Settings) string {
 	return s.Trace
 }
 
-// AwaitSettled keeps a task alive after its goodbye, until the daemon hangs up or for a few seconds.
+// AwaitSettled keeps a task alive after its goodbye, until the daemon answers or hangs up, or for a few seconds.
 // Slurm kills a node's daemon as soon as the last task there has ended.
-func AwaitSettled(hungUp <-chan struct{}) {
+func AwaitSettled(settled, hungUp <-chan struct{}) {
 	select {
+	case <-settled:
 	case <-hungUp:
 	case <-time.After(3 * time.Second):
 	}

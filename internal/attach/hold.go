@@ -43,7 +43,7 @@ func (h *Held) listen() {
 	for {
 		var reply wire.Reply
 		files, err := h.conn.Receive(&reply, 0)
-		if err != nil {
+		if err != nil || reply.Settled {
 			return
 		}
 		wire.CloseFiles(files)
@@ -74,7 +74,7 @@ func (h *Held) Exited(rank, pid int, status syscall.WaitStatus, final bool) {
 // Close lets the daemon go.
 func (h *Held) Close() {
 	if h.conn.Send(wire.Request{Leave: &wire.Leave{Launch: h.join.Job}}, SendWithin) == nil {
-		AwaitSettled(h.hungUp)
+		AwaitSettled(nil, h.hungUp)
 	}
 	h.conn.Close()
 }

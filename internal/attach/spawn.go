@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ringd/ringd/internal/job"
+	"github.com/ringd/ringd/internal/process"
 	"github.com/ringd/ringd/internal/settings"
 	"github.com/ringd/ringd/internal/wire"
 )
@@ -27,11 +28,17 @@ type Spawned struct {
 	Settings settings.Settings `msgpack:"settings"`
 }
 
+// daemonThreads is how many a daemon has before it can look at the limits itself.
+const daemonThreads = 6
+
 // spawn binds the socket and hands it to a new daemon, so that connections queue until that is ready.
 func spawn(socket string, spawned Spawned) (<-chan error, error) {
 	binary, err := findBinary(spawned.Settings.Binary)
 	if err != nil {
 		return nil, err
+	}
+	if shortage := process.RoomForTasks(daemonThreads); shortage != nil {
+		return nil, shortage
 	}
 	input, err := wire.Frame(spawned)
 	if err != nil {

@@ -1,4 +1,4 @@
-// Package diagnose reads a survey of a group, and says who disagrees, who is frozen and who waits for whom.
+// Package diagnose reads surveys, and says who disagrees, who is frozen, who waits for whom, and where the waits end.
 package diagnose
 
 import (
@@ -19,6 +19,24 @@ type Survey struct {
 	// Ranks ascends. Silent lists the present ranks whose node did not answer.
 	Ranks  []wire.RankReport
 	Silent []int
+
+	stopped []int
+	links   []link
+	// place follows a call's name, to say which subgroup it is in.
+	place string
+}
+
+type link struct {
+	wire.LinkReport
+	from, to string
+}
+
+// GroupName is what messages call a subgroup.
+func GroupName(group *wire.GroupStatus) string {
+	if group.Label != "" {
+		return fmt.Sprintf("%s (%s)", group.Label, wire.RankList(group.Layout.IDs()))
+	}
+	return "the subgroup of " + wire.RankList(group.Layout.IDs())
 }
 
 // New drops the reports that fit no present rank. The layout must be valid.
@@ -29,6 +47,14 @@ func New(group *wire.GroupStatus) *Survey {
 		for _, report := range node.Ranks {
 			byRank[report.Rank] = report
 		}
+		for _, l := range node.Links {
+			if nodes := group.Layout.Nodes; min(node.Node, l.Peer) >= 0 && max(node.Node, l.Peer) < len(nodes) {
+				s.links = append(s.links, link{l, nodes[node.Node].Host, nodes[l.Peer].Host})
+			}
+		}
+	}
+	if group.Layout.Name != "" {
+		s.place = " of " + GroupName(group)
 	}
 	left := slices.Sorted(slices.Values(group.Left))
 	for rank := range group.Layout.Members {
@@ -41,6 +67,7 @@ func New(group *wire.GroupStatus) *Survey {
 			s.Silent = append(s.Silent, rank)
 		}
 	}
+	s.stopped = s.where(func(r *wire.RankReport) bool { return r.Stopped > 0 })
 	return s
 }
 
@@ -61,7 +88,7 @@ func (s *Survey) name(ranks []int) string {
 	return fmt.Sprintf("%s (%s)", wire.RankList(s.ids(ranks)), wire.HostList(slices.Sorted(maps.Keys(hosts))))
 }
 
-func (s *Survey) where(match func(*wire.RankReport) bool) (ranks []int) {
+func (s *Survey) where(match match) (ranks []int) {
 	for i := range s.Ranks {
 		if match(&s.Ranks[i]) {
 			ranks = append(ranks, s.Ranks[i].Rank)
@@ -70,8 +97,9 @@ func (s *Survey) where(match func(*wire.RankReport) bool) (ranks []int) {
 	return ranks
 }
 
-// Mismatch finds the first collective that ranks disagree about, and blames all but its largest side.
-func (s *Survey) Mismatch() *wire.Fault {
+// Mismatch finds the first collective that ranks disagree about, and blames all but its largest side. It also
+// returns the id of one rank of each side.
+func (s *Survey) Mismatch() (*wire.Fault, []int) {
 	type side struct {
 		call  plan.Signature
 		ranks []int
@@ -93,21 +121,22 @@ func (s *Survey) Mismatch() *wire.Fault {
 		}
 		slices.SortFunc(sides, func(a, b side) int { return cmp.Or(len(a.ranks)-len(b.ranks), b.ranks[0]-a.ranks[0]) })
 		const mostSides = 6
-		var odd []int
+		var odd, firsts []int
 		var said []string
 		for i, side := range sides {
 			if i < len(sides)-1 {
 				odd = append(odd, side.ranks...)
 			}
 			if i < mostSides || i == len(sides)-1 {
+				firsts = append(firsts, side.ranks[0])
 				said = append(said, fmt.Sprintf("%s called %v", s.name(side.ranks), side.call))
 			}
 		}
 		slices.Sort(odd)
 		return &wire.Fault{Cause: wire.Mismatch, Ranks: s.ids(odd), Host: s.layout.Host(odd[0]), From: seq,
-			Message: fmt.Sprintf("%s mismatch: %s", sides[len(sides)-1].call.Name(), strings.Join(said, "; "))}
+			Message: fmt.Sprintf("%s%s mismatch: %s", sides[len(sides)-1].call.Name(), s.place, strings.Join(said, "; "))}, s.ids(firsts)
 	}
-	return nil
+	return nil, nil
 }
 
 // LongestStall is the longest that a running rank has waited without progress.

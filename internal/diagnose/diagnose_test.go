@@ -43,7 +43,7 @@ func TestAMismatchBlamesAllButTheLargestSideOfTheFirstCall(t *testing.T) {
 		"two calls that diverge": {reports{barrier, gather, in(plan.Barrier, 2), in(plan.Gather, 2)}, "[13] on n1 from 2"},
 	} {
 		got := ""
-		if fault := survey(4, c.ranks).Mismatch(); fault != nil {
+		if fault, _ := survey(4, c.ranks).Mismatch(); fault != nil {
 			got = fmt.Sprint(fault.Ranks, " on ", fault.Host, " from ", fault.From)
 		}
 		if got != c.want {
@@ -57,7 +57,7 @@ func TestAMismatchQuotesAFewSidesAndAlwaysTheLargest(t *testing.T) {
 	for count := range uint64(10) {
 		ranks = append(ranks, wire.RankReport{Pending: &plan.Signature{Kind: plan.Gather, Seq: 3, Count: count}})
 	}
-	fault := survey(len(ranks), ranks).Mismatch()
+	fault, _ := survey(len(ranks), ranks).Mismatch()
 	if fault.Cause != wire.Mismatch || len(fault.Ranks) != 10 || strings.Count(fault.Message, " called ") != 7 ||
 		!strings.HasPrefix(fault.Message, "barrier #4 mismatch: rank 21 (n5) called gather of 9 ") || !strings.HasSuffix(fault.Message, "; ranks 10-11 (n0) called barrier") {
 		t.Errorf("the fault is %#v", fault)
@@ -83,7 +83,8 @@ func TestAStoppedRankIsFrozenOnlyOnceAnotherHasWaitedAsLong(t *testing.T) {
 
 func TestWaitsSayWhoWaitsForWhom(t *testing.T) {
 	calling, late, done := in(plan.Barrier, 3), wire.RankReport{Finished: 3}, wire.RankReport{Finished: 4}
-	longer, stopped, recovering := calling, calling, calling
+	longer, stopped, recovering, inert := calling, calling, calling, calling
+	inert.Inert = time.Minute
 	longer.Stalled, stopped.Stopped, recovering.Recovering = 12440*time.Millisecond, time.Second, true
 	receiving := wire.RankReport{Mail: &plan.Signature{Kind: plan.Receive, Root: 2}, MailTag: 7, Stalled: time.Second}
 	for _, c := range []struct {
@@ -92,8 +93,13 @@ func TestWaitsSayWhoWaitsForWhom(t *testing.T) {
 	}{
 		{survey(2, reports{late, late}), nil},
 		{survey(4, reports{calling, longer, late, calling}), []string{"ranks 10-11,13 waited 12.4s in barrier #4 for rank 12 (n1)"}},
-		{survey(2, reports{in(plan.Barrier, 2), calling}), []string{"rank 11 waited 1s in barrier #4 for rank 10 (n0)"}},
-		{survey(2, reports{calling, done}), []string{"rank 10 waited 1s in barrier #4 for data; no rank is missing"}},
+		{survey(2, reports{in(plan.Barrier, 2), calling}), []string{"rank 11 waited 1s in barrier #4 for rank 10 (n0)",
+			"rank 10 waited 1s in barrier #3 for data that no link holds, which is a fault if it lasts"}},
+		{withLink(survey(4, reports{calling, done, done, done}), wire.LinkReport{Undelivered: 99}),
+			[]string{"rank 10 waited 1s in barrier #4 for the link from n1 to n0, which has yet to deliver 99 bytes"}},
+		{withLink(survey(4, reports{calling, done, done, done}), wire.LinkReport{Opening: true}),
+			[]string{"rank 10 waited 1s in barrier #4 for a connection from n1 to n0"}},
+		{survey(2, reports{calling, inert}), []string{"rank 10 waited 1s in barrier #4 for rank 11 (n0)"}},
 		{survey(3, reports{calling, late, late}, 1), []string{"rank 10 waited 1s in barrier #4 for rank 12 (n1)"}},
 		{survey(2, reports{calling, stopped}), []string{"rank 10 waited 1s in barrier #4 for rank 11 (n0); stopped: rank 11"}},
 		{survey(3, reports{calling, late}), []string{"rank 10 waited 1s in barrier #4 for ranks 11-12 (n0, n1); no answer from the daemon of rank 12 (n1)"}},
@@ -106,6 +112,30 @@ func TestWaitsSayWhoWaitsForWhom(t *testing.T) {
 		}
 		if !slices.Equal(got, c.want) {
 			t.Errorf("%q, want %q", got, c.want)
+		}
+	}
+}
+
+func withLink(s *Survey, report wire.LinkReport) *Survey {
+	s.links = []link{{report, "n1", "n0"}}
+	return s
+}
+
+func TestAStandstillIsAFaultOnlyIfNothingElseExplainsIt(t *testing.T) {
+	calling, onDevice, quiet := in(plan.Barrier, 3), in(plan.Barrier, 3), wire.LinkReport{Quiet: time.Minute}
+	onDevice.Awaits = wire.AwaitsDevice
+	for name, c := range map[string]struct {
+		survey *Survey
+		fault  bool
+	}{
+		"all in the call":   {withLink(survey(2, reports{calling, calling}), quiet), true},
+		"a late rank":       {survey(2, reports{calling, {Finished: 3}}), false},
+		"a slow link":       {withLink(survey(2, reports{calling, calling}), wire.LinkReport{}), false},
+		"a busy GPU":        {survey(2, reports{onDevice, onDevice}), false},
+		"a rank that moves": {survey(2, reports{calling, {Finished: 3, Pending: calling.Pending}}), false},
+	} {
+		if fault := c.survey.Standstill(time.Second); (fault != nil) != c.fault {
+			t.Errorf("%s: %v", name, fault)
 		}
 	}
 }

@@ -30,8 +30,12 @@ func FuzzReports(f *testing.F) {
 		}
 		survey := New(&group)
 		var named []int
-		if fault := survey.Mismatch(); fault != nil {
-			named = fault.Ranks
+		if fault, sides := survey.Mismatch(); fault != nil {
+			named = append(fault.Ranks, sides...)
+		}
+		found := NewJob([]wire.GroupStatus{group}, nil).Diagnose()
+		for _, culprit := range found.Culprits {
+			named = append(named, culprit.Rank)
 		}
 		for _, wait := range survey.Waits() {
 			named = slices.Concat(named, wait.Waiting, wait.Missing)

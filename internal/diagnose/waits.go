@@ -1,7 +1,9 @@
 package diagnose
 
 import (
+	"cmp"
 	"fmt"
+	"maps"
 	"slices"
 	"time"
 
@@ -9,68 +11,147 @@ import (
 	"github.com/ringd/ringd/internal/wire"
 )
 
+const (
+	// StallAfter is when a wait is no longer the ordinary kind.
+	StallAfter = 200 * time.Millisecond
+	// inertAfter is far longer than a driver's naps.
+	inertAfter = 2 * time.Second
+)
+
 // Wait is some ranks waiting for others. Ranks are given by their ids.
 type Wait struct {
 	Call             string
 	Waiting, Missing []int
+	// Blocked lists the waiting ranks whose programs have been held up by it for a while.
+	Blocked []int
 	// Host is where the first missing rank runs.
 	Host string
 	For  time.Duration
-	// Reason completes "waiting for ...", and Text is the whole sentence.
-	Reason, Text string
+	// Where is the call with its group, Reason completes "waiting for ...", and Text is the whole sentence.
+	Where, Reason, Text string
 }
 
-// Waits lists the collective that ranks are waiting in, then Recover, then each send and receive.
+type match func(*wire.RankReport) bool
+
+// Waits lists the collectives that ranks are waiting in, newest first, then Recover, then each send and receive.
 func (s *Survey) Waits() (waits []Wait) {
-	var newest *plan.Signature
+	calls := map[uint64]*plan.Signature{}
 	for _, report := range s.Ranks {
-		if report.Pending != nil && !report.Recovering && (newest == nil || report.Pending.Seq > newest.Seq) {
-			newest = report.Pending
+		if report.Pending != nil && !report.Recovering {
+			calls[report.Pending.Seq] = cmp.Or(calls[report.Pending.Seq], report.Pending)
 		}
 	}
-	if newest != nil {
+	for _, seq := range slices.Backward(slices.Sorted(maps.Keys(calls))) {
 		inCall := func(r *wire.RankReport) bool {
-			return r.Pending != nil && r.Pending.Seq == newest.Seq && !r.Recovering && r.Stopped == 0
+			return r.Pending != nil && r.Pending.Seq == seq && !r.Recovering && r.Stopped == 0
 		}
-		missing := s.where(func(r *wire.RankReport) bool { return r.Finished <= newest.Seq && !inCall(r) })
-		waits = s.add(waits, newest.Name(), inCall, append(missing, s.Silent...))
+		missing := append(s.where(func(r *wire.RankReport) bool { return r.Finished <= seq && !inCall(r) }), s.Silent...)
+		if len(missing) == 0 {
+			missing = s.where(func(r *wire.RankReport) bool { return inCall(r) && lags(r) })
+		}
+		waiting := s.where(func(r *wire.RankReport) bool { return inCall(r) && !slices.Contains(missing, r.Rank) })
+		waits = s.add(waits, calls[seq].Name(), wire.AwaitsCollective, waiting, missing)
 	}
 	missing := s.where(func(r *wire.RankReport) bool { return !r.Recovering })
-	waits = s.add(waits, "Recover", func(r *wire.RankReport) bool { return r.Recovering }, append(missing, s.Silent...))
+	waits = s.add(waits, "Recover", 0, s.where(func(r *wire.RankReport) bool { return r.Recovering }), append(missing, s.Silent...))
 	for _, report := range s.Ranks {
-		if mail := report.Mail; mail != nil && !report.Recovering {
-			var peer []int
-			if mail.Root >= 0 && int(mail.Root) < len(s.layout.Members) {
-				peer = []int{int(mail.Root)}
-			}
-			call := fmt.Sprintf("a %v with tag %d", mail.Kind, report.MailTag)
-			waits = s.add(waits, call, func(r *wire.RankReport) bool { return r.Rank == report.Rank }, peer)
+		if report.Mail != nil && !report.Recovering && report.Stopped == 0 {
+			call := fmt.Sprintf("a %v with tag %d", report.Mail.Kind, report.MailTag)
+			waits = s.add(waits, call, wire.AwaitsMail, []int{report.Rank}, s.partners(&report))
 		}
 	}
 	return waits
 }
 
-func (s *Survey) add(waits []Wait, call string, waiting func(*wire.RankReport) bool, missing []int) []Wait {
-	waiters := s.where(waiting)
-	if len(waiters) == 0 {
+// lags reports whether a rank is in a call, and yet cannot do its part.
+func lags(r *wire.RankReport) bool {
+	return r.Inert >= inertAfter || r.Awaits&wire.AwaitsDevice != 0 || r.Stopped > 0
+}
+
+// partners lists those whom a send or receive waits for. That is nobody once the partner is in the matching call.
+func (s *Survey) partners(own *wire.RankReport) []int {
+	names := func(r *wire.RankReport, other int) bool { return r.Mail.Root < 0 || int(r.Mail.Root) == other }
+	if root := int(own.Mail.Root); root >= 0 && root < len(s.layout.Members) {
+		if r := s.of(root); r != nil && r.Mail != nil && r.Mail.Kind != own.Mail.Kind && r.MailTag == own.MailTag && names(r, own.Rank) && !lags(r) {
+			return nil
+		}
+		return []int{root}
+	}
+	return append(s.where(func(r *wire.RankReport) bool { return r.Rank != own.Rank || len(s.layout.Members) == 1 }), s.Silent...)
+}
+
+// of returns a rank's report, or nil.
+func (s *Survey) of(rank int) *wire.RankReport {
+	if index, found := slices.BinarySearchFunc(s.Ranks, rank, func(r wire.RankReport, rank int) int { return r.Rank - rank }); found {
+		return &s.Ranks[index]
+	}
+	return nil
+}
+
+// add appends a wait, which blocks the ranks that await its kind of call.
+func (s *Survey) add(waits []Wait, call string, kind wire.Awaits, waiting, missing []int) []Wait {
+	if len(waiting) == 0 {
 		return waits
 	}
 	slices.Sort(missing)
-	wait := Wait{Call: call, Waiting: s.ids(waiters), Missing: s.ids(missing), Reason: "data; no rank is missing"}
-	for i := range s.Ranks {
-		if waiting(&s.Ranks[i]) {
-			wait.For = max(wait.For, s.Ranks[i].Stalled)
+	wait := Wait{Call: call, Where: call + s.place, Waiting: s.ids(waiting), Missing: s.ids(missing)}
+	for i, rank := range waiting {
+		report := s.of(rank)
+		if wait.For = max(wait.For, report.Stalled); report.Stalled >= StallAfter && (kind == 0 || (report.Awaits&kind != 0 && !lags(report))) {
+			wait.Blocked = append(wait.Blocked, wait.Waiting[i])
 		}
 	}
 	if len(missing) > 0 {
 		wait.Host, wait.Reason = s.layout.Host(missing[0]), s.name(missing)
+	} else {
+		wait.Reason = s.data()
 	}
-	if stopped := s.where(func(r *wire.RankReport) bool { return r.Stopped > 0 }); stopped != nil {
-		wait.Reason += "; stopped: " + wire.RankList(s.ids(stopped))
+	if s.stopped != nil {
+		wait.Reason += "; stopped: " + wire.RankList(s.ids(s.stopped))
 	}
 	if len(s.Silent) > 0 {
 		wait.Reason += "; no answer from the daemon of " + s.name(s.Silent)
 	}
-	wait.Text = fmt.Sprintf("%s waited %v in %s for %s", wire.RankList(wait.Waiting), wait.For.Round(100*time.Millisecond), call, wait.Reason)
-	return append(waits, wait)
+	return append(waits, wait.worded())
+}
+
+func (w Wait) worded() Wait {
+	w.Text = fmt.Sprintf("%s waited %v in %s for %s", wire.RankList(w.Waiting), w.For.Round(100*time.Millisecond), w.Where, w.Reason)
+	return w
+}
+
+// data says where the data is that ranks wait for, when none of them is missing.
+func (s *Survey) data() string {
+	var fullest link
+	for _, l := range s.links {
+		if l.Opening {
+			return fmt.Sprintf("a connection from %s to %s", l.from, l.to)
+		}
+		if l.Undelivered > fullest.Undelivered {
+			fullest = l
+		}
+	}
+	if fullest.Undelivered > 0 {
+		return fmt.Sprintf("the link from %s to %s, which has yet to deliver %d bytes", fullest.from, fullest.to, fullest.Undelivered)
+	}
+	return "data that no link holds, which is a fault if it lasts"
+}
+
+// Standstill returns a fault if ranks have long waited for something that nobody is going to send.
+func (s *Survey) Standstill(limit time.Duration) *wire.Fault {
+	if len(s.Silent) > 0 || s.stopped != nil || slices.ContainsFunc(s.links, func(l link) bool { return l.Opening || l.Quiet < limit }) {
+		return nil
+	}
+	if s.where(func(r *wire.RankReport) bool {
+		return (r.Pending != nil || r.Mail != nil) && (r.Stalled < limit || lags(r))
+	}) != nil {
+		return nil
+	}
+	for _, wait := range s.Waits() {
+		if len(wait.Missing) == 0 && wait.Call != "Recover" {
+			return &wire.Fault{Cause: wire.Corrupt, Message: fmt.Sprintf("%s cannot finish for %s, although no rank is missing and no link has "+
+				"moved anything for %v: some process has overwritten shared memory, or ringd has a bug", wait.Where, wire.RankList(wait.Waiting), limit)}
+		}
+	}
+	return nil
 }

@@ -1,4 +1,4 @@
-// Package process watches another process on this node.
+// Package process watches another process on this node, and names the limits that processes run into.
 package process
 
 import (

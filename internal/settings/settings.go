@@ -3,10 +3,12 @@
 package settings
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
 	"log/slog"
+	"os"
 	"slices"
 	"strings"
 	"time"
@@ -37,8 +39,15 @@ type Settings struct {
 	Binary       string        `msgpack:"binary"`
 	GPUPath      string        `msgpack:"gpu_path"`
 	Devices      string        `msgpack:"devices"`
-	// ReplaceBackend is read by the Python package alone.
+	// These are read by the Python package alone.
 	ReplaceBackend bool `msgpack:"replace_backend"`
+	CallSites      bool `msgpack:"call_sites"`
+}
+
+// Host is this node's name in messages.
+func (s Settings) Host() string {
+	host, _ := os.Hostname() // Linux always has one
+	return cmp.Or(s.NodeName, host)
 }
 
 // Default returns the settings of a job that sets nothing.

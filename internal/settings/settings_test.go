@@ -28,7 +28,7 @@ var everything = Settings{
 	DeadAfter: time.Second, Timeout: 90 * time.Second, StartTimeout: 1500 * time.Millisecond, Interface: "^docker0",
 	PortRange: PortRange{5000, 5010}, Secret: "a=b c", SecretFile: "/key", Join: "[::1]:7", Job: "j", NodeName: "n",
 	Encrypt: true, RoundOnce: true, MinRanks: 2, Streams: 8, LogLevel: "debug", LogFormat: "json", Trace: "t.json",
-	Metrics: ":9400", Binary: "/bin/ringd", GPUPath: "peer", Devices: "1,3", ReplaceBackend: true,
+	Metrics: ":9400", Binary: "/bin/ringd", GPUPath: "peer", Devices: "1,3", ReplaceBackend: true, CallSites: true,
 }
 
 func TestEveryFieldSurvivesEnvironAndMsgpack(t *testing.T) {

@@ -46,7 +46,7 @@ func (s *Settings) table() []row {
 		{name: "min-ranks", value: count(&s.MinRanks, MaxRanks),
 			usage: "go on after a loss while this many ranks are left (0: a loss is an error)"},
 		{name: "streams", value: count(&s.Streams, MaxStreams),
-			usage: "sockets and threads per ring link, at most 8 (0: by the daemon's cores)"},
+			usage: "connections to each peer for large tensors, at most 8 (0: by the node's cores)"},
 		{name: "log-level", value: choice(&s.LogLevel, "warn", "debug", "info", "error"),
 			usage: "`level`: debug, info, warn or error"},
 		{name: "log-format", value: choice(&s.LogFormat, "text", "json"),
@@ -63,5 +63,7 @@ func (s *Settings) table() []row {
 			usage: "`list` of the GPUs that a node's ranks take in turn, such as 1,3"},
 		{name: "replace-backend", value: boolean(&s.ReplaceBackend),
 			usage: "give ringd to a PyTorch program that asks for Gloo, MPI or no backend"},
+		{name: "call-sites", value: boolean(&s.CallSites),
+			usage: "note the line of Python that starts each asynchronous collective, for a mismatch to show"},
 	}
 }

@@ -23,6 +23,8 @@ const (
 	Excluded    Cause = "excluded"
 	Corrupt     Cause = "corrupt"
 	DeviceError Cause = "device"
+	// Exhausted means that a rank or a daemon has run into a limit, such as that on descriptors.
+	Exhausted Cause = "exhausted"
 )
 
 // Fault is why an epoch ended.

@@ -32,6 +32,8 @@ type Layout struct {
 	Members []Member `msgpack:"members"`
 	// Committed counts the elastic calls of the epoch before whose result every survivor holds.
 	Committed uint64 `msgpack:"committed"`
+	// Futile counts the epochs just before, of the same size, that finished no call.
+	Futile int `msgpack:"futile"`
 }
 
 // Finishes says whether a survivor that is still in an elastic call of the epoch before (counted from 0)
@@ -101,6 +103,11 @@ func (l *Layout) Blame(rank int, cause Cause, format string, arguments ...any) F
 // DeviceFailed is the fault of a rank whose GPU gave an error in a call.
 func (l *Layout) DeviceFailed(rank int, call fmt.Stringer, err error) *Fault {
 	return new(l.Blame(rank, DeviceError, "failed in %v: %v", call, err))
+}
+
+// RanOut is the fault of a rank that has met a limit. purpose completes "and so cannot ...".
+func (l *Layout) RanOut(rank int, purpose string, shortage error) *Fault {
+	return new(l.Blame(rank, Exhausted, "%v, and so cannot %s", shortage, purpose))
 }
 
 // FoundCorrupt is the fault of a rank that found something in shared memory which no correct process wrote.

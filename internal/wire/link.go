@@ -41,7 +41,7 @@ type LinkRequest struct {
 type LinkFault struct {
 	ID  LinkID `msgpack:"id"`
 	Seq uint64 `msgpack:"seq"`
-	// Cause is LinkBroken, Mismatch or Corrupt.
+	// Cause is LinkBroken, Mismatch, Corrupt or Exhausted.
 	Cause Cause  `msgpack:"cause"`
 	How   string `msgpack:"how"`
 }

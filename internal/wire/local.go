@@ -2,10 +2,12 @@ package wire
 
 import "time"
 
-// Request is a message to the daemon on its Unix socket. One field besides Version is set.
+// Request is a message to the daemon on its Unix socket. One field besides Version and Seat is set.
 type Request struct {
 	Version int `msgpack:"version"`
-	// Join, Hold or Status opens a connection.
+	// Seat says which of the rank's groups is meant. All share one connection, and the one that opened it is 0.
+	Seat int `msgpack:"seat"`
+	// Join, Hold or Status opens a connection. A later Join asks for a subgroup, in a new seat.
 	Join   *Join `msgpack:"join"`
 	Hold   bool  `msgpack:"hold"`
 	Status bool  `msgpack:"status"`
@@ -20,6 +22,9 @@ type Request struct {
 	Link   *LinkRequest `msgpack:"link"`
 	Broken *LinkFault   `msgpack:"broken"`
 	Leave  *Leave       `msgpack:"leave"`
+	// Label names the group for people.
+	Label       string       `msgpack:"label"`
+	Whereabouts *Whereabouts `msgpack:"whereabouts"`
 	// Exited is a wrapper's word on how its trainer ended.
 	Exited *Exit `msgpack:"exited"`
 }
@@ -48,9 +53,10 @@ type Join struct {
 type Subgroup struct {
 	// Name is the same on all members, and differs from that of any other subgroup that is forming.
 	Name string `msgpack:"name"`
-	// ID is the joining rank's id, and Leader the node of the subgroup's rank 0.
-	ID     int  `msgpack:"id"`
-	Leader Node `msgpack:"leader"`
+	// IDs lists the members as the rank was given them. Its Join's Rank counts those with a lower id, so that ranks which
+	// differ on the order still meet. Leader is the node of the lowest.
+	IDs    []int `msgpack:"ids"`
+	Leader Node  `msgpack:"leader"`
 }
 
 // Recover asks for the next epoch.
@@ -59,7 +65,7 @@ type Recover struct {
 	Admit bool `msgpack:"admit"`
 }
 
-// Leave is a goodbye. The daemon hangs up once it has passed on what the node's departed ranks left behind.
+// Leave is a goodbye. The daemon answers once it has passed on what the node's departed ranks left behind.
 type Leave struct {
 	// Launch names the trace that is part of that, if there is one.
 	Launch string `msgpack:"launch"`
@@ -75,12 +81,16 @@ type Exit struct {
 	Join Join `msgpack:"join"`
 }
 
-// Reply is a message from the daemon. One field besides Version is set.
+// Reply is a message from the daemon. One field besides Version and Seat is set.
 type Reply struct {
 	Version int `msgpack:"version"`
-	// Refusal answers a request that cannot be served, and Excluded a Recover that cannot succeed.
+	Seat    int `msgpack:"seat"`
+	// Refusal answers a request that cannot be served. Excluded is the fault for which the rank gets no further epoch.
 	Refusal  string `msgpack:"refusal"`
 	Excluded *Fault `msgpack:"excluded"`
+	// Settled answers Leave.
+	Settled bool     `msgpack:"settled"`
+	Inquiry *Inquiry `msgpack:"inquiry"`
 	// Accepted is the first answer to Join and Hold. From then on the daemon stays until the connection ends.
 	Accepted bool `msgpack:"accepted"`
 	// Led says that the daemon has reached the node that gathers the group.
@@ -95,7 +105,7 @@ type Reply struct {
 	Status *Status `msgpack:"status"`
 }
 
-// Epoch gives a trainer its place. The window's and the heap's descriptors travel with it, in that order.
+// Epoch gives a trainer its place. The window's descriptor travels with it, and for seat 0 then the heap's.
 type Epoch struct {
 	Layout Layout `msgpack:"layout"`
 	Rank   int    `msgpack:"rank"`

@@ -18,6 +18,8 @@ type Status struct {
 	Groups []GroupStatus `msgpack:"groups"`
 	// Forming describes the groups that still wait for ranks.
 	Forming []string `msgpack:"forming"`
+	// Diagnoses has one for each launch in which ranks wait.
+	Diagnoses []Diagnosis `msgpack:"diagnoses"`
 	// LastFault is the newest fault of any group, ended ones too.
 	LastFault *Fault `msgpack:"last_fault"`
 }
@@ -25,7 +27,11 @@ type Status struct {
 // GroupStatus is a survey of one epoch.
 type GroupStatus struct {
 	Layout Layout `msgpack:"layout"`
+	// Label is the program's name for the group, if it has one.
+	Label  string `msgpack:"label"`
 	Faults Faults `msgpack:"faults"`
+	// Ended is how long ago a fault has ended the epoch.
+	Ended time.Duration `msgpack:"ended"`
 	// Left lists the ranks that are gone.
 	Left []int `msgpack:"left"`
 	// Reports lacks the nodes that did not answer in time.
@@ -49,7 +55,7 @@ type RankReport struct {
 	Finished uint64          `msgpack:"finished"`
 	Last     *plan.Signature `msgpack:"last"`
 	Pending  *plan.Signature `msgpack:"pending"`
-	// Mail is the rank's oldest unfinished send or receive. Its Root is the peer.
+	// Mail is the send or receive that the rank waits for, or else its oldest. Its Root is the partner.
 	Mail       *plan.Signature `msgpack:"mail"`
 	MailTag    int64           `msgpack:"mail_tag"`
 	Recovering bool            `msgpack:"recovering"`
@@ -58,7 +64,20 @@ type RankReport struct {
 	Stopped time.Duration `msgpack:"stopped"`
 	// Waited sums all its waits in this epoch.
 	Waited time.Duration `msgpack:"waited"`
+	// Inert is how long nothing has worked on the rank's pending calls.
+	Inert  time.Duration `msgpack:"inert"`
+	Awaits Awaits        `msgpack:"awaits"`
 }
+
+// Awaits says what holds a rank's program up. A program with only asynchronous calls pending may be anywhere else.
+type Awaits uint64
+
+const (
+	AwaitsCollective Awaits = 1 << iota
+	AwaitsMail
+	// AwaitsDevice is set while a call cannot go on until the rank's GPU has caught up.
+	AwaitsDevice
+)
 
 // LinkReport counts what has passed between the reporting node and a peer in this epoch.
 type LinkReport struct {
@@ -70,6 +89,11 @@ type LinkReport struct {
 	Address       string        `msgpack:"address"`
 	RoundTrip     time.Duration `msgpack:"round_trip"`
 	Retransmitted uint64        `msgpack:"retransmitted"`
+	// Undelivered counts the bytes that have yet to be confirmed. Opening says that a connection is being dialled, and
+	// Quiet is for how long no data has come in.
+	Undelivered uint64        `msgpack:"undelivered"`
+	Opening     bool          `msgpack:"opening"`
+	Quiet       time.Duration `msgpack:"quiet"`
 	// Samples counts looks at the sockets, which are taken only while somebody watches. In Queued of them data
 	// had yet to leave this node although the peer had room, in Unacknowledged it had yet to be confirmed, and in
 	// Unread the peer's data had yet to be read.

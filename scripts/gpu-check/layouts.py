@@ -21,7 +21,10 @@ def layouts(cores: int) -> list[tuple[int, int]]:
 
 def time_all(steps: Steps) -> None:
     cores, sizes, rows = len(os.sched_getaffinity(0)), [str(size) for size in SIZES.values()], []
-    programs = {"ringd": [RINGD, "bench", "--json", "--sizes", ",".join(sizes)], "Gloo": [sys.executable, str(HERE / "gloobench.py"), *sizes]}
+    programs = {
+        "ringd": [RINGD, "bench", "--json", "--sizes", ",".join(sizes)],
+        "Gloo": [sys.executable, str(HERE / "gloobench.py"), *sizes],
+    }
     for nodes, ranks in layouts(cores):
         if steps.deadline - time.monotonic() < LEAST_SECONDS:
             print(f"No time is left for {nodes}x{ranks}; give more with --seconds.")

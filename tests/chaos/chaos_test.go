@@ -67,11 +67,7 @@ func TestChaos(t *testing.T) {
 				}
 			})
 			for s.left > 0 {
-				if seed%2 == 0 {
-					s.elastic()
-				} else {
-					s.ordinary()
-				}
+				[]func(){s.programs, s.ordinary, s.elastic}[seed%3]()
 			}
 		})
 	}
@@ -85,6 +81,8 @@ type storm struct {
 	checked *tally
 	left    int
 	history []string
+	// mend ends a fault that would last.
+	mend func()
 }
 
 func (s *storm) note(format string, arguments ...any) {
@@ -135,7 +133,7 @@ func (s *storm) mayLoseNode(ranks crew.Ranks, victim *crew.Rank) bool {
 
 // checkLeaks allows each process what its one group needs. What ended epochs have leaked adds up to more.
 func (s *storm) checkLeaks(ranks crew.Ranks, elastic bool) {
-	const rankFiles, daemonFiles, filesPerRank, filesPerPeer = 22, 16, 3, 10
+	const rankFiles, daemonFiles, filesPerRank, filesPerPeer = 22, 20, 3, 10
 	// A rank has a link to each remote rank, and one for each lane and peer.
 	links := len(ranks) + 4*(s.hosts(ranks)-1)
 	windows := 1

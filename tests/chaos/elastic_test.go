@@ -24,7 +24,7 @@ func (s *storm) elastic() {
 			weights["kill two trainers"] = 5
 		}
 		if s.hosts(ranks) > 1 {
-			weights["reset links"] = 8
+			weights["reset links"], weights["drop flows"] = 8, 1
 		}
 		if s.mayLoseNode(ranks, victim) {
 			weights["kill daemon"], weights["kill node"], weights["freeze daemon"] = 3, 3, 1
@@ -59,6 +59,9 @@ func (s *storm) strikeElastic(kind string, ranks crew.Ranks, victim *crew.Rank) 
 	switch kind {
 	case "reset links":
 		victim.ResetLinks()
+		return nil
+	case "drop flows":
+		victim.Sabotage("DropPackets", 0)
 		return nil
 	case "kill daemon":
 		s.Signal(syscall.SIGKILL, victim.Daemon)

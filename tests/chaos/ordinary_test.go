@@ -2,8 +2,11 @@ package chaos
 
 import (
 	"slices"
+	"strings"
 	"syscall"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/ringd/ringd/client"
 	"github.com/ringd/ringd/internal/data/plan"
@@ -19,7 +22,8 @@ func (s *storm) ordinary() {
 		victim := ranks[s.random.IntN(len(ranks))]
 		weights := map[string]int{"abort": 6, "cancel": 4, "deadline": 3, "mismatch": 5, "kill trainer": 4, "close": 1, "freeze trainer": 1}
 		if s.hosts(ranks) > 1 {
-			weights["reset links"] = 5
+			weights["reset links"], weights["drop flows"], weights["drop large packets"] = 5, 1, 1
+			weights["exhaust trainer"], weights["exhaust daemon"] = 2, 2
 		}
 		if s.mayLoseNode(ranks, victim) {
 			weights["kill daemon"], weights["freeze daemon"] = 2, 1
@@ -38,7 +42,7 @@ func (s *storm) strikeOrdinary(kind string, ranks crew.Ranks, victim *crew.Rank)
 	// A subgroup that the fault does not concern runs beside the group, and must notice nothing.
 	var beside crew.Batch
 	bystanders := ranks.Without(s.Node(victim.ID)...)
-	if len(bystanders) > 1 && kind != "reset links" && s.random.IntN(3) == 0 {
+	if len(bystanders) > 1 && !strikesSockets(kind) && s.random.IntN(3) == 0 {
 		order := puppet.Order{Group: "beside", Seed: s.random.Uint64(), Count: 20}
 		for _, rank := range bystanders {
 			order.Ranks = append(order.Ranks, slices.Index(ranks, rank))
@@ -55,6 +59,7 @@ func (s *storm) strikeOrdinary(kind string, ranks crew.Ranks, victim *crew.Rank)
 			s.Fatalf("rank %d got %v; want %s, blaming %v", batch[i].Rank.ID, report, cause, blamed)
 		}
 	}
+	s.mend()
 	if beside != nil {
 		beside.Must()
 		bystanders.Must("Close", puppet.Order{Group: "beside"})
@@ -75,11 +80,27 @@ func (s *storm) strikeOrdinary(kind string, ranks crew.Ranks, victim *crew.Rank)
 	return left
 }
 
+// strikesSockets reports whether a kind of fault is of the network, or needs the ranks to open new links.
+func strikesSockets(kind string) bool {
+	return kind == "reset links" || strings.HasPrefix(kind, "drop") || strings.HasPrefix(kind, "exhaust")
+}
+
 // inject returns what the ranks of the batch must be told.
 func (s *storm) inject(kind string, ranks crew.Ranks, victim *crew.Rank) (cause client.Cause, blamed, lost []int, batch crew.Batch) {
 	work, alone := puppet.Order{Seed: s.random.Uint64()}, []int{victim.ID}
 	odd := work
+	s.mend = func() {}
 	switch kind {
+	case "exhaust trainer", "exhaust daemon":
+		ranks.Must("Recover", puppet.Order{}) // a new epoch has no links yet
+		cause, starved := client.Exhausted, victim.Process
+		if blamed = alone; kind == "exhaust daemon" {
+			blamed, starved = nil, victim.Daemon
+		}
+		s.mend = s.Limit(starved, unix.RLIMIT_NOFILE, 3)
+		return cause, blamed, nil, ranks.Start("Work", work)
+	case "drop flows", "drop large packets":
+		ranks.Must("Call", puppet.Order{Call: puppet.Call{Kind: plan.AllToAll, Count: 10}})
 	case "cancel", "deadline":
 		odd.Within, odd.Cancel = time.Duration(1+s.random.IntN(20))*time.Millisecond, kind == "cancel"
 	case "mismatch":
@@ -108,6 +129,10 @@ func (s *storm) inject(kind string, ranks crew.Ranks, victim *crew.Rank) (cause 
 			victim.ResetLinks()
 			time.Sleep(50 * time.Millisecond)
 		}
+		return client.LinkBroken, nil, nil, batch
+	case "drop flows", "drop large packets":
+		victim.Sabotage("DropPackets", map[string]int{"drop large packets": 1000}[kind])
+		s.mend = func() { victim.Sabotage("PassPackets", 0) }
 		return client.LinkBroken, nil, nil, batch
 	case "kill daemon":
 		s.Signal(syscall.SIGKILL, victim.Daemon)

@@ -7,6 +7,7 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -50,6 +51,7 @@ func TestNetwork(t *testing.T) {
 	t.Run("cut", testCutNode)
 	t.Run("outage", testShortOutage)
 	t.Run("reset", testReset)
+	t.Run("mtu", testWrongMTU)
 	t.Run("suspend", testSuspend)
 	t.Run("elastic-cut", testElasticCut)
 	t.Run("standing", testStandingDaemons)
@@ -94,6 +96,18 @@ func testReset(t *testing.T) {
 			recovers(t, c.Ranks)
 		})
 	}
+}
+
+func testWrongMTU(t *testing.T) {
+	c, cluster := onCluster(t, impatient)
+	c.Ranks.Must("Call", calling(large))
+	cluster.On("node02", "nft", "add table inet mtu; add chain inet mtu in { type filter hook input priority 0; }; add rule inet mtu in meta length > 1000 drop").MustRun(t)
+	heal := sync.OnceFunc(func() { cluster.On("node02", "nft", "delete table inet mtu").MustRun(t) })
+	defer heal()
+	want := fault{cause: client.LinkBroken, says: []string{"node01 and node02", "MTU"}, since: time.Now(), within: afterSilence}
+	want.check(t, c.Ranks.Start("Call", calling(large)))
+	heal()
+	recovers(t, c.Ranks)
 }
 
 func testSuspend(t *testing.T) {

@@ -43,7 +43,7 @@ func TestStatusOfAHungJob(t *testing.T) {
 	fields("", decode[any](t, m.command("ringd status --json").MustRun(t).Stdout), found)
 	for prefix, names := range map[string]string{
 		"":                   "jobs silent_daemons",
-		".jobs":              "id slurm_job daemon.host daemon.pid daemon.metrics forming last_fault",
+		".jobs":              "id slurm_job daemon.host daemon.pid daemon.metrics forming last_fault culprits.rank culprits.host culprits.stack findings.message",
 		".jobs.groups":       "id launch subgroup epoch fault nodes.host nodes.addresses nodes.ranks nodes.answered links.from links.to links.bytes",
 		".jobs.groups.waits": "call waiting missing seconds message",
 		".jobs.groups.ranks": "rank host state pid stalled_seconds waited_seconds last_call.kind last_call.number last_call.description pending_call.kind",
@@ -107,5 +107,14 @@ func TestFromALoginNode(t *testing.T) {
 
 	if result := on("head", "ringd status 99999").Run(t); result.Code != 1 || lacks(result.Stderr, "cannot look up Slurm job 99999") {
 		t.Error(result)
+	}
+}
+
+func TestStatusOfSixtyFourNodes(t *testing.T) {
+	m := newMachine(t)
+	m.train(64, "--nodes 64 --dead-after 1m -- trainer -absent 41")
+	text := eventually(t, output(t, m.command("ringd status")), "culprit: rank 41 (local41) is in no call")
+	if strings.Count(text, "calling") != 63 {
+		t.Error(text)
 	}
 }

@@ -4,6 +4,7 @@ package comm
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -12,6 +13,7 @@ import (
 	"github.com/ringd/ringd/client/internal/engine"
 	"github.com/ringd/ringd/client/internal/errs"
 	"github.com/ringd/ringd/internal/data/plan"
+	"github.com/ringd/ringd/internal/process"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -133,6 +135,9 @@ func (c *Comm) SetTimeout(timeout time.Duration) error {
 	return nil
 }
 
+// SetLabel gives the group a name for people.
+func (c *Comm) SetLabel(label string) { c.session.send(wire.Request{Label: wire.Name(label)}) }
+
 // Abort ends the epoch on all ranks.
 func (c *Comm) Abort(reason string) {
 	reason = wire.Printable(reason)
@@ -169,7 +174,14 @@ func (c *Comm) Recover(ctx context.Context) (*Comm, error) {
 }
 
 // Alloc returns memory that the node's other ranks can read in place.
-func (c *Comm) Alloc(bytes int) ([]byte, error) { return c.session.heap.Alloc(bytes) }
+func (c *Comm) Alloc(bytes int) ([]byte, error) {
+	memory, err := c.session.heap.Alloc(bytes)
+	if shortage := process.ShortageOf(err); shortage != nil {
+		layout, rank := c.Layout()
+		return nil, fmt.Errorf("cannot allocate %d bytes: %s %w", bytes, layout.Who(rank), shortage)
+	}
+	return memory, err
+}
 
 // Free releases what Alloc returned, on this Comm or on a related one. It works after Close too.
 func (c *Comm) Free(memory []byte) error { return c.session.heap.Free(memory) }

@@ -27,7 +27,7 @@ type fakeDaemon struct {
 
 func newFakeDaemon(t *testing.T) (fakeDaemon, *session) {
 	near, far := fixture.Conns(t)
-	s := newSession(near, "", settings.Default(), nil)
+	s := newSession(near, settings.Default())
 	t.Cleanup(func() { _ = s.leave() })
 	return fakeDaemon{t, far}, s
 }

@@ -8,8 +8,12 @@ import (
 	"github.com/ringd/ringd/client/internal/buffer"
 	"github.com/ringd/ringd/client/internal/engine"
 	"github.com/ringd/ringd/internal/data/plan"
+	"github.com/ringd/ringd/internal/process"
 	"github.com/ringd/ringd/internal/wire"
 )
+
+// mostFutile is how many epochs in a row may finish nothing, before new connections are no longer thought to help.
+const mostFutile = 2
 
 // run makes a collective atomic. Its result is put by, then a barrier shows that every node has done so,
 // and only then is the caller's buffer written. So after a loss either all survivors hold the result,
@@ -70,6 +74,9 @@ func (e *elastic) survivable(current *epoch, err error) (*wire.Fault, error) {
 	if ending := current.engine.View().Faults.Ending(); ending != nil && !isLoss(ending) {
 		return nil, ending
 	}
+	if fault.Cause == wire.LinkBroken && e.committed == 0 && current.layout.Futile >= mostFutile {
+		return nil, err
+	}
 	return fault, nil
 }
 
@@ -112,7 +119,9 @@ func prepare(ctx context.Context, current *epoch, spec *engine.Spec) error {
 		current.holding.Lock()
 		defer current.holding.Unlock()
 		held, err := current.held(spec.In.Len())
-		if err != nil {
+		if shortage := process.ShortageOf(err); shortage != nil {
+			return current.engine.Stop(*current.layout.RanOut(current.rank, "hold the result of an elastic all-reduce", shortage))
+		} else if err != nil {
 			return err
 		}
 		spec.Out = buffer.Held(held)

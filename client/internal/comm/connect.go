@@ -7,9 +7,11 @@ import (
 	"os"
 	"time"
 
+	"github.com/ringd/ringd/client/internal/engine"
 	"github.com/ringd/ringd/env"
 	"github.com/ringd/ringd/internal/attach"
 	"github.com/ringd/ringd/internal/job"
+	"github.com/ringd/ringd/internal/process"
 	"github.com/ringd/ringd/internal/settings"
 	"github.com/ringd/ringd/internal/wire"
 )
@@ -36,6 +38,9 @@ func NewUniqueID() (string, error) {
 	return job.NewUniqueID(s)
 }
 
+// busyGroups is how many may wait in the background at once before a rank needs more threads.
+const busyGroups = 2
+
 // Connect returns when all ranks of the job have called it.
 func Connect(ctx context.Context, options Options) (*Comm, error) {
 	s, err := options.settings()
@@ -49,8 +54,15 @@ func Connect(ctx context.Context, options Options) (*Comm, error) {
 	if s.MinRanks > j.Size {
 		return nil, fmt.Errorf("--min-ranks is %d, but the job has only %d ranks", s.MinRanks, j.Size)
 	}
-	first, err := join(ctx, j, s)
-	if err != nil {
+	var first *epoch
+	if shortage := process.ReserveThreads(busyGroups * engine.ThreadsPerSleeper); shortage != nil {
+		err = shortage
+	} else {
+		first, err = join(ctx, j, s)
+	}
+	if _, isFault := errors.AsType[*wire.Fault](err); !isFault && process.ShortageOf(err) != nil {
+		return nil, fmt.Errorf("rank %d (%s) %w", j.Rank, s.Host(), process.ShortageOf(err))
+	} else if err != nil {
 		return nil, err
 	}
 	return newComm(first), nil
@@ -111,7 +123,7 @@ func join(ctx context.Context, j job.Job, s settings.Settings) (*epoch, error) {
 		if err != nil {
 			return nil, err
 		}
-		return newSession(conn, job.SocketName(j.ID, s.NodeName), s, nil).await(ctx)
+		return newSession(conn, s).await(ctx)
 	}
 	if standing == "" {
 		return own(ctx)
@@ -123,7 +135,7 @@ func join(ctx context.Context, j job.Job, s settings.Settings) (*epoch, error) {
 		if err != nil {
 			return nil // absent, or not on all of this launch's nodes
 		}
-		return newSession(conn, standing, s, nil)
+		return newSession(conn, s)
 	}
 	found := askStanding(ctx)
 	switch {

@@ -9,6 +9,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/ringd/ringd/client/internal/errs"
 	"github.com/ringd/ringd/client/internal/heap"
 	"github.com/ringd/ringd/internal/attach"
@@ -18,16 +20,13 @@ import (
 	"github.com/ringd/ringd/internal/wire"
 )
 
-const (
-	watchEvery = 250 * time.Millisecond
-	// recovering is what a rank is blamed for whose recovery ends an epoch.
-	recovering = "began to recover"
-)
+// recovering is what a rank is blamed for whose recovery ends an epoch.
+const recovering = "began to recover"
 
-// session is one rank's connection to the daemon for one group, through all its epochs.
+// session is one rank's part in one group, through all its epochs.
 type session struct {
-	conn     *wire.Conn
-	socket   string
+	daemon   *daemon
+	seat     int
 	settings settings.Settings
 	// timeout starts as the setting's, and holds a time.Duration.
 	timeout atomic.Int64
@@ -35,8 +34,8 @@ type session struct {
 	// placed gets each new epoch. ended closes when no more can come, and err then says why.
 	placed chan *epoch
 	ended  chan struct{}
-	// hungUp closes when the connection has ended.
-	hungUp chan struct{}
+	// settled gets the answer to the goodbye.
+	settled chan struct{}
 
 	mu        sync.Mutex
 	current   *epoch
@@ -44,16 +43,6 @@ type session struct {
 	nextFlags plan.Flags
 	err       error
 	closed    bool
-}
-
-// newSession takes over a connection on which the daemon has accepted a Join. A subgroup brings its parent's heap.
-func newSession(conn *wire.Conn, socket string, s settings.Settings, shared *heap.Heap) *session {
-	session := &session{conn: conn, socket: socket, settings: s, heap: shared, placed: make(chan *epoch, 1),
-		ended: make(chan struct{}), hungUp: make(chan struct{})}
-	session.timeout.Store(int64(s.Timeout))
-	go session.listen()
-	go session.watchDaemon()
-	return session
 }
 
 func (s *session) callTimeout() time.Duration { return time.Duration(s.timeout.Load()) }
@@ -74,53 +63,53 @@ func (s *session) await(ctx context.Context) (*epoch, error) {
 }
 
 func (s *session) send(request wire.Request) {
-	// A write fails only if the daemon is gone or frozen, which listen and watchDaemon report.
-	_ = s.conn.Send(request, attach.SendWithin)
+	request.Seat = s.seat
+	// A write fails only if the daemon is gone or frozen, which its connection reports.
+	_ = s.daemon.conn.Send(request, attach.SendWithin)
 }
 
-func (s *session) listen() {
-	defer close(s.hungUp)
-	for {
-		var reply wire.Reply
-		files, err := s.conn.Receive(&reply, 0)
-		switch {
-		case err != nil:
-			s.daemonLost("died")
-			return
-		case reply.Epoch != nil:
-			if err := s.enter(reply.Epoch, files); err != nil {
-				s.end(err)
-			}
-			continue
-		case reply.Link != nil:
-			if current := s.epoch(); current != nil && current.layout.Epoch == reply.Link.Epoch {
-				current.engine.Lend(*reply.Link, append(files, nil)[0])
-				continue
-			}
-		case reply.View != nil:
-			s.update(reply.View)
-		case reply.Excluded != nil:
-			s.end(reply.Excluded)
-		case reply.Refusal != "":
-			s.end(errors.New(wire.Printable(reply.Refusal)))
-		case reply.Led:
-			s.led.Store(true)
+// hear takes over the files.
+func (s *session) hear(reply *wire.Reply, files []*os.File) {
+	switch {
+	case reply.Epoch != nil:
+		if err := s.enter(reply.Epoch, files); err != nil {
+			s.end(s.refuse(reply.Epoch, err))
 		}
-		attach.PrintLog(&reply)
-		wire.CloseFiles(files)
+		return
+	case reply.Link != nil:
+		if current := s.epoch(); current != nil && current.layout.Epoch == reply.Link.Epoch {
+			current.engine.Lend(*reply.Link, append(files, nil)[0])
+			return
+		}
+	case reply.View != nil:
+		s.update(reply.View)
+	case reply.Excluded != nil:
+		s.end(reply.Excluded)
+	case reply.Refusal != "":
+		s.end(errors.New(wire.Printable(reply.Refusal)))
+	case reply.Led:
+		s.led.Store(true)
+	case reply.Inquiry != nil:
+		go s.answer(reply.Inquiry)
+	case reply.Settled && len(s.settled) == 0:
+		s.settled <- struct{}{}
 	}
+	wire.CloseFiles(files)
 }
 
 func (s *session) enter(given *wire.Epoch, files []*os.File) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.err != nil || len(files) != 2 || len(s.placed) > 0 {
+	switch {
+	case s.err != nil || len(s.placed) > 0:
 		wire.CloseFiles(files)
-		return errors.New("the daemon's shared memory did not arrive; is this process out of descriptors?")
-	}
-	if s.heap == nil {
+		return errors.New("the daemon has sent an epoch that nobody asked for")
+	case len(files) == 0 || (s.heap == nil && len(files) == 1):
+		wire.CloseFiles(files)
+		return unix.EMFILE // the kernel drops the descriptors for which there is no room
+	case s.heap == nil:
 		s.heap = heap.New(files[1], given.HeapRange)
-	} else {
+	default:
 		wire.CloseFiles(files[1:])
 	}
 	next, err := newEpoch(s, given, files[0])
@@ -129,6 +118,17 @@ func (s *session) enter(given *wire.Epoch, files []*os.File) error {
 		s.placed <- next
 	}
 	return err
+}
+
+// refuse tells the other ranks if a limit keeps this one from its place.
+func (s *session) refuse(given *wire.Epoch, err error) error {
+	shortage := process.ShortageOf(err)
+	if _, layoutErr := given.Layout.Topology(0); shortage == nil || layoutErr != nil || given.Rank < 0 || given.Rank >= len(given.Layout.Members) {
+		return err
+	}
+	fault := given.Layout.RanOut(given.Rank, "take the group's shared memory", shortage)
+	s.send(wire.Request{Epoch: given.Layout.Epoch, Raise: fault})
+	return fault
 }
 
 func (s *session) epoch() *epoch {
@@ -148,7 +148,7 @@ func (s *session) failure() error {
 func (s *session) update(view *wire.View) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.current != nil && s.err == nil {
+	if s.current != nil && (s.err == nil || errors.Is(s.err, errs.ErrClosed)) {
 		s.current.engine.Update(view)
 	}
 }
@@ -171,7 +171,7 @@ func (s *session) end(err error) {
 }
 
 func (s *session) daemonLost(how string) {
-	fault := &wire.Fault{Cause: wire.NodeLost, Host: s.settings.NodeName}
+	fault := &wire.Fault{Cause: wire.NodeLost, Host: s.settings.Host()}
 	if current := s.epoch(); current != nil {
 		fault.Host = current.layout.Host(current.rank)
 		for rank, member := range current.layout.Members {
@@ -179,32 +179,9 @@ func (s *session) daemonLost(how string) {
 				fault.Ranks = append(fault.Ranks, current.ids[rank])
 			}
 		}
-	} else if fault.Host == "" {
-		fault.Host, _ = os.Hostname() // only for the message
 	}
-	fault.Message = fmt.Sprintf("the daemon on %s (pid %d) %s", fault.Host, s.conn.Pid, how)
+	fault.Message = fmt.Sprintf("the daemon on %s (pid %d) %s", fault.Host, s.daemon.conn.Pid, how)
 	s.end(fault)
-}
-
-// watchDaemon counts ticks, not time, so a spell in which this process was stopped too counts for one.
-func (s *session) watchDaemon() {
-	daemon := process.Watch(s.conn.Pid)
-	defer daemon.Close()
-	ticker := time.NewTicker(watchEvery)
-	defer ticker.Stop()
-	var stopped time.Duration
-	for {
-		select {
-		case <-s.ended:
-			return
-		case <-ticker.C:
-		}
-		if stopped += watchEvery; daemon.State() != process.Stopped {
-			stopped = 0
-		} else if stopped > s.settings.DeadAfter {
-			s.daemonLost(fmt.Sprintf("has been stopped for %v", s.settings.DeadAfter))
-		}
-	}
 }
 
 // recover ends an epoch, if nothing else has, and waits for the next. The caller closes the old one.
@@ -250,9 +227,9 @@ func (s *session) finish(settle bool) error {
 	}
 	s.send(wire.Request{Leave: &leave})
 	if current != nil && settle {
-		attach.AwaitSettled(s.hungUp)
+		attach.AwaitSettled(s.settled, s.daemon.hungUp)
 	}
-	s.conn.Close()
+	s.daemon.unseat(s)
 	if shared != nil {
 		shared.Release()
 	}

@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/ringd/ringd/client/internal/errs"
-	"github.com/ringd/ringd/internal/attach"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -29,7 +28,12 @@ func (c *Comm) TimedSubgroup(ctx context.Context, ranks []int, timeout time.Dura
 		}
 		seen[rank] = true
 	}
-	own := slices.Index(places, parent.rank)
+	ids := make([]int, len(places))
+	for i, place := range places {
+		ids[i] = parent.ids[place]
+	}
+	ascending := slices.Sorted(slices.Values(ids))
+	own := slices.Index(ascending, parent.ids[parent.rank])
 	if own < 0 {
 		return nil, errs.Invalid("subgroup", "this is rank %d, which is not in the list", c.Rank())
 	}
@@ -44,7 +48,7 @@ func (c *Comm) TimedSubgroup(ctx context.Context, ranks []int, timeout time.Dura
 	if err := settings.Validate(); err != nil {
 		return nil, errs.Invalid("subgroup", "%v", err)
 	}
-	list := fmt.Sprintf("%x", sha256.Sum256(fmt.Append(nil, layout.Group, layout.Epoch, places)))[:16]
+	list := fmt.Sprintf("%x", sha256.Sum256(fmt.Append(nil, layout.Group, layout.Epoch, ascending)))[:16]
 	c.mu.Lock()
 	c.subgroups[list]++
 	name := fmt.Sprintf("%s.%d", list, c.subgroups[list])
@@ -54,12 +58,10 @@ func (c *Comm) TimedSubgroup(ctx context.Context, ranks []int, timeout time.Dura
 	defer cancel(nil)
 	go watchMembers(ctx, parent, places, cancel)
 	request := wire.Join{Job: layout.Job, Rank: own, Size: len(ranks), Timeout: settings.Timeout,
-		Subgroup: &wire.Subgroup{Name: name, ID: parent.ids[parent.rank], Leader: layout.Nodes[layout.Members[places[0]].Node]}}
-	conn, _, err := attach.Ask(ctx, c.session.socket, wire.Request{Join: &request})
-	if err != nil {
-		return nil, err
-	}
-	first, err := newSession(conn, c.session.socket, settings, c.session.heap.Retain()).await(ctx)
+		Subgroup: &wire.Subgroup{Name: name, IDs: ids, Leader: layout.Nodes[layout.Members[slices.Index(parent.ids, ascending[0])].Node]}}
+	session := c.session.daemon.seat(settings, c.session.heap.Retain())
+	session.send(wire.Request{Join: &request})
+	first, err := session.await(ctx)
 	if err != nil {
 		return nil, err
 	}

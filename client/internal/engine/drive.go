@@ -4,11 +4,13 @@ import (
 	"runtime"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/ringd/ringd/client/internal/errs"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/data/shm"
+	"github.com/ringd/ringd/internal/process"
 )
 
 const (
@@ -19,6 +21,12 @@ const (
 	// checkEvery is how many moves a busy driver makes between looks at contexts and clocks.
 	checkEvery = 64
 )
+
+// sleepers counts the threads that the background drivers of all groups are blocking.
+var sleepers atomic.Int64
+
+// ThreadsPerSleeper is what a driver blocks that waits for a bell and for links.
+const ThreadsPerSleeper = 2
 
 func (e *Engine) busy() bool { return e.calls.Len() > 0 || len(e.messages) > 0 }
 
@@ -48,7 +56,7 @@ func (e *Engine) drive(until *Request, patience time.Duration) bool {
 			if patience < nap {
 				return false
 			}
-			e.sleep()
+			e.sleep(until)
 			moves = checkEvery
 		}
 		if moves == checkEvery {
@@ -75,7 +83,7 @@ func (e *Engine) waitEnded() {
 	}
 }
 
-func (e *Engine) sleep() {
+func (e *Engine) sleep(until *Request) {
 	bell, self := &e.Window.RankBell, shm.Sleeper(e.Local)
 	rings := bell.Arm(self)
 	e.links.Rearm()
@@ -84,14 +92,23 @@ func (e *Engine) sleep() {
 		return
 	}
 	limit := min(max(nap, e.backoff.Waited()/4), longestNap)
-	if e.Pins != nil && e.Pins.Polled() {
+	onDevice := e.Pins != nil && e.Pins.Polled()
+	if onDevice {
 		limit = deviceNap
+	}
+	e.showWait(until, onDevice)
+	if until == nil {
+		defer sleepers.Add(-ThreadsPerSleeper)
+		if shortage := process.ReserveThreads(int(sleepers.Add(ThreadsPerSleeper))); shortage != nil {
+			e.end(e.Layout.RanOut(e.Rank, "wait in one more group at once", shortage))
+			return
+		}
 	}
 	switch {
 	case !e.links.Blocked():
 		bell.Sleep(self, rings, limit)
-	case !e.post.Busy() || e.direct:
-		e.links.Wait(limit) // a step that is on the network depends on nothing more from this node
+	case e.direct || (!e.post.Busy() && len(e.lanes) == len(e.drivers)):
+		e.links.Wait(limit) // the oldest step is on this rank's links, and depends on nothing more from this node
 	default:
 		var relaying sync.WaitGroup
 		relaying.Go(func() {

@@ -47,6 +47,8 @@ type Engine struct {
 	timeout *atomic.Int64
 	raise   func(wire.Fault)
 
+	// sites holds the Site of the recent collectives, by number, for any goroutine.
+	sites [shm.History]atomic.Pointer[string]
 	// attention tells the driver that something under mu has changed.
 	attention atomic.Bool
 	// work wakes the background goroutine and viewed a driver that waits for a fault's explanation.
@@ -64,6 +66,11 @@ type Engine struct {
 	spare         []*Call
 	ahead         ahead
 	latest        *wire.View
+	// awaited is what a caller has last found unfinished. waiters counts the callers that are blocked, and asked says
+	// that one has looked since the driver last slept.
+	awaited Request
+	waiters int
+	asked   bool
 	// stop is a fault raised from outside the driver.
 	stop   *wire.Fault
 	closed bool

@@ -14,7 +14,8 @@ import (
 
 const (
 	// explainWithin is how long a failing call waits for the daemon to find out who else is involved.
-	explainWithin = 800 * time.Millisecond
+	// A timeout's explanation takes in the whole job, and gets longer.
+	explainWithin, traceWithin = 800 * time.Millisecond, 1500 * time.Millisecond
 	// longestGap caps what one check adds to a call's wait, so that a suspended job does not time out.
 	longestGap = 2 * longestNap
 	// settleWithin bounds the wait for a failed call's device copies. Only a hung GPU needs that long.
@@ -71,7 +72,11 @@ func (e *Engine) end(found *wire.Fault) {
 	}
 	e.raise(fault)
 	if fault.Cause == wire.Mismatch || fault.Cause == wire.Timeout {
-		if explained := e.AwaitFault(wire.Faults.Ending); explained != nil {
+		within := explainWithin
+		if fault.Cause == wire.Timeout {
+			within = traceWithin
+		}
+		if explained := e.awaitFault(wire.Faults.Ending, within); explained != nil {
 			explained.Local = fault.Local
 			fault = *explained
 		}
@@ -81,7 +86,11 @@ func (e *Engine) end(found *wire.Fault) {
 
 // AwaitFault gives the daemon a moment to report a fault that pick accepts. It returns nil if no word comes.
 func (e *Engine) AwaitFault(pick func(wire.Faults) *wire.Fault) *wire.Fault {
-	expired := time.NewTimer(explainWithin)
+	return e.awaitFault(pick, explainWithin)
+}
+
+func (e *Engine) awaitFault(pick func(wire.Faults) *wire.Fault, within time.Duration) *wire.Fault {
+	expired := time.NewTimer(within)
 	defer expired.Stop()
 	for {
 		if fault := pick(e.View().Faults); fault != nil {

@@ -93,6 +93,7 @@ func (e *Engine) issuing() *Call {
 	}
 	e.begun++
 	e.Self.Recent[c.Signature.Seq%shm.History] = c.Signature
+	e.noteSite(c)
 	e.Self.Started.Store(c.Signature.Seq + 1)
 	c.route.Begin(c)
 	return c

@@ -4,6 +4,7 @@ import (
 	"github.com/ringd/ringd/internal/data/kernel"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/data/shm"
+	"github.com/ringd/ringd/internal/process"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -130,21 +131,18 @@ func (s *Step) sumSlice(own, sum []byte) (bool, *wire.Fault) {
 	if start == end {
 		return true, nil
 	}
-	element, carried, borrows := s.Plan.DType.Size(), s.Plan.Carried.Size(), false
 	s.borrower.Trim()
-	for local := range s.sources {
-		if local == s.Local && own != nil {
-			s.sources[local] = own
-		} else if cell := s.cell(local, s.number); cell.Place != shm.Lent {
-			s.sources[local] = s.handOff(cell.Place, local, s.Local)
-		} else {
-			chunk, err := s.borrower.Chunk(*cell.Loan(), s.Count*s.Plan.Pieces*element)
-			if err != nil {
-				return false, s.Layout.FoundCorrupt(s.Rank, "a shared buffer that it cannot read ("+err.Error()+")")
-			}
-			s.sources[local], borrows = chunk[start*element:end*element], true
-		}
+	borrows, err := s.findSources(own)
+	if err != nil {
+		s.borrower.Release() // the other mappings may be all that is in the way
+		borrows, err = s.findSources(own)
 	}
+	if shortage := process.ShortageOf(err); shortage != nil {
+		return false, s.Layout.RanOut(s.Rank, "map another rank's shared buffer", shortage)
+	} else if err != nil {
+		return false, s.Layout.FoundCorrupt(s.Rank, "a shared buffer that it cannot read ("+err.Error()+")")
+	}
+	carried := s.Plan.Carried.Size()
 	fold := kernel.Fold{In: s.Plan.DType, Out: s.Plan.Carried, Op: s.Plan.Op}
 	if s.OneNode {
 		fold.Divisor = s.Topology.Size()
@@ -164,7 +162,28 @@ func (s *Step) sumSlice(own, sum []byte) (bool, *wire.Fault) {
 	return !borrows || !s.lenderWithdrew(), nil
 }
 
+// findSources finds this rank's slice of each local chunk, and reports whether any is in its owner's shared buffer.
+func (s *Step) findSources(own []byte) (borrows bool, err error) {
+	start, end := s.slice(s.Local)
+	element := s.Plan.DType.Size()
+	for local := range s.sources {
+		if local == s.Local && own != nil {
+			s.sources[local] = own
+		} else if cell := s.cell(local, s.number); cell.Place != shm.Lent {
+			s.sources[local] = s.handOff(cell.Place, local, s.Local)
+		} else {
+			chunk, err := s.borrower.Chunk(*cell.Loan(), s.Count*s.Plan.Pieces*element)
+			if err != nil {
+				return false, err
+			}
+			s.sources[local], borrows = chunk[start*element:end*element], true
+		}
+	}
+	return borrows, nil
+}
+
 func (s *Step) lenderWithdrew() bool {
+	shm.LoadFence()
 	for local, rank := range s.Window.Ranks {
 		if s.cell(local, s.number).Place == shm.Lent && rank.Withdrawn.Load() != 0 {
 			return true

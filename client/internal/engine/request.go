@@ -44,9 +44,14 @@ func (r Request) Wait(limit time.Duration) (ended bool, err error) {
 	if ended, _ = r.ended(); !ended {
 		limit -= r.help(limit)
 	}
-	if ended, err = r.ended(); ended || limit <= 0 {
+	if ended, err = r.ended(); ended {
 		return ended, err
 	}
+	if r.engine.awaited, r.engine.asked = r, true; limit <= 0 {
+		return false, nil
+	}
+	r.engine.waiters++
+	defer func() { r.engine.waiters-- }()
 	if limit != Forever {
 		return r.waitAtMost(changed, limit)
 	}

@@ -28,6 +28,8 @@ type Spec struct {
 	InCounts, OutCounts []int
 	// Source, if set, receives the rank that a received message came from.
 	Source *int
+	// Site is where the program made the call, or Unnoted. It is nil for a call whose caller stays there until it ends.
+	Site *string
 }
 
 // Buffers yields all the memory that the call reads or writes.

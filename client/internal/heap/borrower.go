@@ -13,12 +13,26 @@ const maxMappings = 8192
 type Borrower struct {
 	Heap     *Heap
 	mappings map[int64][]byte
+	// kept counts the bytes that the last sweep left mapped, and added those that have been mapped since.
+	kept, added int
 }
 
-// Trim must not be called while a chunk is in use.
+// Trim unmaps buffers that their owners have freed. It must not be called while a chunk is in use.
 func (b *Borrower) Trim() {
 	if len(b.mappings) > maxMappings {
 		b.Release()
+	}
+	if b.added <= b.kept/4 {
+		return
+	}
+	b.kept, b.added = 0, 0
+	for offset, memory := range b.mappings {
+		if shm.Discarded(b.Heap.file, offset, int64(len(memory))) {
+			_ = unix.Munmap(memory) // fails only for memory that is not mapped
+			delete(b.mappings, offset)
+		} else {
+			b.kept += len(memory)
+		}
 	}
 }
 
@@ -33,7 +47,7 @@ func (b *Borrower) Chunk(loan shm.Loan, bytes int) ([]byte, error) {
 		if b.mappings == nil {
 			b.mappings = map[int64][]byte{}
 		}
-		b.mappings[loan.BufferOffset] = memory
+		b.mappings[loan.BufferOffset], b.added = memory, b.added+len(memory)
 	}
 	if loan.Start < 0 || loan.Start > int64(len(memory)-bytes) {
 		return nil, shm.ErrScribbled
@@ -46,5 +60,5 @@ func (b *Borrower) Release() {
 	for _, memory := range b.mappings {
 		_ = unix.Munmap(memory) // fails only for memory that is not mapped
 	}
-	b.mappings = nil
+	b.mappings, b.kept, b.added = nil, 0, 0
 }

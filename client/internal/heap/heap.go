@@ -3,7 +3,6 @@ package heap
 
 import (
 	"errors"
-	"fmt"
 	"os"
 	"slices"
 	"sync"
@@ -79,7 +78,7 @@ func (h *Heap) Alloc(bytes int) ([]byte, error) {
 	}
 	memory, err := shm.Map(h.file, h.next, bytes, unix.PROT_READ|unix.PROT_WRITE)
 	if err != nil {
-		return nil, fmt.Errorf("alloc: %w", err)
+		return nil, err
 	}
 	h.buffers = append(h.buffers, allocation{memory, h.next})
 	h.next += int64(bytes+largestPage-1) &^ (largestPage - 1)

@@ -153,10 +153,14 @@ func (p *Post) showOldest() {
 		p.progress.MailKind.Store(0)
 		return
 	}
-	oldest := p.messages[0]
-	p.progress.MailPartner.Store(int64(oldest.Partner))
-	p.progress.MailTag.Store(oldest.Tag)
-	p.progress.MailKind.Store(uint64(oldest.Kind))
+	p.Show(p.messages[0])
+}
+
+// Show puts a send or receive in the place of the oldest, until any mail moves.
+func (p *Post) Show(t *Transfer) {
+	p.progress.MailPartner.Store(int64(t.Partner))
+	p.progress.MailTag.Store(t.Tag)
+	p.progress.MailKind.Store(uint64(t.Kind))
 }
 
 // Orphaned returns a fault if a send or receive waits for a rank that has left, and whose mail has all been taken.

@@ -166,4 +166,9 @@ func (s *stream) store(into buffer.Buffer) (int, error) {
 	return len(st.held), nil
 }
 
-func (s *stream) Drained() bool { return s.link.Drained() && len(s.ahead) < shm.PacketBytes }
+// Drained is also true of a packet whose sender died in the middle of it.
+func (s *stream) Drained() bool {
+	var packet shm.Packet
+	whole := copy(packet.Bytes(), s.ahead) == shm.PacketBytes && s.taken+len(s.ahead)-shm.PacketBytes >= int(packet.Length)
+	return s.link.Drained() && !whole && s.stores.user != s
+}

@@ -18,8 +18,8 @@ class ForkError(Error):
 class Fault(Error):
     """The group has failed. All ranks get the first cause, from all calls, until they recover.
 
-    ``cause`` is mismatch, rank-lost, node-lost, link-broken, aborted, timeout, canceled, regroup, excluded, corrupt
-    or device. ``ranks`` lists who is at fault, by the ranks that they were launched with, and ``host`` is where
+    ``cause`` is mismatch, rank-lost, node-lost, link-broken, aborted, timeout, canceled, regroup, excluded, corrupt,
+    device or exhausted. ``ranks`` lists who is at fault, by the ranks that they were launched with, and ``host`` is where
     the first of them runs. ``reason`` is what was passed to ``abort``.
     """
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from ctypes import byref, c_int, c_size_t, c_void_p
 from typing import Any
 
-from ringd import _library
+from ringd import _library, _settings, _stacks
 from ringd._errors import Error
 from ringd._library import IN_PROGRESS, SUCCESS, check
 from ringd._request import SLICE_MS, Request
@@ -61,6 +61,10 @@ def _release(slot: _Slot, comm: int | None) -> None:
     library["request_free"](request)
 
 
+def _c_text(text: str) -> bytes:
+    return text.replace("\0", " ").encode(errors="replace")
+
+
 class Handle:
     """One rank's place in a group. It stays open until ``close`` or the end of the program."""
 
@@ -84,12 +88,14 @@ class Handle:
         self._pending: list[Request] = []
         self._pending_lock = threading.RLock()
         self._reap_at = 1
+        self._sites = _stacks.Sites() if _settings.is_on("RINGD_CALL_SITES") else None
         self._read_place()
         self.elastic = bool(self._number("comm_is_elastic"))
         self._siblings().append(self)
 
     @classmethod
     def connect(cls, config: _library.Config) -> "Handle":
+        _stacks.share()
         comm = c_void_p()
         _run(_library.waiting()["connect"], (byref(comm), byref(config)), _Slot(SLICE_MS), None)
         return cls(comm.value or 0, None)
@@ -181,6 +187,8 @@ class Handle:
         except IndexError:
             slot = _Slot(0)
             slot.options.patience_us = _BRIEF_US
+        if self._sites is not None:
+            slot.options.site = self._sites.here()
         try:
             status = self._quick[name](*arguments, self.comm, slot.address)
             if status == SUCCESS:
@@ -227,9 +235,13 @@ class Handle:
         self._check_open()
         check(self._quick["comm_set_timeout"](self.comm, timeout_ms))
 
+    def set_label(self, label: str) -> None:
+        self._check_open()
+        check(self._waiting["comm_set_label"](self.comm, _c_text(label)))
+
     def abort(self, reason: str) -> None:
         self._check_open()
-        check(self._waiting["comm_abort"](self.comm, reason.replace("\0", " ").encode(errors="replace")))
+        check(self._waiting["comm_abort"](self.comm, _c_text(reason)))
 
     def recover(self) -> None:
         self.call("comm_recover")

@@ -32,6 +32,7 @@ class Options(Sized):
         ("stream", c_void_p),
         ("patience_us", c_int64),
         ("listed", c_int),
+        ("site", c_char_p),
     )
 
 
@@ -92,6 +93,7 @@ _ARGUMENTS = {
     "comm_contributors": "ppnp",
     "comm_subgroup": "ppnlpp",
     "comm_set_timeout": "pl",
+    "comm_set_label": "ps",
     "comm_abort": "ps",
     "comm_recover": "pp",
     "comm_admit": "ppnpp",
@@ -110,6 +112,7 @@ _ARGUMENTS = {
     "send": "pniilpp",
     "recv": "pniilppp",
     "last_error": "",
+    "private_adopt_python": "s",
 }
 
 

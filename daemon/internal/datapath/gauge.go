@@ -3,6 +3,7 @@ package datapath
 import (
 	"crypto/tls"
 	"maps"
+	"math"
 	"math/rand/v2"
 	"net"
 	"slices"
@@ -72,7 +73,7 @@ func (p *Path) sample() bool {
 		}
 		now := found[peer]
 		now.queued |= holds(link.Queued(fd, unix.SIOCOUTQNSD) + deviceQueueBytes(fd))
-		now.unacknowledged |= holds(link.Queued(fd, unix.SIOCOUTQ))
+		now.unacknowledged |= holds(undelivered(fd))
 		now.unread |= holds(link.Queued(fd, unix.SIOCINQ))
 		now.windowClosed += info.Rwnd_limited
 		found[peer] = now
@@ -91,6 +92,8 @@ func (p *Path) sample() bool {
 	return g.running
 }
 
+func undelivered(fd int) int { return link.Queued(fd, unix.SIOCOUTQ) }
+
 // deviceQueueBytes is what TCP has sent and the network device has not.
 func deviceQueueBytes(fd int) int {
 	var memory [unix.SK_MEMINFO_WMEM_ALLOC + 1]uint32
@@ -106,6 +109,10 @@ func (p *Path) Links() []wire.LinkReport {
 	p.visitSockets(func(peer, fd int, info *unix.TCPInfo) {
 		link := sockets[peer]
 		link.Retransmitted += uint64(info.Total_retrans)
+		link.Undelivered += uint64(undelivered(fd))
+		if quiet := time.Duration(info.Last_data_recv) * time.Millisecond; link.Address == "" || quiet < link.Quiet {
+			link.Quiet = quiet
+		}
 		if trip := time.Duration(min(info.Min_rtt, info.Rtt)) * time.Microsecond; link.Address == "" || trip < link.RoundTrip {
 			link.Address, link.RoundTrip = peerAddress(fd), trip
 		}
@@ -117,13 +124,19 @@ func (p *Path) Links() []wire.LinkReport {
 	defer p.Pool.mu.Unlock()
 	totals := maps.Clone(p.ended)
 	for c := range p.connections {
-		total, own := totals[c.node], c.traffic()
-		totals[c.node] = traffic{total.sent + own.sent, total.received + own.received}
+		totals[c.node] = totals[c.node].plus(c.traffic())
+	}
+	opening := map[int]bool{}
+	for d := range p.dials {
+		totals[d.node], opening[d.node] = totals[d.node].plus(traffic{}), true
 	}
 	var links []wire.LinkReport
 	for _, peer := range slices.Sorted(maps.Keys(totals)) {
 		link, sampled := sockets[peer], p.gauge.byPeer[peer]
 		link.Peer, link.Sent, link.Received = peer, totals[peer].sent, totals[peer].received
+		if link.Opening = opening[peer]; link.Address == "" {
+			link.Quiet = math.MaxInt64
+		}
 		link.Samples, link.Queued, link.Unacknowledged, link.Unread = sampled.taken, sampled.queued, sampled.unacknowledged, sampled.unread
 		links = append(links, link)
 	}

@@ -9,6 +9,8 @@ import (
 	"os"
 	"slices"
 
+	"github.com/ringd/ringd/internal/data/lane"
+	"github.com/ringd/ringd/internal/process"
 	"github.com/ringd/ringd/internal/wire"
 	"github.com/ringd/ringd/transport"
 )
@@ -81,10 +83,13 @@ func (p *Path) Ask(owner int, request wire.LinkRequest) {
 	if !isLane {
 		label.From, label.To = p.Topology.Ranks[self][owner], request.ID.Peer
 	}
-	p.running.Go(func() { p.dial(k, node, label) })
+	d := &dialling{node: node}
+	p.dials[d] = true
+	p.running.Go(func() { p.dial(k, d, label) })
 }
 
-func (p *Path) dial(k key, node int, label Label) {
+func (p *Path) dial(k key, d *dialling, label Label) {
+	node := d.node
 	p.Pool.makeRoom(p.ctx)
 	answer := []byte{0}
 	conn, err := p.Dial(p.ctx, node, label)
@@ -97,9 +102,11 @@ func (p *Path) dial(k key, node int, label Label) {
 	}
 	p.Pool.mu.Lock()
 	defer p.Pool.mu.Unlock()
+	delete(p.dials, d)
 	news := wire.LinkNews{ID: k.id, Number: label.Number, State: wire.LinkFailed}
 	switch {
 	case answer[0] == accepted:
+		p.dialled = true
 		p.open(k, node, label.Number, conn)
 	case answer[0] == superseded || label.Number < p.state(k).opened:
 	case answer[0] == partnerLeft:
@@ -163,6 +170,10 @@ func (p *Path) open(k key, node, number int, conn net.Conn) {
 	}
 	if err != nil {
 		news.State, news.Failure = wire.LinkFailed, err.Error()
+	}
+	if process.ShortageOf(err) != nil {
+		go p.Broken(lane.Fault(k.id, 0, err)) // the caller may hold the lock that this takes
+		return
 	}
 	p.tell(k.owner, news, lent)
 	p.Pool.trim()

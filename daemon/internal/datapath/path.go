@@ -30,7 +30,7 @@ type Config struct {
 	// CPUs is where the daemon's lanes may run.
 	CPUs unix.CPUSet
 	Dial func(ctx context.Context, node int, label Label) (net.Conn, error)
-	// Broken hears from the daemon's lanes.
+	// Broken hears from the daemon's lanes, and of a limit that the daemon has met.
 	Broken func(wire.LinkFault)
 }
 
@@ -50,9 +50,12 @@ type Path struct {
 	// lanes has the daemon's own, by index.
 	lanes map[int]*ownLane
 	links map[key]*linkState
-	// departed holds local ranks. sealed is set once the node must send nothing more.
-	departed map[int]bool
-	sealed   bool
+	dials map[*dialling]bool
+	// departed and expelled hold local ranks. sealed is set once the node must send nothing more.
+	departed, expelled map[int]bool
+	// dialled is set when any connection has opened, until the next Watch.
+	dialled bool
+	sealed  bool
 	// ended counts what has passed over connections that are closed, by peer.
 	ended map[int]traffic
 	gauge gauge
@@ -60,7 +63,8 @@ type Path struct {
 
 // Start runs a path until Close. The window must stay mapped until then.
 func Start(config Config) *Path {
-	p := &Path{Config: config, lanes: map[int]*ownLane{}, links: map[key]*linkState{}, departed: map[int]bool{}, ended: map[int]traffic{}}
+	p := &Path{Config: config, lanes: map[int]*ownLane{}, links: map[key]*linkState{}, dials: map[*dialling]bool{},
+		departed: map[int]bool{}, expelled: map[int]bool{}, ended: map[int]traffic{}}
 	p.ctx, p.stop = context.WithCancel(context.Background())
 	for index, driver := range p.Drivers {
 		if driver == wire.Daemon {
@@ -87,6 +91,10 @@ func (p *Path) Seal() {
 		c.shutDown()
 	}
 }
+
+// Expel hears of a rank that is out of the epoch, and may not know yet. Close must not read from its links, or the
+// rank might take later bytes for those that are gone. It must not be called after Close.
+func (p *Path) Expel(local int) { p.expelled[local] = true }
 
 // Flush ends the links of a rank that has left, and waits until its mail has arrived, or the context ends.
 func (p *Path) Flush(ctx context.Context, local int) {
@@ -122,8 +130,16 @@ func (p *Path) Close(linger time.Duration) {
 	p.Pool.mu.Lock()
 	for c := range p.connections {
 		delete(p.Pool.connections, c)
-		closing.Go(func() { c.link.Close(linger) })
+		closing.Go(func() {
+			if p.expelled[c.owner] {
+				c.shutDown()
+				_ = c.link.Release() // the rank has its fault already
+			} else {
+				c.link.Close(linger)
+			}
+		})
 	}
+	clear(p.links)
 	p.Pool.mu.Unlock()
 	closing.Wait()
 }

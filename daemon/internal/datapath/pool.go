@@ -11,7 +11,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ringd/ringd/internal/data/link"
 	"github.com/ringd/ringd/internal/wire"
 	"github.com/ringd/ringd/transport"
 )
@@ -30,9 +29,14 @@ type connection struct {
 	// before is what the handshake has sent and received.
 	before traffic
 	shut   bool
+	seen   progress
 }
 
 type traffic struct{ sent, received uint64 }
+
+func (t traffic) plus(more traffic) traffic {
+	return traffic{t.sent + more.sent, t.received + more.received}
+}
 
 // withSocket shows the TCP socket.
 func (c *connection) withSocket(use func(fd int)) {
@@ -123,13 +127,13 @@ func (p *Pool) sweep() {
 }
 
 func (p *Pool) close(c *connection) {
-	path, total, own := c.path, c.path.ended[c.node], c.traffic()
-	path.ended[c.node] = traffic{total.sent + own.sent, total.received + own.received}
+	path := c.path
+	path.ended[c.node] = path.ended[c.node].plus(c.traffic())
 	state := path.links[c.key]
 	state.connections = slices.DeleteFunc(state.connections, func(other *connection) bool { return other == c })
 	delete(p.connections, c)
 	unconfirmed := 0
-	c.withSocket(func(fd int) { unconfirmed = link.Queued(fd, unix.SIOCOUTQ) })
+	c.withSocket(func(fd int) { unconfirmed = undelivered(fd) })
 	err := c.link.Release()
 	path.tell(c.owner, wire.LinkNews{ID: c.id, Number: c.number, State: wire.LinkEnded}, nil)
 	if err != nil || unconfirmed > 1 { // the end of the stream counts as a byte

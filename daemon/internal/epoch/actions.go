@@ -61,6 +61,27 @@ type Probe struct {
 	Then   func(liveness.State, *State)
 }
 
+// Examine tries two new connections to a node: one with small packets only, and one with large ones.
+type Examine struct {
+	Node   int
+	Within time.Duration
+	Then   func(small, large bool)
+}
+
+// Trace follows the waits of some ranks through all groups of the launch. Inquire asks some members where their
+// programs are, and where they made a call if Call is its number plus one. Both take ids, and give up in good time.
+type (
+	Trace struct {
+		Ranks []int
+		Then  func(*wire.Diagnosis)
+	}
+	Inquire struct {
+		Ranks []int
+		Call  uint64
+		Then  func([]wire.Whereabouts)
+	}
+)
+
 // Flush waits until the mail that a departed rank had sent has arrived.
 type Flush struct {
 	Local  int

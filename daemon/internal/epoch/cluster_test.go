@@ -12,6 +12,7 @@ import (
 	"github.com/ringd/ringd/daemon/internal/liveness"
 	"github.com/ringd/ringd/internal/data/kernel"
 	"github.com/ringd/ringd/internal/data/plan"
+	"github.com/ringd/ringd/internal/diagnose"
 	"github.com/ringd/ringd/internal/testbed/fixture"
 	"github.com/ringd/ringd/internal/wire"
 )
@@ -33,6 +34,7 @@ type cluster struct {
 	recovers bool
 	warnings []string
 	surveys  int
+	wrongMTU bool
 }
 
 type timer struct {
@@ -63,6 +65,7 @@ type rank struct {
 	view      wire.View
 	excluded  *wire.Fault
 	movedOn   bool
+	where     wire.Whereabouts
 }
 
 func newCluster(t testing.TB, seed uint64, minRanks int, ranksPerNode ...int) *cluster {
@@ -186,6 +189,18 @@ func (n *node) perform(action Action) {
 		default:
 			n.later(n.latency(), func() { a.Then(liveness.Alive, other.State()) })
 		}
+	case Examine:
+		reached := n.reaches(n.nodes[a.Node])
+		n.later(a.Within, func() { a.Then(reached, reached && !n.wrongMTU) })
+	case Trace:
+		found := diagnose.NewJob([]wire.GroupStatus{*n.Status(n.survey(false))}, nil).Behind(a.Ranks)
+		n.later(n.latency(), func() { a.Then(&found) })
+	case Inquire:
+		var answers []wire.Whereabouts
+		for _, id := range a.Ranks {
+			answers = append(answers, n.ranks[id].where)
+		}
+		n.later(n.latency(), func() { a.Then(answers) })
 	case Flush:
 		n.later(n.latency(), a.Then)
 	case Install:

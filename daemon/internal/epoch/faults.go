@@ -2,29 +2,21 @@ package epoch
 
 import (
 	"fmt"
-	"slices"
 	"time"
 
 	"github.com/ringd/ringd/daemon/internal/liveness"
-	"github.com/ringd/ringd/internal/diagnose"
 	"github.com/ringd/ringd/internal/wire"
 )
 
 const (
 	// newsWithin is how long a closed socket waits for the news that would explain it.
 	newsWithin = 150 * time.Millisecond
-	// gatherFor lets the other ranks reach a call, so that a mismatch can name the odd ones.
-	gatherFor     = 100 * time.Millisecond
-	explainWithin = 400 * time.Millisecond
+	// examineWithin is how long new connections get to show what is wrong with a link. By then a node that has been silent
+	// for as long as the link has been given up by its neighbours.
+	examineWithin = 1100 * time.Millisecond
 )
 
 func (m *Machine) raise(fault wire.Fault) { m.merge(State{Faults: wire.Faults{fault}}) }
-
-// complaint is a fault as one rank saw it. witness is that rank's id, or -1.
-type complaint struct {
-	fault   wire.Fault
-	witness int
-}
 
 // Raised takes a fault from a local rank.
 func (m *Machine) Raised(local int, fault wire.Fault) {
@@ -37,48 +29,42 @@ func (m *Machine) Raised(local int, fault wire.Fault) {
 	}
 }
 
-// explain asks all nodes what their ranks are doing before it raises a fault, so as to name those involved.
-func (m *Machine) explain(c complaint) {
-	stopsAsMuch := func(earlier complaint) bool { return earlier.fault.From <= c.fault.From }
-	if m.ended || !m.state.Faults.Adds(&c.fault) || slices.ContainsFunc(m.unexplained, stopsAsMuch) {
+// Exhausted hears that the daemon lacks something that the group needs.
+func (m *Machine) Exhausted(message string) {
+	m.raise(wire.Fault{Cause: wire.Exhausted, Host: m.host(), Message: message})
+}
+
+// Starved hears that the daemon can open nothing more, which may be why the group waits, if it does.
+func (m *Machine) Starved(message string) {
+	if m.InStall() && m.Topology.Nodes() > 1 {
+		m.Exhausted(message)
+	}
+}
+
+// LinkStuck hears that a node has answered nothing on a link for DeadAfter, or has not let a connection open.
+func (m *Machine) LinkStuck(node int, opening bool) {
+	unexplained := func() bool { return !m.ended && !m.gone(node) && m.state.Faults.Ending() == nil }
+	if !unexplained() {
 		return
 	}
-	m.unexplained = append(m.unexplained, c)
-	survey := func() { m.do(Survey{Within: explainWithin, Then: m.explained}) }
-	switch {
-	case len(m.unexplained) > 1:
-	case c.fault.Cause == wire.Mismatch:
-		m.do(After{gatherFor, survey})
-	default:
-		survey()
-	}
-}
-
-func (m *Machine) explained(reports []wire.NodeReport) {
-	survey, complaints := diagnose.New(m.Status(reports)), m.unexplained
-	m.unexplained = nil
-	for _, c := range complaints {
-		if mismatch := survey.Mismatch(); mismatch != nil {
-			mismatch.From = min(mismatch.From, c.fault.From)
-			c.fault = *mismatch
-		} else if c.fault.Cause == wire.Timeout {
-			nameTheMissing(&c.fault, survey.Waits(), c.witness)
+	from, to := m.host(), m.Layout.Nodes[node].Host
+	m.do(Examine{node, examineWithin, func(small, large bool) {
+		how := fmt.Sprintf("%s has had no answer on it for %v", from, m.DeadAfter)
+		if opening {
+			how = fmt.Sprintf("%s could not open it within %v", from, m.DeadAfter)
 		}
-		m.raise(c.fault)
-	}
-}
-
-// Status puts a survey's reports together with what this node knows.
-func (m *Machine) Status(reports []wire.NodeReport) *wire.GroupStatus {
-	return &wire.GroupStatus{Layout: *m.Layout, Faults: m.state.Faults, Left: m.state.Left, Reports: reports}
-}
-
-func nameTheMissing(fault *wire.Fault, waits []diagnose.Wait, witness int) {
-	if index := slices.IndexFunc(waits, func(w diagnose.Wait) bool { return slices.Contains(w.Waiting, witness) }); index >= 0 {
-		wait := waits[index]
-		fault.Message += ", waiting for " + wait.Reason
-		fault.Ranks, fault.Host = wait.Missing, wait.Host
-	}
+		switch {
+		case large:
+			how += "; a new connection works, so a firewall or one route drops this one"
+		case small:
+			how += fmt.Sprintf("; small packets reach %s and large ones do not, so check the MTU of both hosts and of the switches", to)
+		default:
+			how += "; no new connection gets through either"
+		}
+		if unexplained() {
+			m.raise(m.linkFault(node, how))
+		}
+	}})
 }
 
 // Corrupted hears that the window holds what no correct process wrote.

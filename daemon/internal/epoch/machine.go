@@ -25,7 +25,8 @@ type Progress struct {
 	// Started and Finished count collectives, and Held the elastic ones whose result the rank has put by.
 	Started, Finished, Held uint64
 	// Moves changes whenever the rank gets on with a call.
-	Moves           uint64
+	// Naps changes as long as anything works on the rank's calls.
+	Moves, Naps     uint64
 	InMail, Stopped bool
 	GPU             string
 }
@@ -35,6 +36,10 @@ type Config struct {
 	Layout    *wire.Layout
 	Topology  *plan.Topology
 	DeadAfter time.Duration
+	// Failure is why the daemon could not give its ranks their places, if it could not.
+	Failure *wire.Fault
+	// Label is the program's name for the group. It may change.
+	Label string
 	// Progress is asked only while some local rank is present.
 	Progress func(local int) Progress
 }
@@ -51,6 +56,7 @@ type Machine struct {
 	// ended is set once nothing more is to be decided, and retired once the daemon has been told so.
 	ended, retired bool
 	flooding       bool
+	faultedAt      time.Duration
 	// unexplained holds the faults that wait for a survey to name those involved.
 	unexplained []complaint
 	stalls
@@ -61,9 +67,9 @@ type Machine struct {
 type member struct {
 	rank                int
 	present, recovering bool
-	// moves has not changed since stalledSince.
-	moves        uint64
-	stalledSince time.Duration
+	// moves has not changed since stalledSince, and naps not since nappedAt.
+	moves, naps            uint64
+	stalledSince, nappedAt time.Duration
 }
 
 // New greets the neighbours, and reports the local ranks that left before they got their place.
@@ -71,6 +77,9 @@ func New(config Config, now time.Duration, present []bool) *Machine {
 	m := &Machine{Config: config, now: now, self: config.Topology.Self}
 	m.agreement = agree.New(m.self, len(m.Layout.Nodes))
 	var news State
+	if m.Failure != nil {
+		news.Faults = wire.Faults{*m.Failure}
+	}
 	for local, rank := range m.Topology.Ranks[m.self] {
 		m.members = append(m.members, member{rank: rank, present: present[local], stalledSince: now})
 		if !present[local] {

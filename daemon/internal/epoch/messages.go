@@ -90,3 +90,31 @@ func (m *Machine) Others() (nodes []int) {
 	}
 	return nodes
 }
+
+// Undead is Others with the nodes that have resigned, whose ranks may still be in other groups.
+func (m *Machine) Undead() (nodes []int) {
+	for node := range m.Layout.Nodes {
+		if node != m.self && !has(m.state.Dead, node) {
+			nodes = append(nodes, node)
+		}
+	}
+	return nodes
+}
+
+// First is the lowest node that is not known to be gone.
+func (m *Machine) First() (node int) {
+	for node < m.self && m.gone(node) {
+		node++
+	}
+	return node
+}
+
+// Seniority counts the lower nodes that are not known to be gone.
+func (m *Machine) Seniority() (lower int) {
+	for node := range m.self {
+		if !m.gone(node) {
+			lower++
+		}
+	}
+	return lower
+}

@@ -161,6 +161,9 @@ func (m *Machine) follow(decision agree.Decision) {
 	for _, seat := range seats {
 		next.Seat(seat.ID, seat.node, seat.Ticket)
 	}
+	if next.Futile++; next.Committed > 0 || len(seats) != len(m.Layout.Members) {
+		next.Futile = 0
+	}
 	m.ended = true
 	if len(seats) < next.MinRanks {
 		m.end(fmt.Sprintf("the group is down to %d of %d ranks, and --min-ranks is %d", len(seats), next.Size, next.MinRanks))

@@ -55,8 +55,10 @@ func TestRanksThatNeverMeetInTheDataPathGetAMismatch(t *testing.T) {
 	c := newCluster(t, 1, 0, 1, 1, 1)
 	c.allEnter()
 	c.ranks[2].enter(9)
+	c.ranks[0].where, c.ranks[2].where = wire.Whereabouts{Site: "a.py:1"}, wire.Whereabouts{Site: "a.py:9", Moved: true}
 	c.run(time.Second)
 	c.wantFault(t, []int{0, 1, 2}, wire.Mismatch, []int{2}, "rank 2 (node2) called all-reduce of 9 float32")
+	c.wantFault(t, []int{1}, wire.Mismatch, []int{2}, "; rank 2 is now at a.py:9; rank 0 called from a.py:1; RINGD_CALL_SITES=1 adds")
 	if len(c.nodes[1].logged) != 1 {
 		t.Errorf("logged %v", c.nodes[1].logged)
 	}
@@ -67,7 +69,7 @@ func TestALateRankIsNoFaultAndOneNodeLooksIntoIt(t *testing.T) {
 	c.allEnter(5)
 	c.run(45 * time.Second)
 	c.wantNoEnd(t)
-	if len(c.warnings) != 3 || !strings.HasSuffix(c.warnings[2], "for rank 5 (node5)") || c.surveys > 120 {
+	if len(c.warnings) != 3 || !strings.HasSuffix(c.warnings[2], "for rank 5 (node5); culprit: rank 5 (node5) is in no call") || c.surveys > 120 {
 		t.Errorf("%d surveys, and the warnings %q", c.surveys, c.warnings)
 	}
 	c.ranks[9].complain(wire.Timeout, 0)
@@ -114,6 +116,42 @@ func TestAClosedLinkLooksForAnEarlierCause(t *testing.T) {
 			c.wantFault(t, []int{0, 2}, scene.cause, scene.blamed, scene.text)
 		})
 	}
+}
+
+func TestAStuckLinkIsBlamedOnlyIfItsNodeLives(t *testing.T) {
+	for name, scene := range map[string]struct {
+		before func(*cluster)
+		cause  wire.Cause
+		blamed []int
+		text   string
+	}{
+		"one flow":    {func(*cluster) {}, wire.LinkBroken, nil, "a new connection works"},
+		"a wrong MTU": {func(c *cluster) { c.wrongMTU = true }, wire.LinkBroken, nil, "check the MTU"},
+		"a cut":       {func(c *cluster) { c.nodes[1].cutOff() }, wire.NodeLost, []int{1}, "silent for 10s"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			c := newCluster(t, 1, 0, 1, 1, 1)
+			scene.before(c)
+			c.run(deadAfter - 500*time.Millisecond)
+			c.nodes[0].tell(func() { c.nodes[0].LinkStuck(1, false) })
+			c.run(2 * time.Second)
+			c.wantFault(t, []int{0, 2}, scene.cause, scene.blamed, scene.text)
+		})
+	}
+}
+
+func TestADaemonThatCanOpenNothingFailsOnlyAGroupThatWaits(t *testing.T) {
+	c := newCluster(t, 1, 0, 1, 1)
+	starve := func() {
+		c.run(time.Second)
+		c.nodes[1].tell(func() { c.nodes[1].Starved("no descriptors") })
+		c.run(time.Second)
+	}
+	starve()
+	c.wantNoEnd(t)
+	c.allEnter(1)
+	starve()
+	c.wantFault(t, []int{0, 1}, wire.Exhausted, nil, "no descriptors")
 }
 
 func TestAFaultThatComesWhileAnotherIsExplainedIsKept(t *testing.T) {

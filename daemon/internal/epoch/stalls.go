@@ -8,8 +8,8 @@ import (
 	"github.com/ringd/ringd/internal/wire"
 )
 
-// stallAfter is when a wait becomes worth a survey. Ranks that disagree may never meet in the data path.
-const stallAfter = 200 * time.Millisecond
+// standstillAfter is added to DeadAfter, so that a link which is to blame is named first.
+const standstillAfter = 3 * time.Second
 
 // stalls follows a stall. Of the nodes that have one, the lowest does this for all.
 type stalls struct {
@@ -19,6 +19,10 @@ type stalls struct {
 	doublings int
 	// warnAfter is the length of a stall at which the next warning is due.
 	warnAfter time.Duration
+	// followedUntil is how long another node's stall counts as this one's too.
+	followedUntil time.Duration
+	// stillSince is when the surveys began to show a standstill, or zero.
+	stillSince time.Duration
 }
 
 func (m *Machine) surveyPeriod() time.Duration {
@@ -45,15 +49,41 @@ func (m *Machine) Stalled(local int) (stalled time.Duration, recovering bool) {
 	return m.now - r.stalledSince, r.recovering
 }
 
-func (m *Machine) followStalls() {
-	var longest time.Duration
+// Inert says for how long nothing has worked on a present rank's calls. It counts from the start of a stall.
+func (m *Machine) Inert(local int) time.Duration {
+	r := &m.members[local]
+	if naps := m.Progress(local).Naps; naps != r.naps {
+		r.naps, r.nappedAt = naps, m.now
+	}
+	return m.now - max(r.nappedAt, r.stalledSince)
+}
+
+// Napping reports whether a present rank has just been at work on a call, so that what it says it awaits is true.
+func (m *Machine) Napping(local int) bool {
+	const lately = 500 * time.Millisecond
+	m.Inert(local)
+	return m.members[local].naps > 0 && m.now-m.members[local].nappedAt < lately
+}
+
+func (m *Machine) longestStall() (longest time.Duration) {
 	for local, r := range m.members {
 		if r.present {
 			stalled, _ := m.Stalled(local)
 			longest = max(longest, stalled)
+			m.Inert(local)
 		}
 	}
-	if longest < stallAfter+m.holdBack() || m.surveying || m.now < m.surveyAt {
+	return longest
+}
+
+// InStall reports whether ranks wait in this group, here or on a node that has said so.
+func (m *Machine) InStall() bool {
+	return m.longestStall() >= diagnose.StallAfter || m.now < m.followedUntil
+}
+
+// followStalls surveys a stall, since ranks that disagree may never meet in the data path.
+func (m *Machine) followStalls() {
+	if m.longestStall() < diagnose.StallAfter+m.holdBack() || m.surveying || m.now < m.surveyAt {
 		return
 	}
 	m.surveying = true
@@ -66,6 +96,7 @@ func (m *Machine) followStalls() {
 
 // SurveyedBy hears that a node is following a stall.
 func (m *Machine) SurveyedBy(node int) {
+	m.followedUntil = m.now + 3*m.surveyPeriod()
 	if node < m.self {
 		m.surveyAt = m.now + 2*m.surveyPeriod() + m.holdBack()
 	}
@@ -87,14 +118,15 @@ func (m *Machine) judgeStall(survey *diagnose.Survey) {
 	if m.ended {
 		return
 	}
-	if mismatch := survey.Mismatch(); mismatch != nil {
-		m.raise(*mismatch)
+	if mismatch, sides := survey.Mismatch(); mismatch != nil {
+		m.raiseMismatch(*mismatch, sides, mismatch.From+1)
 	}
 	for _, frozen := range survey.Frozen(m.DeadAfter) {
 		fault := m.Layout.Blame(frozen.Rank, wire.RankLost, "has been stopped for %v (pid %d)", m.DeadAfter, frozen.Pid)
 		fault.From = frozen.Finished
 		m.merge(State{Faults: wire.Faults{fault}, Left: []int{frozen.Rank}})
 	}
+	m.judgeStandstill(survey.Standstill(m.DeadAfter + standstillAfter))
 	stalled := survey.LongestStall()
 	if stalled < m.DeadAfter {
 		m.warnAfter = 0
@@ -107,10 +139,22 @@ func (m *Machine) judgeStall(survey *diagnose.Survey) {
 		warned := 0
 		for _, wait := range survey.Waits() {
 			if wait.For >= m.DeadAfter && warned < mostWarnings {
-				m.do(Warn{wait.Text})
+				m.trace(wait, func(found *wire.Diagnosis) { m.do(Warn{wire.Printable(wait.Text + diagnose.Summary(found))}) })
 				warned++
 			}
 		}
+	}
+}
+
+// judgeStandstill believes no single survey. One that meets the end of a long wait for a late rank looks the same.
+func (m *Machine) judgeStandstill(fault *wire.Fault) {
+	switch {
+	case fault == nil || m.state.Faults.Ending() != nil:
+		m.stillSince = 0
+	case m.stillSince == 0 || m.now-m.stillSince > m.DeadAfter+standstillAfter:
+		m.stillSince = m.now
+	case m.now-m.stillSince >= standstillAfter:
+		m.raise(*fault)
 	}
 }
 
@@ -120,7 +164,13 @@ func (m *Machine) failOrphans(survey *diagnose.Survey) {
 		return
 	}
 	for _, report := range survey.Ranks {
-		if report.Pending != nil && !report.Recovering && report.Stalled >= m.DeadAfter {
+		if report.Recovering || report.Stalled < m.DeadAfter {
+			continue
+		}
+		if mail := report.Mail; mail != nil && has(m.state.Left, int(mail.Root)) {
+			m.raise(m.Layout.Blame(int(mail.Root), wire.RankLost, "left the group before its mail had arrived"))
+		}
+		if report.Pending != nil && report.Finished < m.state.Faults.Limit() {
 			fault := m.state.Faults[0]
 			fault.From, fault.Latent = min(fault.From, report.Finished), false
 			m.raise(fault)

@@ -84,6 +84,7 @@ func (m *Machine) merge(news State) {
 		return
 	}
 	if fault := known.Faults.Ending(); fault != nil && !ended && fault.Cause != wire.Regroup {
+		m.faultedAt = m.now
 		m.do(Log{fault})
 	}
 	m.react()

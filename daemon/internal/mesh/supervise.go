@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/ringd/ringd/daemon/internal/liveness"
+	"github.com/ringd/ringd/internal/netaddr"
 	"github.com/ringd/ringd/transport"
 )
 
@@ -95,7 +96,7 @@ func (s *supervisor) startDial() {
 		time.Sleep(delay)
 		ctx, cancel := context.WithTimeout(s.ctx, dialSpell)
 		defer cancel()
-		conn, err := s.mesh.reach(ctx, s.peer, purposeControl)
+		conn, err := s.mesh.reach(netaddr.WithSmallSegments(ctx), s.peer, purposeControl)
 		select {
 		case dialled <- dialResult{conn, err}:
 		case <-s.ctx.Done():

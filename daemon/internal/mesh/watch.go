@@ -2,10 +2,13 @@ package mesh
 
 import (
 	"context"
+	"errors"
+	"io"
 	"sync/atomic"
 	"time"
 
 	"github.com/ringd/ringd/daemon/internal/liveness"
+	"github.com/ringd/ringd/internal/netaddr"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -52,7 +55,7 @@ func (m *Mesh) Probe(ctx context.Context, node wire.Node) liveness.State {
 	if node.Boot == m.self.Boot {
 		return liveness.Alive
 	}
-	conn, err := m.reach(ctx, node, purposeProbe)
+	conn, err := m.reach(netaddr.WithSmallSegments(ctx), node, purposeProbe)
 	switch {
 	case err == nil:
 		hangUp(conn)
@@ -61,6 +64,20 @@ func (m *Mesh) Probe(ctx context.Context, node wire.Node) liveness.State {
 		return liveness.Gone
 	}
 	return liveness.Silent
+}
+
+// TakesLargePackets reports whether a new connection carries some to the node before ctx ends.
+func (m *Mesh) TakesLargePackets(ctx context.Context, node wire.Node) bool {
+	// padding fills several jumbo frames. The node hangs up once it has read it all.
+	const padding = 32 << 10
+	conn, err := m.dial(ctx, node, append([]byte{purposeProbe}, make([]byte, padding)...)...)
+	if err != nil {
+		return false
+	}
+	defer hangUp(conn)
+	defer context.AfterFunc(ctx, func() { hangUp(conn) })()
+	_, err = conn.Read(make([]byte, 1))
+	return errors.Is(err, io.EOF)
 }
 
 // The methods below need mesh.mu.

@@ -2,7 +2,10 @@
 package roster
 
 import (
+	"cmp"
 	"fmt"
+	"hash/fnv"
+	"maps"
 	"math/rand/v2"
 	"slices"
 	"strings"
@@ -16,6 +19,33 @@ type Entry struct {
 	Rank   int    `msgpack:"rank"`
 	ID     int    `msgpack:"id"`
 	Ticket uint64 `msgpack:"ticket"`
+	// Order is nil unless the rank has listed the members of a subgroup otherwise than by ascending ids.
+	Order *Order `msgpack:"order"`
+}
+
+// Order is a list of members, with the place in it of the rank that gave it. Text shows its start.
+type Order struct {
+	Digest uint64 `msgpack:"digest"`
+	Place  int    `msgpack:"place"`
+	Text   string `msgpack:"text"`
+}
+
+// OrderOf describes a list for one of its members.
+func OrderOf(ids []int, own int) *Order {
+	if slices.IsSorted(ids) {
+		return nil
+	}
+	hash := fnv.New64a()
+	_, _ = fmt.Fprint(hash, ids) // a hash never fails
+	return &Order{hash.Sum64() | 1, slices.Index(ids, own), listed(ids)}
+}
+
+func listed(ids []int) string {
+	const most = 64
+	if len(ids) > most {
+		return fmt.Sprint(ids[:most], " and ", len(ids)-most, " more")
+	}
+	return fmt.Sprint(ids)
 }
 
 // Registration is all that one node has for a group so far.
@@ -48,7 +78,9 @@ type node struct {
 type Roster struct {
 	Layout  *wire.Layout
 	Failure string
-	nodes   map[uint64]*node
+	// Odd lists the ids of the ranks to blame, if the failure is that they have listed the members in another order.
+	Odd   []int
+	nodes map[uint64]*node
 }
 
 // New returns an empty roster.
@@ -105,11 +137,40 @@ func (r *Roster) disagreement(added *node) string {
 	return ""
 }
 
-func (r *Roster) form(added *node) {
-	type seat struct {
-		*node
-		Entry
+type seat struct {
+	*node
+	Entry
+}
+
+// arrange puts the seats of a subgroup into the order that its ranks have listed, or finds that they disagree.
+func (r *Roster) arrange(seats []seat) {
+	var ascending []int
+	sides := map[uint64][]int{}
+	for _, s := range seats {
+		digest := cmp.Or(s.Order, new(Order)).Digest
+		ascending, sides[digest] = append(ascending, s.ID), append(sides[digest], s.Rank)
 	}
+	if len(sides) == 1 {
+		slices.SortStableFunc(seats, func(a, b seat) int { return cmp.Or(a.Order, new(Order)).Place - cmp.Or(b.Order, new(Order)).Place })
+		return
+	}
+	var said []string
+	for i, side := range slices.SortedFunc(maps.Values(sides), func(a, b []int) int { return cmp.Or(len(b)-len(a), a[0]-b[0]) }) {
+		var ids []int
+		for _, rank := range side {
+			ids = append(ids, seats[rank].ID)
+		}
+		if first := seats[side[0]]; i < 4 {
+			said = append(said, fmt.Sprintf("%s (%s) listed %s", wire.RankList(ids), first.Host, cmp.Or(first.Order, &Order{Text: listed(ascending)}).Text))
+		}
+		if i > 0 {
+			r.Odd = append(r.Odd, ids...)
+		}
+	}
+	r.Failure = wire.Printable("subgroup mismatch: " + strings.Join(said, "; "))
+}
+
+func (r *Roster) form(added *node) {
 	seats, taken := make([]seat, added.Size), 0
 	layout := &wire.Layout{Group: rand.Uint64(), Job: added.Job, Name: added.Name, Size: added.Size, MinRanks: added.MinRanks, Lanes: plan.MaxLanes}
 	for _, n := range r.nodes {
@@ -128,6 +189,9 @@ func (r *Roster) form(added *node) {
 		}
 	}
 	if taken < len(seats) {
+		return
+	}
+	if r.arrange(seats); r.Failure != "" {
 		return
 	}
 	for _, seat := range seats {

@@ -108,3 +108,22 @@ func TestProgressNamesTheMissingRanksAndNodes(t *testing.T) {
 		}
 	}
 }
+
+func TestASubgroupTakesTheOrderThatAllItsRanksListed(t *testing.T) {
+	form := func(lists ...[]int) *Roster {
+		r, registration := New(), holding(3, 0, 1, 2)
+		for i, list := range lists {
+			registration.Entries[i].Order = OrderOf(list, 100+i)
+		}
+		r.Register(nodeA, registration)
+		return r
+	}
+	turned, ascending := []int{102, 100, 101}, []int{100, 101, 102}
+	if r := form(turned, turned, turned); r.Layout == nil || !slices.Equal(r.Layout.IDs(), turned) {
+		t.Errorf("%+v, %q", r.Layout, r.Failure)
+	}
+	const want = "subgroup mismatch: ranks 100,102 (a) listed [102 100 101]; rank 101 (a) listed [100 101 102]"
+	if r := form(turned, ascending, turned); r.Layout != nil || r.Failure != want || !slices.Equal(r.Odd, []int{101}) {
+		t.Errorf("%q blames %v", r.Failure, r.Odd)
+	}
+}

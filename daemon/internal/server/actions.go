@@ -35,12 +35,14 @@ func (g *group) perform(action epoch.Action) {
 	case epoch.Show:
 		for _, c := range g.clients {
 			if c != nil {
-				c.outbox.push(wire.Reply{View: a.View})
+				c.push(wire.Reply{View: a.View})
 			}
 		}
 	case epoch.Expel:
-		g.clients[a.Local].outbox.push(wire.Reply{Excluded: a.Fault})
-		g.detach(a.Local)
+		g.clients[a.Local].push(wire.Reply{Excluded: a.Fault})
+		if g.detach(a.Local); g.path != nil {
+			g.path.Expel(a.Local)
+		}
 	case epoch.Limit:
 		if g.path != nil {
 			g.path.Limit(a.Seq)
@@ -62,6 +64,18 @@ func (g *group) perform(action epoch.Action) {
 		})
 	case epoch.Probe:
 		go g.probe(a)
+	case epoch.Examine:
+		go g.examine(a)
+	case epoch.Trace:
+		go func() {
+			found := s.trace(g.ctx, traceOrder{g.layout.Job, a.Ranks})
+			g.tellUnlocked(func() { a.Then(&found) })
+		}()
+	case epoch.Inquire:
+		go func() {
+			answers := g.inquireOf(g.ctx, a.Ranks, a.Call)
+			g.tellUnlocked(func() { a.Then(answers) })
+		}()
 	case epoch.Flush:
 		s.owe(func() {
 			ctx, cancel := context.WithTimeout(g.ctx, a.Within)
@@ -107,6 +121,19 @@ func (g *group) probe(a epoch.Probe) {
 		found = g.server.mesh.Probe(ctx, peer)
 	}
 	g.tellUnlocked(func() { a.Then(found, theirs) })
+}
+
+func (g *group) examine(a epoch.Examine) {
+	ctx, cancel := context.WithTimeout(g.ctx, a.Within)
+	defer cancel()
+	peer, small := g.layout.Nodes[a.Node], make(chan bool, 1)
+	go func() { small <- g.server.mesh.Probe(ctx, peer) == liveness.Alive }()
+	large := g.server.mesh.TakesLargePackets(ctx, peer)
+	if !large {
+		<-ctx.Done() // a refusal is quick, and the news of a death may still be on its way
+	}
+	answers := <-small
+	g.tellUnlocked(func() { a.Then(answers, large) })
 }
 
 func (g *group) resign(a epoch.Resign) {

@@ -2,10 +2,11 @@ package server
 
 import (
 	"errors"
+	"fmt"
 	"math/rand/v2"
 	"net"
 	"os"
-	"sync"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -16,29 +17,41 @@ import (
 )
 
 const (
-	// maxClients bounds the open connections: one per rank and group, and one per wrapper.
-	maxClients = 8192
-	// maxQueuedLogs bounds what a client that does not read can cost.
-	maxQueuedLogs = 64
+	// maxConnections bounds those on the Unix socket, and maxSeats the groups of one rank.
+	maxConnections, maxSeats = 8192, 16384
 )
 
-// client is one connection on the Unix socket: a rank of one group, or a wrapper.
-type client struct {
+// connection is one on the Unix socket: a rank's, or a wrapper's.
+type connection struct {
 	conn   *wire.Conn
-	ticket uint64
 	cpus   unix.CPUSet
 	outbox outbox
-	// stopped is read by the log relay, which does not take the server's lock.
-	stopped atomic.Bool
+	// isWrapper and stopped are read by the log relay, which does not take the server's lock.
+	isWrapper bool
+	stopped   atomic.Bool
 
 	// The server's lock guards the rest.
 	process      *process.Watcher
+	kills        process.Kills
 	stoppedSince time.Duration
+	seats        map[int]*client
+	heap         *heap
+	heapRange    int
+	// inquiries holds those that wait for the rank to say where it is, by the inquiry's id.
+	inquiries map[uint64]chan wire.Whereabouts
+}
+
+// client is a rank's seat in one group, or a wrapper.
+type client struct {
+	*connection
+	seat   int
+	ticket uint64
 	// join is nil for a wrapper.
-	join      *wire.Join
-	joinedAt  time.Duration
-	heap      *heap
-	heapRange int
+	join     *wire.Join
+	joinedAt time.Duration
+	label    string
+	// members has the ids of a subgroup, ascending.
+	members []int
 	// A rank is in a formation, or in a group, or has been turned away and is in neither.
 	formation *formation
 	group     *group
@@ -46,8 +59,14 @@ type client struct {
 	local int
 }
 
+// push takes over the files.
+func (c *client) push(reply wire.Reply, files ...*os.File) {
+	reply.Seat = c.seat
+	c.outbox.push(reply, files...)
+}
+
 func (s *Server) accept(listener *net.UnixListener) {
-	open := make(chan struct{}, maxClients)
+	open := make(chan struct{}, maxConnections)
 	for {
 		open <- struct{}{}
 		socket, err := listener.AcceptUnix()
@@ -61,7 +80,7 @@ func (s *Server) accept(listener *net.UnixListener) {
 			}
 		}()
 		if err != nil {
-			s.log.Warn("cannot accept a trainer", "error", err)
+			s.log.Debug("cannot accept a trainer", "error", err) // the next ticks find the limit, and name it
 			time.Sleep(tickEvery)
 		}
 	}
@@ -83,8 +102,8 @@ func (s *Server) serve(socket *net.UnixConn) {
 	case request.Version != wire.Version:
 		reply.Refusal = wire.OtherVersion(wire.Version, request.Version)
 	case request.Status:
-		reply.Status = s.status(request.Local)
-	case request.Join == nil && !request.Hold:
+		reply.Status = fitted(s.status(request.Local))
+	case (request.Join == nil && !request.Hold) || (request.Join != nil && request.Join.Subgroup != nil):
 		reply.Refusal = "the first request must be join, hold or status"
 	default:
 		if reply.Refusal = s.check(request.Join); reply.Refusal == "" {
@@ -103,118 +122,108 @@ func receive(conn *wire.Conn, limit time.Duration) (*wire.Request, error) {
 }
 
 func (s *Server) converse(conn *wire.Conn, join *wire.Join) {
-	c := &client{conn: conn, ticket: rand.Uint64(), join: join, outbox: outbox{conn: conn}}
-	_ = unix.SchedGetaffinity(conn.Pid, &c.cpus) // the daemon's own processors count in any case
-	if !s.admit(c) {
+	c := s.admit(conn, join)
+	if c == nil {
 		return
 	}
 	for {
 		request, err := receive(conn, 0)
 		if err != nil {
-			s.part(c, false)
-			return
-		}
-		if request.Leave != nil {
-			s.part(c, true)
-			s.settle(request.Leave.Launch)
+			s.hangUp(c)
 			return
 		}
 		s.locked(func() { s.handle(c, request) })
 	}
 }
 
-func (s *Server) admit(c *client) bool {
+// admit returns nil if the daemon is leaving. The client then starts a new one.
+func (s *Server) admit(conn *wire.Conn, join *wire.Join) *connection {
+	c := &connection{conn: conn, outbox: outbox{conn: conn}, isWrapper: join == nil, seats: map[int]*client{},
+		inquiries: map[uint64]chan wire.Whereabouts{}, kills: process.CountKills(conn.Pid)}
+	_ = unix.SchedGetaffinity(conn.Pid, &c.cpus) // the daemon's own processors count in any case
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.closed {
-		return false // the client starts a new daemon
+		return nil
 	}
-	s.clients[c.ticket], s.served = c, true
-	c.process, c.joinedAt = process.Watch(c.conn.Pid), s.now
+	s.connections[c], s.served, c.process = true, true, process.Watch(conn.Pid)
 	c.outbox.push(wire.Reply{Accepted: true})
 	s.logRelay.add(c)
-	if c.join != nil {
-		s.enlist(c)
-	}
-	return true
+	s.seat(c, 0, join)
+	return c
 }
 
-func (s *Server) handle(c *client, request *wire.Request) {
-	if request.Exited != nil {
-		s.noteExit(request.Exited)
-		return
+func (s *Server) seat(on *connection, number int, join *wire.Join) {
+	c := &client{connection: on, seat: number, ticket: rand.Uint64(), join: join, joinedAt: s.now}
+	s.clients[c.ticket], on.seats[number] = c, c
+	if join != nil && join.Subgroup != nil {
+		c.members = slices.Sorted(slices.Values(join.Subgroup.IDs))
 	}
-	g := c.group
+	if join != nil {
+		s.enlist(c)
+	}
+}
+
+// seatSubgroup takes a rank's further Join.
+func (s *Server) seatSubgroup(on *connection, number int, join *wire.Join) {
+	refusal := s.check(join)
 	switch {
-	case g == nil || g.layout.Epoch != request.Epoch:
+	case s.closed || on.heap == nil || on.heap.job != join.Job || join.Subgroup == nil || on.seats[number] != nil:
+		refusal = "only a rank that is in a group can make a subgroup"
+	case len(on.seats) >= maxSeats:
+		refusal = fmt.Sprintf("a rank can be in at most %d groups; close some", maxSeats)
+	}
+	if refusal == "" {
+		s.seat(on, number, join)
+	} else {
+		on.outbox.push(wire.Reply{Seat: number, Refusal: refusal})
+	}
+}
+
+func (s *Server) handle(on *connection, request *wire.Request) {
+	switch c := on.seats[request.Seat]; {
+	case request.Join != nil:
+		s.seatSubgroup(on, request.Seat, request.Join)
+	case request.Exited != nil:
+		s.noteExit(request.Exited)
+	case request.Whereabouts != nil:
+		on.answered(request.Whereabouts)
+	case c == nil:
+	case request.Leave != nil:
+		s.part(c, goodbye)
+		go func() {
+			s.settle(request.Leave.Launch)
+			c.push(wire.Reply{Settled: true})
+		}()
+	case request.Label != "":
+		if c.label = wire.Name(request.Label); c.group != nil {
+			c.group.machine.Label = c.label
+		}
+	case c.group != nil && c.group.layout.Epoch == request.Epoch:
+		c.group.handle(c, request)
+	}
+}
+
+func (g *group) handle(c *client, request *wire.Request) {
+	switch {
 	case request.Raise != nil:
 		g.tell(func() { g.machine.Raised(c.local, *request.Raise) })
 	case request.Link != nil && g.path != nil:
 		g.path.Ask(c.local, *request.Link)
 	case request.Broken != nil && g.path != nil:
-		g.tell(func() { g.broken(*request.Broken) })
+		g.tell(func() { g.broken(c.local, *request.Broken) })
 	case request.Recover != nil:
 		g.tell(func() { g.machine.Recover(c.local, request.Recover.Admit) })
 	}
 }
 
 // inspect sees a death although a forked child still holds the socket.
-func (c *client) inspect(now time.Duration) {
+func (c *connection) inspect(now time.Duration) {
 	state := c.process.State()
 	if state == process.Exited {
 		c.conn.StopReading()
 	}
 	if !c.stopped.Swap(state == process.Stopped) {
 		c.stoppedSince = now
-	}
-}
-
-// outbox queues replies, so that a frozen client holds up nobody.
-type outbox struct {
-	conn *wire.Conn
-
-	mu      sync.Mutex
-	queue   []outgoing
-	writing bool
-}
-
-type outgoing struct {
-	reply wire.Reply
-	files []*os.File
-}
-
-// push takes over the files.
-func (o *outbox) push(reply wire.Reply, files ...*os.File) {
-	reply.Version = wire.Version
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	last := len(o.queue) - 1
-	switch {
-	case reply.Log != "" && len(o.queue) >= maxQueuedLogs:
-	case reply.View != nil && last >= 0 && o.queue[last].reply.View != nil:
-		o.queue[last].reply = reply
-	default:
-		o.queue = append(o.queue, outgoing{reply, files})
-	}
-	if !o.writing {
-		o.writing = true
-		go o.write()
-	}
-}
-
-func (o *outbox) write() {
-	for {
-		o.mu.Lock()
-		if o.writing = len(o.queue) > 0; !o.writing {
-			o.mu.Unlock()
-			return
-		}
-		next := o.queue[0]
-		o.queue = o.queue[1:]
-		o.mu.Unlock()
-		if o.conn.Send(next.reply, 0, next.files...) != nil {
-			o.conn.StopReading()
-		}
-		wire.CloseFiles(next.files)
 	}
 }

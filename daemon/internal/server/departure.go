@@ -2,7 +2,6 @@ package server
 
 import (
 	"fmt"
-	"slices"
 	"syscall"
 	"time"
 
@@ -40,11 +39,17 @@ func (s *Server) noteExit(said *wire.Exit) {
 	if status == 0 || join.MinRanks > 0 || s.past.formed(join.Job) || len(s.earlyExits) >= maxExits || s.check(join) != "" {
 		return
 	}
-	message := fmt.Sprintf("rank %d (%s) %s before the group formed", join.Rank, s.local.Host, process.Fate(status))
 	if _, known := s.earlyExits[join.Job]; !known {
-		s.earlyExits[join.Job] = earlyExit{join.Rank, message}
-		s.formationFor(join).fail(message)
+		s.formationFor(join).failForGood(join.Rank, fmt.Sprintf("rank %d (%s) %s before the group formed", join.Rank, s.local.Host, process.Fate(status)))
 	}
+}
+
+// failForGood also turns away the ranks of an ordinary job that come later, unless a rank that was to blame starts again.
+func (f *formation) failForGood(rank int, message string) {
+	if f.join.Subgroup == nil && f.join.MinRanks == 0 && len(f.earlyExits) < maxExits {
+		f.earlyExits[f.name.job] = earlyExit{rank, message}
+	}
+	f.fail(message)
 }
 
 func (s *Server) forgetExits() {
@@ -55,35 +60,55 @@ func (s *Server) forgetExits() {
 	}
 }
 
-// fate completes a sentence about a client whose connection ended without a goodbye.
-func (s *Server) fate(c *client) string {
+// goodbye is the fate of a rank that has said so.
+const goodbye = "closed the group"
+
+// fate completes a sentence about a rank whose connection ended without a goodbye. It is called without the lock.
+func (s *Server) fate(c *connection) string {
+	fate, killed := "ended without closing the group", true
 	for start := time.Now(); time.Since(start) < fateWithin; time.Sleep(2 * time.Millisecond) {
 		s.mu.Lock()
-		said, told := s.exits[c.conn.Pid]
+		said, known := s.exits[c.conn.Pid]
 		s.mu.Unlock()
-		if told {
-			return process.Fate(said.status)
+		if !known {
+			said.status, known = c.process.ExitStatus()
 		}
-		if status, known := c.process.ExitStatus(); known {
-			return process.Fate(status)
+		if known {
+			fate, killed = process.Fate(said.status), said.status.Signal() == syscall.SIGKILL
+			break
 		}
 	}
-	return "ended without closing the group"
+	if why := c.kills.Since(); killed && why != "" {
+		fate += ", as " + why + ","
+	}
+	return fate
 }
 
-// part removes a client whose connection has ended.
-func (s *Server) part(c *client, saidGoodbye bool) {
+// hangUp removes a connection that has ended, with the seats that it had not left. It is called without the lock.
+func (s *Server) hangUp(c *connection) {
 	s.logRelay.remove(c)
-	fate := "closed the group"
-	if !saidGoodbye && c.join != nil {
+	fate, seated := goodbye, false
+	if s.locked(func() { seated = len(c.seats) > 0 }); seated && !c.isWrapper {
 		fate = s.fate(c)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	for _, seat := range c.seats {
+		s.part(seat, fate)
+	}
+	delete(s.connections, c)
+	s.releaseHeap(c)
+}
+
+// part takes a client out of its group.
+func (s *Server) part(c *client, fate string) {
 	delete(s.clients, c.ticket)
+	if delete(c.seats, c.seat); len(c.seats) == 0 {
+		s.logRelay.remove(c.connection)
+	}
 	if f := c.formation; f != nil {
 		f.withdraw(c)
-		if !saidGoodbye && c.join.MinRanks == 0 {
+		if fate != goodbye && c.join.MinRanks == 0 {
 			f.fail(fmt.Sprintf("rank %d (%s) %s before the group formed", c.id(), s.local.Host, fate))
 		}
 	}
@@ -92,7 +117,6 @@ func (s *Server) part(c *client, saidGoodbye bool) {
 		g.detach(c.local)
 		g.tell(func() { g.machine.Departed(c.local, fate) })
 	}
-	s.releaseHeap(c)
 	s.poke()
 }
 
@@ -119,9 +143,13 @@ func (s *Server) inDebt() bool {
 		return true
 	}
 	for _, g := range s.groups {
-		unnoticed := func(c *client) bool { return c != nil && c.process.State() == process.Exited }
-		if g.path != nil && (g.machine.Flooding() || slices.ContainsFunc(g.clients, unnoticed)) {
+		if g.path != nil && g.machine.Flooding() {
 			return true
+		}
+	}
+	for c := range s.connections {
+		if !c.isWrapper && len(c.seats) > 0 && s.mesh != nil && c.process.State() == process.Exited {
+			return true // nobody has been told of its end yet
 		}
 	}
 	return false

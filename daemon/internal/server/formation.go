@@ -11,6 +11,7 @@ import (
 	"github.com/ringd/ringd/daemon/internal/epoch"
 	"github.com/ringd/ringd/daemon/internal/roster"
 	"github.com/ringd/ringd/internal/data/plan"
+	"github.com/ringd/ringd/internal/diagnose"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -31,7 +32,8 @@ type formation struct {
 	// interrupt ends the registration's present wait.
 	interrupt   context.CancelFunc
 	registering bool
-	ended       bool
+	// expired is set once a rank has waited for too long.
+	ended, expired bool
 	// progress is the leader's last word, or trouble the reason that there is none.
 	progress *roster.Progress
 	trouble  string
@@ -42,7 +44,7 @@ type formation struct {
 
 func (c *client) id() int {
 	if c.join.Subgroup != nil {
-		return c.join.Subgroup.ID
+		return c.members[c.join.Rank]
 	}
 	return c.join.Rank
 }
@@ -57,6 +59,8 @@ func (s *Server) check(join *wire.Join) string {
 		return fmt.Sprintf("there is no rank %d in a group of %d", join.Rank, join.Size)
 	case len(join.Job) > wire.MaxText || (join.Subgroup != nil && (join.Subgroup.Name == "" || len(join.Subgroup.Name) > wire.MaxText)):
 		return "the group's name is empty or too long"
+	case join.Subgroup != nil && len(join.Subgroup.IDs) != join.Size:
+		return "a subgroup must list its members"
 	case join.Job != s.job.ID && join.Subgroup == nil && !join.OneNode:
 		for _, host := range join.Needs {
 			if !slices.Contains(s.job.Hosts, host) {
@@ -83,15 +87,15 @@ func (s *Server) formationFor(join *wire.Join) *formation {
 
 func (s *Server) enlist(c *client) {
 	join := c.join
-	if s.earlyExits[join.Job].rank == join.Rank {
+	if s.earlyExits[join.Job].rank == join.Rank && join.Subgroup == nil {
 		delete(s.earlyExits, join.Job) // it has been restarted
 	}
 	if err := s.joinHeap(c); err != nil {
-		c.outbox.push(wire.Reply{Refusal: err.Error()})
+		c.push(wire.Reply{Refusal: s.cannot("give a rank its shared memory", err)})
 		return
 	}
-	if known, ok := s.earlyExits[join.Job]; ok {
-		c.outbox.push(wire.Reply{Refusal: known.message})
+	if known, ok := s.earlyExits[join.Job]; ok && join.Subgroup == nil {
+		c.push(wire.Reply{Refusal: known.message})
 		return
 	}
 	f := s.formationFor(join)
@@ -109,7 +113,7 @@ func (s *Server) enlist(c *client) {
 			s.local.Host, join.MinRanks, join.Rank, f.join.MinRanks, f.join.Rank)
 	}
 	if problem != "" {
-		c.outbox.push(wire.Reply{Refusal: problem})
+		c.push(wire.Reply{Refusal: problem})
 		f.fail(problem)
 		return
 	}
@@ -124,13 +128,18 @@ func (f *formation) withdraw(c *client) {
 }
 
 // fail turns the local ranks away, and has the leader do the same for the others.
-func (f *formation) fail(message string) {
+// With ranks to blame, it is a mismatch.
+func (f *formation) fail(message string, odd ...int) {
 	if f.failure != "" {
 		return
 	}
 	f.failure = message
+	reply := wire.Reply{Refusal: message}
+	if odd != nil {
+		reply = wire.Reply{Excluded: &wire.Fault{Cause: wire.Mismatch, Ranks: odd, Message: message}}
+	}
 	for _, c := range f.waiting {
-		c.outbox.push(wire.Reply{Refusal: message})
+		c.push(reply)
 		c.formation = nil
 	}
 	clear(f.waiting)
@@ -147,7 +156,7 @@ func (f *formation) review() {
 	case len(f.waiting) == f.join.Size && f.runningElastic(f.name) == nil:
 		alone := roster.New()
 		if alone.Register(f.self(), f.registration()); alone.Layout == nil {
-			f.fail(alone.Failure)
+			f.fail(alone.Failure, alone.Odd...)
 			return
 		}
 		f.end()
@@ -185,7 +194,11 @@ func (f *formation) registration() roster.Registration {
 	r := roster.Registration{Job: f.name.job, Name: f.name.name, Size: f.join.Size, MinRanks: f.join.MinRanks,
 		Lanes: f.lanes(slices.Collect(maps.Values(f.waiting)), f.join.Subgroup != nil), Attempt: f.attempt, Version: f.version, Failure: f.failure}
 	for rank, c := range f.waiting {
-		r.Entries = append(r.Entries, roster.Entry{Rank: rank, ID: c.id(), Ticket: c.ticket})
+		entry := roster.Entry{Rank: rank, ID: c.id(), Ticket: c.ticket}
+		if c.join.Subgroup != nil {
+			entry.Order = roster.OrderOf(c.join.Subgroup.IDs, entry.ID)
+		}
+		r.Entries = append(r.Entries, entry)
 	}
 	return r
 }
@@ -208,16 +221,59 @@ func (f *formation) tick() {
 			flag = "--timeout"
 		}
 		if f.now-c.joinedAt > limit {
-			f.fail(fmt.Sprintf("the group did not form within %v (%s): %s", limit, flag, f.describe()))
+			if !f.expired {
+				f.expired = true
+				f.explained(fmt.Sprintf("the group did not form within %v (%s): ", limit, flag), func(message string) { f.fail(message) })
+			}
 			return
 		}
 	}
 	if f.now >= f.warnAt && len(f.waiting) > 0 {
 		f.warnAt = f.now + epoch.WarnInterval(f.now-f.began)
 		if f.waiting[0] != nil || f.progress == nil {
-			f.log.Warn("still waiting for the group to form: " + f.describe())
+			f.explained("still waiting for the group to form: ", func(message string) { f.log.Warn(message) })
 		}
 	}
+}
+
+// explained ends a sentence with who is missing, and for a subgroup with what keeps them.
+func (f *formation) explained(start string, then func(message string)) {
+	message, progress := start+f.describe(), f.known()
+	if f.join.Subgroup == nil || progress == nil {
+		then(message)
+		return
+	}
+	f.background(func() {
+		found := f.trace(context.Background(), traceOrder{f.name.job, progress.Missing})
+		f.locked(func() {
+			if !f.ended {
+				then(wire.Printable(message + diagnose.Summary(&found)))
+			}
+		})
+	})
+}
+
+// known says who is missing, by their ids. It returns nil while the leader has not answered.
+func (f *formation) known() *roster.Progress {
+	var progress roster.Progress
+	switch {
+	case f.progress != nil:
+		progress = *f.progress
+	case f.registering:
+		return nil
+	default:
+		alone := roster.New()
+		alone.Register(f.local, f.registration())
+		progress = alone.Progress()
+	}
+	if f.join.Subgroup != nil {
+		ids, ranks := slices.Sorted(slices.Values(f.join.Subgroup.IDs)), progress.Missing
+		progress.Missing = nil
+		for _, rank := range ranks {
+			progress.Missing = append(progress.Missing, ids[min(max(rank, 0), len(ids)-1)])
+		}
+	}
+	return &progress
 }
 
 func (f *formation) describe() string {
@@ -226,7 +282,7 @@ func (f *formation) describe() string {
 	case f.applied:
 		return "the job is running, and has not admitted this rank; its ranks must call admit, as ringd.elastic does"
 	case f.progress != nil:
-		text = f.progress.Describe(f.join.Size, f.join.Hosts)
+		text = f.known().Describe(f.join.Size, f.join.Hosts)
 	case f.registering:
 		text = fmt.Sprintf("%s has not reached the daemon of rank 0", f.local.Host)
 		if len(f.join.Hosts) > 0 {
@@ -236,9 +292,7 @@ func (f *formation) describe() string {
 			return text + ": " + f.trouble
 		}
 	default:
-		alone := roster.New()
-		alone.Register(f.local, f.registration())
-		return alone.Progress().Describe(f.join.Size, nil)
+		return f.known().Describe(f.join.Size, nil)
 	}
 	if f.mesh != nil && f.mesh.Trouble() != "" {
 		text += ": " + f.mesh.Trouble()

@@ -45,7 +45,7 @@ func fuzzServer(f *testing.F, feed func(s *Server, rank *client, input []byte), 
 		f.Add(must(wire.Marshal(seed))(f))
 	}
 	f.Fuzz(func(t *testing.T, input []byte) {
-		s := must(New(job.Job{ID: "fuzz"}, settings.Default(), false))(t)
+		s := New(job.Job{ID: "fuzz"}, settings.Default(), false)
 		s.mesh, s.log = network, slog.New(slog.DiscardHandler)
 		rank := connect(t, s, &wire.Join{Job: "fuzz", Size: 3, MinRanks: 1, OneNode: true, Timeout: time.Minute})
 		layout := &wire.Layout{Group: running.Group, Job: "fuzz", Size: 4, MinRanks: 1, Lanes: 1}
@@ -54,21 +54,21 @@ func fuzzServer(f *testing.F, feed func(s *Server, rank *client, input []byte), 
 		layout.Seat(2, peers[1], 0)
 		s.locked(func() {
 			s.install(layout)
-			s.handle(rank, &wire.Request{Recover: &wire.Recover{Admit: true}})
+			s.handle(rank.connection, &wire.Request{Recover: &wire.Recover{Admit: true}})
 		})
 
 		feed(s, rank, input)
 
-		var clients []*client
+		s.tick(time.Second, 0)
 		s.locked(func() {
 			for _, c := range s.clients {
-				clients = append(clients, c)
+				s.part(c, goodbye)
 			}
 		})
-		s.tick(time.Second, 0)
-		for _, c := range clients {
-			s.part(c, true)
+		for c := range s.connections {
+			s.hangUp(c)
 		}
+		defer s.descriptors.release()
 		for start, now := time.Now(), time.Second; !s.closeIfIdle(t.Context()); now += time.Minute {
 			if time.Since(start) > 8*time.Second {
 				t.Fatalf("the daemon stays for %d epochs, %d formations and %d tasks", len(s.groups), len(s.formations), s.tasks)
@@ -88,9 +88,7 @@ func connect(t testing.TB, s *Server, join *wire.Join) *client {
 		wire.CloseFiles([]*os.File{near, far})
 	}()
 	t.Cleanup(conn.Close)
-	c := &client{conn: conn, ticket: uint64(pair[0]), join: join, outbox: outbox{conn: conn}}
-	s.admit(c)
-	return c
+	return s.admit(conn, join).seats[0]
 }
 
 func FuzzPeerMessage(f *testing.F) {
@@ -119,6 +117,8 @@ func FuzzPeerCall(f *testing.F) {
 		}
 	}, question{ID: running, Fetch: true}, question{ID: running, Exchange: &epoch.State{Dead: []int{0}}},
 		question{ID: running, Survey: &surveyOrder{Nodes: []int{0, 2}, Within: time.Millisecond, Watcher: 1}},
+		question{ID: running, Survey: &surveyOrder{Within: time.Millisecond, Launch: true, Gauged: true}},
+		question{Behind: &traceOrder{"fuzz", []int{0, 9}}}, question{Inquiry: &inquiry{Launch: "fuzz"}},
 		question{Register: &roster.Registration{Job: "fuzz", Size: 4, Entries: entries}},
 		question{Register: &roster.Registration{Job: "fuzz", Name: "pair", Size: 4, Lanes: 1, Entries: entries}})
 }
@@ -157,12 +157,12 @@ func FuzzLocalRequest(f *testing.F) {
 		}
 		if request.Join != nil && s.check(request.Join) == "" {
 			request.Join.Trace = "" // it names a file to write
-			second := &client{conn: rank.conn, ticket: rank.ticket + 1, join: request.Join, outbox: outbox{conn: rank.conn}}
-			s.admit(second)
+			s.admit(rank.conn, request.Join)
 		}
-		s.locked(func() { s.handle(rank, &request) })
+		s.locked(func() { s.handle(rank.connection, &request) })
 	}, wire.Request{Join: &join}, wire.Request{Join: &wire.Join{Job: "fuzz", Rank: 3, Size: 4, MinRanks: 1}},
-		wire.Request{Join: &wire.Join{Job: "fuzz", Size: 2, Subgroup: &wire.Subgroup{Name: "pair", Leader: peers[0]}}},
+		wire.Request{Label: "dp"}, wire.Request{Whereabouts: new(wire.Whereabouts)},
+		wire.Request{Seat: 1, Join: &wire.Join{Job: "fuzz", Size: 2, Subgroup: &wire.Subgroup{Name: "pair", IDs: []int{1, 0}, Leader: peers[0]}}},
 		wire.Request{Exited: &wire.Exit{Pid: 1, Status: 9, Join: join}},
 		wire.Request{Raise: &wire.Fault{Cause: wire.Timeout, Ranks: []int{0}, From: 1}})
 }

@@ -2,7 +2,6 @@ package server
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"slices"
@@ -69,10 +68,12 @@ func (s *Server) install(layout *wire.Layout) {
 		old.tell(old.machine.Superseded)
 	}
 	s.forgiveNewcomers(layout, old)
+	var failure *wire.Fault
 	if err := g.open(clients); err != nil {
-		s.log.Error("cannot start a group", "error", err)
+		failure = &wire.Fault{Cause: wire.Exhausted, Host: s.local.Host, Message: s.cannot("start the group", err)}
+		s.log.Error(failure.Message)
 		for _, c := range clients {
-			c.outbox.push(wire.Reply{Refusal: fmt.Sprintf("the daemon on %s cannot start the group: %v", s.local.Host, err)})
+			c.push(wire.Reply{Excluded: failure})
 			g.detach(c.local)
 		}
 	}
@@ -82,13 +83,14 @@ func (s *Server) install(layout *wire.Layout) {
 	if g.leadsNewcomers() {
 		s.mesh.Claim(g.name().claim(), true)
 	}
+	config := epoch.Config{Layout: layout, Topology: topology, DeadAfter: s.settings.DeadAfter, Progress: g.progress, Failure: failure}
 	present := make([]bool, len(g.clients))
 	for local, c := range g.clients {
-		present[local] = c != nil
+		if present[local] = c != nil; c != nil {
+			config.Label = c.label
+		}
 	}
-	g.tell(func() {
-		g.machine = epoch.New(epoch.Config{Layout: layout, Topology: topology, DeadAfter: s.settings.DeadAfter, Progress: g.progress}, s.now, present)
-	})
+	g.tell(func() { g.machine = epoch.New(config, s.now, present) })
 }
 
 // forgiveNewcomers lets nodes meet again after a cut, although their own link may not have been redialled yet.
@@ -148,26 +150,33 @@ func (g *group) open(clients []*client) error {
 	cpus := processors(clients)
 	drivers := g.drivers(cpus.Count())
 	if g.topology.Nodes() > 1 {
+		if err := g.reserveThreads(drivers); err != nil {
+			return err
+		}
 		g.path = datapath.Start(datapath.Config{Topology: g.topology, Window: g.window, Pool: g.server.pool, CPUs: cpus,
 			Mark: g.layout.Mark(), Drivers: drivers, Borrowers: g.borrowers(), Dial: g.dial,
-			Broken: func(fault wire.LinkFault) { g.tellUnlocked(func() { g.broken(fault) }) }})
-		g.reserveThreads(drivers)
+			Broken: func(fault wire.LinkFault) { g.tellUnlocked(func() { g.broken(wire.Daemon, fault) }) }})
 	}
 	// A rank that had its place would wait for those that were refused theirs, so all get one or none.
-	var files []*os.File
-	for _, c := range clients {
-		window, windowErr := wire.Duplicate(int(file.Fd()))
-		heap, heapErr := wire.Duplicate(int(c.heap.file.Fd()))
-		files = append(files, window, heap)
-		if err := errors.Join(windowErr, heapErr); err != nil {
-			wire.CloseFiles(files)
-			return err
+	files := make([][]*os.File, len(clients))
+	for i, c := range clients {
+		wanted := []*os.File{file}
+		if c.seat == 0 {
+			wanted = append(wanted, c.heap.file)
+		}
+		for _, shared := range wanted {
+			duplicate, err := wire.Duplicate(int(shared.Fd()))
+			if err != nil {
+				wire.CloseFiles(slices.Concat(files...))
+				return err
+			}
+			files[i] = append(files[i], duplicate)
 		}
 	}
 	for i, c := range clients {
 		given := &wire.Epoch{Layout: *g.layout, Rank: g.topology.Ranks[g.topology.Self][c.local], HeapRange: c.heapRange, Cores: c.cpus.Count(), Drivers: drivers}
 		given.Place, given.Sharers = g.share(c, clients)
-		c.outbox.push(wire.Reply{Epoch: given}, files[2*i], files[2*i+1])
+		c.push(wire.Reply{Epoch: given}, files[i]...)
 	}
 	return nil
 }

@@ -16,7 +16,7 @@ type heap struct {
 	file *os.File
 	// ranges counts those given out. None is given out twice, since a buffer may outlive its group.
 	ranges int
-	users  []*client
+	users  []*connection
 	// leavers holds, by pid, the processes that have left a group but may still use their buffers.
 	leavers map[int]*leaver
 }
@@ -27,6 +27,9 @@ type leaver struct {
 }
 
 func (s *Server) joinHeap(c *client) error {
+	if c.heap != nil {
+		return nil
+	}
 	h := s.heaps[c.join.Job]
 	if h == nil {
 		file, err := shm.Create("ringd-heap", shm.HeapRanges*shm.HeapRangeBytes)
@@ -39,10 +42,7 @@ func (s *Server) joinHeap(c *client) error {
 		h = &heap{job: c.join.Job, file: file, leavers: map[int]*leaver{}}
 		s.heaps[h.job] = h
 	}
-	c.heap, c.heapRange, h.users = h, -1, append(h.users, c)
-	if c.join.Subgroup != nil {
-		return nil
-	}
+	c.heap, c.heapRange, h.users = h, -1, append(h.users, c.connection)
 	if h.ranges == shm.HeapRanges {
 		return errors.New("too many ranks have come and gone on this node")
 	}
@@ -51,14 +51,14 @@ func (s *Server) joinHeap(c *client) error {
 	return nil
 }
 
-// releaseHeap takes over the watcher of a client that has gone.
-func (s *Server) releaseHeap(c *client) {
+// releaseHeap takes over the watcher of a connection that has ended.
+func (s *Server) releaseHeap(c *connection) {
 	h := c.heap
 	if h == nil {
 		c.process.Close()
 		return
 	}
-	h.users = slices.DeleteFunc(h.users, func(user *client) bool { return user == c })
+	h.users = slices.DeleteFunc(h.users, func(user *connection) bool { return user == c })
 	s.reclaim(h) // so that a pid that is used again is not taken for its last owner
 	left := h.leavers[c.conn.Pid]
 	if left == nil {
@@ -88,8 +88,10 @@ func (s *Server) reclaim(h *heap) {
 		left.process.Close()
 		delete(h.leavers, pid)
 		for _, user := range h.users {
-			if g := user.group; g != nil && user.conn.Pid == pid {
-				g.window.Ranks[user.local].Withdrawn.Store(1)
+			for _, c := range user.seats {
+				if c.group != nil && user.conn.Pid == pid {
+					c.group.window.Ranks[c.local].Withdrawn.Store(1)
+				}
 			}
 		}
 		file, err := wire.Duplicate(int(h.file.Fd()))

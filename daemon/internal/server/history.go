@@ -58,11 +58,11 @@ func (h *history) formed(job string) bool {
 	return false
 }
 
-// nodes returns those of a job's newest epoch that has ended here.
-func (h *history) nodes(job string) []wire.Node {
+// whole returns the newest ended epoch of a job's own group, or nil.
+func (h *history) whole(job string) *epoch.Machine {
 	for _, ended := range slices.Backward(h.ended) {
 		if ended.Layout.Job == job && ended.Layout.Name == "" {
-			return ended.Layout.Nodes
+			return ended
 		}
 	}
 	return nil

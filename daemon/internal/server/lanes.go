@@ -3,6 +3,7 @@ package server
 import (
 	"cmp"
 	"context"
+	"errors"
 	"math/bits"
 	"net"
 	"os"
@@ -16,6 +17,7 @@ import (
 	"github.com/ringd/ringd/daemon/internal/datapath"
 	"github.com/ringd/ringd/daemon/internal/epoch"
 	"github.com/ringd/ringd/internal/data/shm"
+	"github.com/ringd/ringd/internal/process"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -81,13 +83,17 @@ func (g *group) drivers(cores int) []int {
 	return drivers
 }
 
-// reserveThreads keeps polling lanes from starving gossip, whatever binding the daemon has inherited.
-func (g *group) reserveThreads(drivers []int) {
+// reserveThreads also keeps polling lanes from starving gossip, whatever binding the daemon has inherited.
+func (g *group) reserveThreads(drivers []int) error {
 	const control, most = 2, 64
 	if !slices.Contains(drivers, wire.Daemon) {
-		return
+		return nil
 	}
+	// A lane's thread ends with it, so it cannot be one of the reserve.
 	g.threads = len(drivers) - 1
+	if shortage := process.RoomForTasks(g.threads + Sleepers); shortage != nil {
+		return shortage
+	}
 	lanes := g.threads
 	for _, other := range g.server.groups {
 		lanes += other.threads
@@ -95,6 +101,7 @@ func (g *group) reserveThreads(drivers []int) {
 	if wanted := min(1<<bits.Len(uint(lanes+control)), most); wanted > runtime.GOMAXPROCS(0) {
 		runtime.GOMAXPROCS(wanted)
 	}
+	return nil
 }
 
 func (g *group) borrowers() (borrowers []datapath.Borrower) {
@@ -104,9 +111,9 @@ func (g *group) borrowers() (borrowers []datapath.Borrower) {
 			borrower = datapath.Borrower{Pid: c.conn.Pid, Lend: func(news wire.LinkNews, socket *os.File) {
 				news.Epoch = g.layout.Epoch
 				if socket == nil {
-					c.outbox.push(wire.Reply{Link: &news})
+					c.push(wire.Reply{Link: &news})
 				} else {
-					c.outbox.push(wire.Reply{Link: &news}, socket)
+					c.push(wire.Reply{Link: &news}, socket)
 				}
 			}}
 		}
@@ -123,11 +130,15 @@ func (g *group) dial(ctx context.Context, node int, link datapath.Label) (net.Co
 	return g.server.mesh.Stream(ctx, g.layout.Nodes[node], label)
 }
 
-// broken hears from whoever runs a link.
-func (g *group) broken(fault wire.LinkFault) {
+// broken hears from whoever runs a link: a local rank, or wire.Daemon.
+func (g *group) broken(owner int, fault wire.LinkFault) {
 	node, how := g.path.NodeOf(fault.ID), wire.Printable(fault.How)
 	switch {
 	case g.ctx.Err() != nil || node < 0:
+	case fault.Cause == wire.Exhausted && owner == wire.Daemon:
+		g.machine.Exhausted(g.server.ranOut(errors.New(how)) + ", and so cannot open a link")
+	case fault.Cause == wire.Exhausted:
+		g.machine.Raised(owner, *g.layout.RanOut(g.topology.Ranks[g.topology.Self][owner], "take a link", errors.New(how)))
 	case fault.Cause == wire.Corrupt:
 		g.machine.Corrupted(how)
 	case fault.Cause == wire.Mismatch:

@@ -29,10 +29,11 @@ func (f *formation) tickLatecomer() {
 		f.endJob(f.finished)
 		return
 	}
-	nodes := f.past.nodes(f.name.job)
-	if len(nodes) == 0 || f.mesh == nil || f.now < f.askAt {
+	last := f.past.whole(f.name.job)
+	if last == nil || f.mesh == nil || f.now < f.askAt {
 		return
 	}
+	nodes := last.Layout.Nodes
 	node, heardAt := nodes[f.asked%len(nodes)], f.heardAt
 	f.asked, f.askAt = f.asked+1, f.now+pollFor
 	f.background(func() {
@@ -65,7 +66,7 @@ func (s *Server) finishedOn(node wire.Node) (finished string) {
 func (f *formation) endJob(because string) {
 	for _, c := range f.clients {
 		if c.join == nil {
-			c.outbox.push(wire.Reply{Over: f.name.job})
+			c.push(wire.Reply{Over: f.name.job})
 		}
 	}
 	f.fail("the job has ended, so there is no group to join: " + because)

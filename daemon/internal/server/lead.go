@@ -21,6 +21,8 @@ type outcome struct {
 	Layout   *wire.Layout     `msgpack:"layout"`
 	Failure  string           `msgpack:"failure"`
 	Progress *roster.Progress `msgpack:"progress"`
+	// Odd is as in the roster.
+	Odd []int `msgpack:"odd"`
 	// Applied says that the group is running, and may admit the ranks.
 	Applied   bool `msgpack:"applied"`
 	NotLeader bool `msgpack:"not_leader"`
@@ -35,7 +37,7 @@ type announcement struct {
 
 // of returns something that encodes like the outcome.
 func (a *announcement) of(result outcome) any {
-	if result.Layout == nil || result != (outcome{Layout: result.Layout}) {
+	if result.Layout == nil {
 		return result
 	}
 	a.mu.Lock()
@@ -105,7 +107,7 @@ func (s *Server) answerRegistration(ctx context.Context, from wire.Node, r *rost
 	}
 	delete(l.heard, from.Boot)
 	s.poke()
-	return outcome{Layout: l.Layout, Failure: l.Failure}
+	return outcome{Layout: l.Layout, Failure: l.Failure, Odd: l.Odd}
 }
 
 func (s *Server) rosterFor(name groupName, from wire.Node, r *roster.Registration) *leading {

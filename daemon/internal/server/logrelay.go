@@ -12,24 +12,24 @@ import (
 // the daemon may be long gone, and its standard error with it.
 type logRelay struct {
 	mu      sync.Mutex
-	clients []*client
+	clients []*connection
 }
 
-func (r *logRelay) add(c *client) {
+func (r *logRelay) add(c *connection) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	// A wrapper outlives its trainer, so it comes first.
-	if c.join == nil {
+	if c.isWrapper {
 		r.clients = slices.Insert(r.clients, 0, c)
 	} else {
 		r.clients = append(r.clients, c)
 	}
 }
 
-func (r *logRelay) remove(c *client) {
+func (r *logRelay) remove(c *connection) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.clients = slices.DeleteFunc(r.clients, func(other *client) bool { return other == c })
+	r.clients = slices.DeleteFunc(r.clients, func(other *connection) bool { return other == c })
 }
 
 func (r *logRelay) Write(line []byte) (int, error) {

@@ -25,6 +25,8 @@ type question struct {
 	Exchange *epoch.State         `msgpack:"exchange"`
 	Survey   *surveyOrder         `msgpack:"survey"`
 	Trace    *tracing.Batch       `msgpack:"trace"`
+	Behind   *traceOrder          `msgpack:"behind"`
+	Inquiry  *inquiry             `msgpack:"inquiry"`
 	// Finished asks which rank has ended for good on that node.
 	Finished bool `msgpack:"finished"`
 }
@@ -152,6 +154,10 @@ func (s *Server) onCall(ctx context.Context, from wire.Node, payload []byte) []b
 		answer = s.answerTrace(from, q.Trace)
 	case q.Finished:
 		s.locked(func() { answer = s.finished })
+	case q.Behind != nil:
+		answer = s.answerTraceOrder(ctx, q.Behind)
+	case q.Inquiry != nil:
+		answer = s.answerInquiry(ctx, q.Inquiry)
 	case q.Survey != nil:
 		answer = s.answerSurvey(ctx, from, &q)
 	default:

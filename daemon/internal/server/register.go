@@ -38,7 +38,7 @@ func (f *formation) register() {
 		f.interrupt = cancel
 		registration, leader, err := f.registration(), f.knownLeader(), f.prepareNetwork()
 		if err != nil {
-			f.fail(err.Error())
+			f.fail(f.cannot("open its port", err))
 			f.end()
 		}
 		f.mu.Unlock()
@@ -118,13 +118,13 @@ func (f *formation) absorb(sent *roster.Registration, result *outcome, err error
 	}
 	if result.Progress != nil || result.Applied || result.Failure != "" {
 		for _, c := range f.waiting {
-			c.outbox.push(wire.Reply{Led: true})
+			c.push(wire.Reply{Led: true})
 		}
 		f.progress, f.applied = result.Progress, result.Applied
 	}
 	switch {
 	case result.Failure != "":
-		f.fail(wire.Printable(result.Failure))
+		f.fail(wire.Printable(result.Failure), result.Odd...)
 		f.end()
 	case len(f.waiting) == 0 && (f.failure == "" || (err == nil && !result.NotLeader && sent.Failure != "")):
 		// The leader forgets a node that stops asking.

@@ -33,6 +33,9 @@ const (
 	exitGrace = 2 * time.Second
 )
 
+// Sleepers is how many goroutines may block in the kernel, besides the lanes.
+const Sleepers = 2
+
 // Server is one daemon.
 type Server struct {
 	job      job.Job
@@ -52,11 +55,14 @@ type Server struct {
 	// now is running time: it stands still while the daemon is stopped.
 	now  time.Duration
 	mesh *mesh.Mesh
-	// clients holds the connections that have been accepted, by ticket.
-	clients    map[uint64]*client
-	served     bool
-	formations map[groupName]*formation
-	leading    map[groupName]*leading
+	// clients holds the seats of all connections, by ticket.
+	connections map[*connection]bool
+	clients     map[uint64]*client
+	descriptors descriptors
+	surveys     map[string]*sharedSurvey
+	served      bool
+	formations  map[groupName]*formation
+	leading     map[groupName]*leading
 	// groups holds those that have a present epoch here, and past the epochs that have ended.
 	groups     map[uint64]*group
 	past       history
@@ -77,15 +83,10 @@ type Server struct {
 type groupName struct{ job, name string }
 
 // New prepares a daemon. A standing one serves launch after launch; the other kind ends with its trainers.
-func New(j job.Job, s settings.Settings, standing bool) (*Server, error) {
-	host := s.NodeName
-	if host == "" {
-		var err error
-		if host, err = os.Hostname(); err != nil {
-			return nil, err
-		}
-	}
+func New(j job.Job, s settings.Settings, standing bool) *Server {
+	host := s.Host()
 	server := &Server{job: j, settings: s, standing: standing, local: wire.Node{Boot: rand.Uint64() | 1, Host: host},
+		connections: map[*connection]bool{}, surveys: map[string]*sharedSurvey{},
 		changed: make(chan struct{}, 1), clients: map[uint64]*client{}, formations: map[groupName]*formation{},
 		leading: map[groupName]*leading{}, groups: map[uint64]*group{}, heaps: map[string]*heap{},
 		exits: map[int]exit{}, earlyExits: map[string]earlyExit{}, traces: map[string]*launchTrace{}}
@@ -95,7 +96,7 @@ func New(j job.Job, s settings.Settings, standing bool) (*Server, error) {
 		logTo = os.Stderr
 	}
 	server.log = s.Logger(logTo).With("daemon", host)
-	return server, nil
+	return server
 }
 
 // Serve returns when the daemon is no longer needed: a standing one once ctx has ended too.
@@ -120,6 +121,7 @@ func (s *Server) Serve(ctx context.Context, listener *net.UnixListener) error {
 			s.tick(clock.Now(), ticks)
 		}
 	}
+	s.locked(s.descriptors.release)
 	err := errors.Join(s.metrics.Close(), listener.Close())
 	if s.mesh != nil {
 		s.mesh.Close(exitGrace)
@@ -180,7 +182,7 @@ func (s *Server) tick(now time.Duration, ticks int) {
 	defer s.mu.Unlock()
 	s.now = now
 	if ticks%processEvery == 0 {
-		for _, c := range s.clients {
+		for c := range s.connections {
 			c.inspect(now)
 		}
 		for _, h := range s.heaps {
@@ -195,5 +197,13 @@ func (s *Server) tick(now time.Duration, ticks int) {
 	s.pool.Sweep()
 	for _, g := range s.groups {
 		g.tell(func() { g.machine.Tick(now) })
+		if g.path != nil && g.ctx.Err() == nil {
+			for _, stuck := range g.path.Watch(now, s.settings.DeadAfter) {
+				g.tell(func() { g.machine.LinkStuck(stuck.Node, stuck.Opening) })
+			}
+		}
+	}
+	if shortage := s.descriptors.tick(now); shortage != nil {
+		s.starve(shortage)
 	}
 }

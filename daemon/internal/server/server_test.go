@@ -26,7 +26,7 @@ type daemon struct {
 func newDaemon(t *testing.T) daemon {
 	d := daemon{t, &net.UnixAddr{Name: fmt.Sprintf("@server-test-%x", rand.Uint64()), Net: "unix"}, make(chan error, 1)}
 	listener := must(net.ListenUnix("unix", d.socket))(t)
-	s := must(New(job.Job{ID: "job", OneNode: true}, settings.Default(), false))(t)
+	s := New(job.Job{ID: "job", OneNode: true}, settings.Default(), false)
 	go func() { d.ended <- s.Serve(context.Background(), listener) }()
 	return d
 }

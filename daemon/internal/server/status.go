@@ -1,16 +1,20 @@
 package server
 
 import (
-	"maps"
+	"cmp"
+	"context"
+	"math"
 	"os"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/ringd/ringd/daemon/internal/metrics"
+	"github.com/ringd/ringd/internal/diagnose"
 	"github.com/ringd/ringd/internal/wire"
 )
 
-// status describes all groups of this daemon. A local one has only this node's reports, and waits for nobody.
+// status describes all groups of the launches that this daemon serves. A local one has only this node's reports, and waits for nobody.
 func (s *Server) status(local bool) *wire.Status {
 	s.mu.Lock()
 	status := &wire.Status{Host: s.local.Host, Pid: os.Getpid(), Job: s.job.ID, Allocation: s.job.Allocation, LastFault: s.lastFault,
@@ -18,21 +22,44 @@ func (s *Server) status(local bool) *wire.Status {
 	for _, f := range s.formations {
 		status.Forming = append(status.Forming, f.describe())
 	}
-	epochs := slices.Collect(maps.Values(s.groups))
-	status.Groups = make([]wire.GroupStatus, len(epochs))
-	var asking sync.WaitGroup
-	for i, g := range epochs {
+	launches := map[string]bool{}
+	for _, g := range s.groups {
 		if local {
-			status.Groups[i] = *g.machine.Status([]wire.NodeReport{g.report()})
+			status.Groups = append(status.Groups, *g.machine.Status([]wire.NodeReport{g.report(false)}))
 		} else {
-			asking.Go(func() {
-				reports := g.survey(statusWithin, false)
-				s.locked(func() { status.Groups[i] = *g.machine.Status(reports) })
-			})
+			launches[g.layout.Job] = true
 		}
 	}
 	s.mu.Unlock()
+	var asking sync.WaitGroup
+	for launch := range launches {
+		asking.Go(func() {
+			view := s.surveyLaunch(context.Background(), launch, surveyOrder{Within: statusWithin, Gauged: true})
+			found := diagnose.NewJob(view.groups, view.joining).Diagnose()
+			s.locate(context.Background(), launch, view, &found)
+			s.locked(func() {
+				if status.Groups = append(status.Groups, view.groups...); found.For > 0 {
+					status.Diagnoses = append(status.Diagnoses, found)
+				}
+			})
+		})
+	}
 	asking.Wait()
+	return status
+}
+
+// fitted leaves out subgroups until a status fits in one message, last those in which ranks wait.
+func fitted(status *wire.Status) *wire.Status {
+	weight := func(g wire.GroupStatus) time.Duration {
+		if g.Layout.Name == "" {
+			return math.MaxInt64
+		}
+		return diagnose.New(&g).LongestStall()
+	}
+	for _, err := wire.Marshal(status); err != nil && len(status.Groups) > 0; _, err = wire.Marshal(status) {
+		slices.SortStableFunc(status.Groups, func(a, b wire.GroupStatus) int { return cmp.Compare(weight(b), weight(a)) })
+		status.Groups = status.Groups[:len(status.Groups)/2]
+	}
 	return status
 }
 

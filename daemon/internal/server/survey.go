@@ -27,40 +27,58 @@ type surveyOrder struct {
 	Within time.Duration `msgpack:"within"`
 	// Watcher is the node that is following a stall, plus one, or zero if this is no such survey.
 	Watcher int `msgpack:"watcher"`
+	// Launch asks about all groups of the launch, and Gauged has their links sampled.
+	Launch bool `msgpack:"launch"`
+	Gauged bool `msgpack:"gauged"`
+}
+
+// nodePart is one node's answer. Each of its groups has that node's report.
+type nodePart struct {
+	Node    int                `msgpack:"node"`
+	Groups  []wire.GroupStatus `msgpack:"groups"`
+	Joining []wire.Joining     `msgpack:"joining"`
 }
 
 // survey collects what reports it can get in the time. Like gather, it must be called without the lock.
-func (g *group) survey(within time.Duration, ofStall bool) []wire.NodeReport {
+func (g *group) survey(within time.Duration, ofStall bool) (reports []wire.NodeReport) {
 	order := surveyOrder{Within: within}
 	if ofStall {
 		order.Watcher = g.topology.Self + 1
 	}
 	g.server.locked(func() { order.Nodes = g.machine.Others() })
-	return g.gather(g.ctx, order, fanOut)
+	for _, part := range g.server.gather(g.ctx, g.machine, order, fanOut) {
+		for _, group := range part.Groups {
+			reports = append(reports, group.Reports...)
+		}
+	}
+	return reports
 }
 
 // gather asks the first node of each share to ask the rest of it. If that node is slow to answer, the
-// next takes its place, so that one frozen daemon hides no others.
-func (g *group) gather(ctx context.Context, order surveyOrder, shares int) []wire.NodeReport {
+// next takes its place, so that one frozen daemon hides no others. The nodes are those of an epoch, which may have ended.
+func (s *Server) gather(ctx context.Context, base *epoch.Machine, order surveyOrder, shares int) []nodePart {
 	ctx, cancel := context.WithTimeout(ctx, order.Within)
 	defer cancel()
 	var mu sync.Mutex
-	reports := map[int]wire.NodeReport{}
-	keep := func(some []wire.NodeReport) {
+	parts := map[int]nodePart{}
+	keep := func(some ...nodePart) {
 		mu.Lock()
 		defer mu.Unlock()
-		for _, report := range some {
-			reports[report.Node] = report
+		for _, part := range some {
+			parts[part.Node] = part
 		}
+	}
+	narrowed := func(nodes []int, within time.Duration) *surveyOrder {
+		return &surveyOrder{nodes, within, order.Watcher, order.Launch, order.Gauged}
 	}
 	var asking sync.WaitGroup
 	for share := range slices.Chunk(order.Nodes, max((len(order.Nodes)+shares-1)/shares, 1)) {
 		answered := make(chan bool, 1)
 		asking.Go(func() {
-			var some []wire.NodeReport
-			below := surveyOrder{share[1:], order.Within * 3 / 4, order.Watcher}
-			answered <- g.server.call(ctx, g.layout.Nodes[share[0]], question{ID: g.machine.ID(), Survey: &below}, &some) == nil && len(some) > 0
-			keep(some)
+			var some []nodePart
+			q := question{ID: base.ID(), Survey: narrowed(share[1:], order.Within*3/4)}
+			answered <- s.call(ctx, base.Layout.Nodes[share[0]], q, &some) == nil && len(some) > 0
+			keep(some...)
 		})
 		asking.Go(func() {
 			select {
@@ -71,42 +89,50 @@ func (g *group) gather(ctx context.Context, order surveyOrder, shares int) []wir
 			case <-time.After(order.Within / 2):
 			}
 			if len(share) > 1 && order.Within >= 2*leastWithin && ctx.Err() == nil {
-				keep(g.gather(ctx, surveyOrder{share[1:], order.Within / 2, order.Watcher}, 1))
+				keep(s.gather(ctx, base, *narrowed(share[1:], order.Within/2), 1)...)
 			}
 		})
 	}
-	g.server.locked(func() {
-		if g.ctx.Err() == nil {
-			keep([]wire.NodeReport{g.report()})
-			if order.Watcher == 0 && g.path != nil {
-				g.path.Gauge()
-			}
+	s.locked(func() {
+		var own nodePart
+		if order.Launch {
+			own = s.launchPart(base.Layout.Job, len(base.Layout.Nodes), order.Gauged)
+		} else if g := s.groups[base.Layout.Group]; g != nil && g.machine == base {
+			own.Groups = []wire.GroupStatus{{Reports: []wire.NodeReport{g.report(false)}}}
 		}
+		own.Node = base.Topology.Self
+		keep(own)
 	})
 	asking.Wait()
-	return slices.SortedFunc(maps.Values(reports), func(a, b wire.NodeReport) int { return a.Node - b.Node })
+	return slices.SortedFunc(maps.Values(parts), func(a, b nodePart) int { return a.Node - b.Node })
 }
 
-func (s *Server) answerSurvey(ctx context.Context, from wire.Node, q *question) []wire.NodeReport {
+func (s *Server) answerSurvey(ctx context.Context, from wire.Node, q *question) []nodePart {
 	order := *q.Survey
 	s.mu.Lock()
-	g, _ := s.find(q.ID, from)
-	if g != nil && order.Watcher > 0 {
-		g.machine.SurveyedBy(order.Watcher - 1)
+	base := s.past.machine(q.ID)
+	if g, _ := s.find(q.ID, from); g != nil {
+		if base = g.machine; order.Watcher > 0 {
+			base.SurveyedBy(order.Watcher - 1)
+		}
 	}
 	s.mu.Unlock()
-	if g == nil || len(order.Nodes) >= len(g.layout.Nodes) {
+	if base == nil || len(order.Nodes) >= len(base.Layout.Nodes) {
 		return nil
 	}
-	order.Nodes = slices.DeleteFunc(order.Nodes, func(node int) bool { return node < 0 || node >= len(g.layout.Nodes) })
+	order.Nodes = slices.DeleteFunc(order.Nodes, func(node int) bool { return node < 0 || node >= len(base.Layout.Nodes) })
 	order.Within = min(order.Within, statusWithin)
-	return g.gather(ctx, order, fanOut)
+	return s.gather(ctx, base, order, fanOut)
 }
 
-func (g *group) report() wire.NodeReport {
+func (g *group) report(gauged bool) wire.NodeReport {
 	report := wire.NodeReport{Node: g.topology.Self, Clock: shm.Now()}
 	if g.path != nil {
 		report.Links = g.path.Links()
+		inUse := func(l wire.LinkReport) bool { return l.Undelivered > 0 || l.Quiet < statusWithin }
+		if gauged && (g.layout.Name == "" || slices.ContainsFunc(report.Links, inUse)) {
+			g.path.Gauge()
+		}
 	}
 	for _, c := range g.clients {
 		if c != nil {
@@ -119,7 +145,7 @@ func (g *group) report() wire.NodeReport {
 func (g *group) progress(local int) epoch.Progress {
 	shared, c := g.window.Ranks[local], g.clients[local]
 	p := epoch.Progress{Started: shared.Started.Load(), Finished: shared.Finished.Load(), Held: shared.Held.Load(),
-		InMail: shared.MailKind.Load() != 0, Stopped: c != nil && c.stopped.Load(), GPU: shared.GPU.Name.String()}
+		InMail: shared.MailKind.Load() != 0, Stopped: c != nil && c.stopped.Load(), Naps: shared.Naps.Load(), GPU: shared.GPU.Name.String()}
 	p.Moves = p.Started + p.Finished + shared.Reduced.Load() + shared.Released.Load() + shared.Packets.Load()
 	return p
 }
@@ -128,6 +154,9 @@ func (g *group) reportOn(c *client) wire.RankReport {
 	shared := g.window.Ranks[c.local]
 	report := wire.RankReport{Rank: g.topology.Ranks[g.topology.Self][c.local], Pid: c.conn.Pid, Waited: time.Duration(shared.Waited.Load())}
 	report.Stalled, report.Recovering = g.machine.Stalled(c.local)
+	if report.Inert = g.machine.Inert(c.local); g.machine.Napping(c.local) {
+		report.Awaits = wire.Awaits(shared.Awaits.Load())
+	}
 	if c.stopped.Load() {
 		report.Stopped = max(g.server.now-c.stoppedSince, 1)
 	}
@@ -135,6 +164,7 @@ func (g *group) reportOn(c *client) wire.RankReport {
 	report.Finished = shared.Finished.Load()
 	started := shared.Started.Load()
 	last, pending := shared.Recent[(report.Finished-1)%shm.History], shared.Recent[report.Finished%shm.History]
+	shm.LoadFence()
 	if shared.Started.Load()-report.Finished >= shm.History-1 {
 		report.Finished = shared.Finished.Load()
 		return report

@@ -10,6 +10,7 @@ import (
 	"github.com/ringd/ringd/internal/data/kernel"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/data/shm"
+	"github.com/ringd/ringd/internal/process"
 	"github.com/ringd/ringd/internal/wire"
 	"github.com/ringd/ringd/ring"
 )
@@ -72,6 +73,8 @@ func Fault(id wire.LinkID, seq uint64, err error) wire.LinkFault {
 		fault.Cause = wire.Corrupt
 	} else if errors.Is(err, ring.ErrUnexpectedFrame) {
 		fault.Cause = wire.Mismatch
+	} else if shortage := process.ShortageOf(err); shortage != nil {
+		fault.Cause, fault.How = wire.Exhausted, shortage.Error()
 	}
 	return fault
 }

@@ -25,12 +25,14 @@ type lender struct {
 	piped int
 	// lentUpTo is where in the stream the newest lent byte stands.
 	lentUpTo uint64
-	vector   [1][]byte
+	// sending holds connections whose peer has stopped sending, while they may still read what was lent.
+	sending []*connection
+	vector  [1][]byte
 }
 
 // Lend implements ring.Lender.
 func (l *Link) Lend(header, data []byte) (int, error) {
-	if l.writer == nil || (l.piped == 0 && !l.takePipe()) {
+	if l.writer == nil || l.writer.copies || (l.piped == 0 && !l.takePipe()) {
 		return l.Send([][]byte{header, data})
 	}
 	sent := 0
@@ -111,7 +113,7 @@ func (l *lender) releasePipe() {
 // holdsLoans reports whether this node's kernel may still read memory that was lent.
 func (l *Link) holdsLoans() bool {
 	queued := l.piped
-	for _, c := range l.unread {
+	for _, c := range slices.Concat(l.sending, l.unread) {
 		queued += Queued(c.Fd, unix.SIOCOUTQ)
 	}
 	return l.piped > 0 || l.lentUpTo+uint64(queued) > l.sent && l.lentUpTo > 0
@@ -124,7 +126,7 @@ func (s *Set) HoldsLoans() bool { return slices.ContainsFunc(s.links, (*Link).ho
 func (s *Set) Recall() {
 	for _, l := range s.links {
 		if l.holdsLoans() {
-			for _, c := range l.unread {
+			for _, c := range slices.Concat(l.sending, l.unread) {
 				var nowhere unix.RawSockaddrAny // its family is AF_UNSPEC
 				_, _, _ = unix.Syscall(unix.SYS_CONNECT, uintptr(c.Fd), uintptr(unsafe.Pointer(&nowhere)), unix.SizeofSockaddrAny)
 			}

@@ -43,13 +43,16 @@ type Link struct {
 type connection struct {
 	Socket
 	number int
+	// copies is set for the near end of a TLS tunnel, from which nothing that was lent could be recalled.
+	copies bool
 	// opening is the sender's count, of which got bytes have arrived. The first connection has none.
 	opening [8]byte
 	got     int
 }
 
 func (l *Link) adopt(number, fd int) {
-	c := &connection{Socket: Socket{Fd: fd}, number: number}
+	domain, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_DOMAIN) // what is no socket fails in its first use
+	c := &connection{Socket: Socket{Fd: fd}, number: number, copies: domain == unix.AF_UNIX}
 	index, _ := slices.BinarySearchFunc(l.unread, number, func(c *connection, number int) int { return c.number - number })
 	l.unread, l.quiet = slices.Insert(l.unread, index, c), false
 	if number == 0 {
@@ -166,17 +169,29 @@ func (l *Link) readOpening(c *connection) (bool, error) {
 	return n > 0, err
 }
 
-// drop closes the oldest connection.
+// drop is done with reading the oldest connection.
 func (l *Link) drop() {
 	if l.writer == l.unread[0] {
 		l.writer = nil
 	}
-	_ = unix.Close(l.unread[0].Fd) // Linux frees the descriptor whatever it returns
-	l.unread, l.reading = slices.Delete(l.unread, 0, 1), l.reading+1
+	l.sending, l.unread, l.reading = append(l.sending, l.unread[0]), slices.Delete(l.unread, 0, 1), l.reading+1
+	l.closeSent(false)
+}
+
+// closeSent closes the connections that have been read to their end, once they hold nothing that was lent, or all of them.
+func (l *Link) closeSent(all bool) {
+	l.sending = slices.DeleteFunc(l.sending, func(c *connection) bool {
+		if !all && l.lentUpTo > 0 && Queued(c.Fd, unix.SIOCOUTQ) > 0 {
+			return false
+		}
+		_ = unix.Close(c.Fd) // Linux frees the descriptor whatever it returns
+		return true
+	})
 }
 
 // empty reads the connections up to one that has ended, so that their descriptors can be closed.
 func (l *Link) empty(number int) {
+	l.closeSent(false)
 	for l.reading <= number && l.readable() {
 		l.stash = slices.Grow(l.stash, max(Queued(l.unread[0].Fd, unix.SIOCINQ), 1))
 		n := l.read([][]byte{l.stash[len(l.stash):cap(l.stash)]})
@@ -193,5 +208,6 @@ func (l *Link) close() {
 	for len(l.unread) > 0 {
 		l.drop()
 	}
+	l.closeSent(true)
 	l.releasePipe()
 }

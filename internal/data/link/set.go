@@ -48,6 +48,8 @@ type Set struct {
 type delivery struct {
 	wire.LinkNews
 	fd int
+	// err goes with LinkFailed.
+	err error
 }
 
 func NewSet(keeper Keeper) *Set { return &Set{keeper: keeper, byID: map[wire.LinkID]*Link{}} }
@@ -91,6 +93,7 @@ func (n network) Broken(node int, seq uint64, err error) {
 func (s *Set) Give(news wire.LinkNews, socket *os.File) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	// The kernel drops a descriptor for which the receiver has no room.
 	fd, err := -1, error(unix.EMFILE)
 	if socket != nil {
 		// Go's poller watches a File, which would wake a thread for each packet.
@@ -98,10 +101,12 @@ func (s *Set) Give(news wire.LinkNews, socket *os.File) {
 		_ = socket.Close()
 	}
 	if news.State == wire.LinkOpen && err != nil {
-		news.State, news.Failure = wire.LinkFailed, "cannot take a socket: "+err.Error()
+		news.State = wire.LinkFailed
+	} else if news.State == wire.LinkFailed {
+		err = errors.New(news.Failure)
 	}
 	if !s.closed {
-		s.news = append(s.news, delivery{news, fd})
+		s.news = append(s.news, delivery{news, fd, err})
 		s.hasNews.Store(true)
 	} else if err == nil {
 		_ = unix.Close(fd)
@@ -129,7 +134,7 @@ func (s *Set) Tend() {
 		case wire.LinkLeft:
 			l.err = cmp.Or(l.err, ErrLeft)
 		default:
-			l.err = cmp.Or(l.err, errors.New(d.Failure))
+			l.err = cmp.Or(l.err, d.err, errors.New("the daemon has said nothing that makes sense"))
 		}
 		if wasAsking && (!l.isAsking() || l.err != nil) {
 			s.asking--
@@ -158,8 +163,9 @@ func (s *Set) PollMail() {
 	}
 }
 
-// Rearm forgets what the links have lacked. Call it before the last try that precedes a Wait.
+// Rearm forgets what the links have lacked, and any Interrupt. Call it before the last try that precedes a Wait.
 func (s *Set) Rearm() {
+	s.listen(0)
 	for _, l := range s.links {
 		l.events = 0
 	}

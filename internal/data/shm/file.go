@@ -4,6 +4,7 @@
 package shm
 
 import (
+	"errors"
 	"fmt"
 	"os"
 
@@ -47,6 +48,12 @@ func Map(file *os.File, offset int64, size int, protection int) ([]byte, error) 
 // Discard gives a range's pages back to the system. It reads as zeros afterwards.
 func Discard(file *os.File, offset, size int64) error {
 	return unix.Fallocate(int(file.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, offset, size)
+}
+
+// Discarded reports whether a range holds no pages.
+func Discarded(file *os.File, offset, size int64) bool {
+	data, err := unix.Seek(int(file.Fd()), offset, unix.SEEK_DATA)
+	return errors.Is(err, unix.ENXIO) || (err == nil && data >= offset+size)
 }
 
 // The heap is one sparse file per job and node, in which each process allocates from a range of its own.

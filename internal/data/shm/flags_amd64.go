@@ -11,6 +11,9 @@ import (
 //go:noinline
 func Publish(flag *atomic.Uint64, value uint64) { *(*uint64)(unsafe.Pointer(flag)) = value }
 
+// LoadFence keeps earlier loads, plain ones too, ahead of later ones, as this processor does by itself.
+func LoadFence() {}
+
 // relax spares a spinning core the pipeline flush when the flag changes, and makes room for its other thread.
 func relax()
 

@@ -7,8 +7,6 @@ import "sync/atomic"
 // Publish is Store for a flag that is not followed by a look at a bell.
 func Publish(flag *atomic.Uint64, value uint64) { flag.Store(value) }
 
-func relax() {}
-
 // Own and Share are hints to the cache.
 func Own([]byte)   {}
 func Share([]byte) {}

@@ -90,16 +90,19 @@ type Progress struct {
 	Held atomic.Uint64
 	// Waited sums the nanoseconds spent waiting for others.
 	Waited atomic.Uint64
-	// Packets counts the mail that this rank has moved. The other three describe its oldest send or receive.
+	// Packets counts the mail that this rank has moved. The other three describe the send or receive that its program
+	// waits for, or else the oldest.
 	Packets, MailKind    atomic.Uint64
 	MailPartner, MailTag atomic.Int64
-	_                    [lineBytes - 64]byte
-	Recent               [History]plan.Signature
+	// Naps counts the sleeps of the rank's driver, and Awaits says what held the program up before the last.
+	Naps, Awaits atomic.Uint64
+	_            [lineBytes - 80]byte
+	Recent       [History]plan.Signature
 }
 
 // Result is the node's side of one step.
 type Result struct {
-	// Done is the step's number plus one, once the daemon has finished with it.
+	// Done is the step's number plus one, once its lane has finished with it.
 	Done Counter
 	// data has room for a small chunk widened to float32.
 	data [2 * plan.SmallBytes]byte

@@ -38,6 +38,8 @@ type Crew struct {
 	Env []string
 	// Ringd and Puppet are the paths of the programs.
 	Ringd, Puppet string
+	// Wrapper is the start of a command that becomes the puppet.
+	Wrapper []string
 
 	t        testing.TB
 	jobs     []job.Job
@@ -119,7 +121,8 @@ func (c *Crew) Environ(id int) []string {
 // Spawn starts a process for a rank on loopback.
 func (c *Crew) Spawn(id int, overrides ...string) {
 	c.t.Helper()
-	command := exec.Command(c.Puppet)
+	args := append(slices.Clone(c.Wrapper), c.Puppet)
+	command := exec.Command(args[0], args[1:]...)
 	command.Env, command.Stderr = append(c.Environ(id), overrides...), c.log
 	c.must(command.Start())
 	go func() { _ = command.Wait() }() // tests end it in all manner of ways

@@ -7,6 +7,8 @@ import (
 	"syscall"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/ringd/ringd/internal/attach"
 	"github.com/ringd/ringd/internal/testbed"
 	"github.com/ringd/ringd/internal/wire"
@@ -166,7 +168,31 @@ func (b Batch) Must() []puppet.Report {
 // ResetLinks resets all TCP connections of the rank's daemon.
 func (r *Rank) ResetLinks() {
 	r.crew.t.Helper()
-	if r.Do("ResetLinks", puppet.Order{}).Steps == 0 && os.Geteuid() != 0 {
-		testbed.Missing(r.crew.t, "the right to trace a daemon, to reset its connections")
+	r.Sabotage("ResetLinks", 0)
+}
+
+// Sabotage gives an order that changes the sockets of the rank's daemon.
+func (r *Rank) Sabotage(method string, count int) {
+	r.crew.t.Helper()
+	if r.Do(method, puppet.Order{Count: count}).Steps == 0 && os.Geteuid() != 0 {
+		testbed.Missing(r.crew.t, "the right to trace a daemon, to change its connections")
 	}
+}
+
+// Limit lowers a limit of a process, until the function that it returns is called.
+func (c *Crew) Limit(p *os.Process, resource int, most uint64) (restore func()) {
+	c.t.Helper()
+	var before unix.Rlimit
+	c.must(unix.Prlimit(p.Pid, resource, nil, &before))
+	c.must(unix.Prlimit(p.Pid, resource, &unix.Rlimit{Cur: most, Max: before.Max}, nil))
+	return func() { c.must(unix.Prlimit(p.Pid, resource, &before, nil)) }
+}
+
+// Status is what the rank's daemon says of the job.
+func (r *Rank) Status() *wire.Status {
+	r.crew.t.Helper()
+	conn, reply, err := attach.Ask(r.crew.t.Context(), r.Socket, wire.Request{Status: true})
+	r.crew.must(err)
+	conn.Close()
+	return reply.Status
 }

@@ -34,6 +34,9 @@ type Order struct {
 	Seed   uint64
 	// Count is a number of calls, of which zero means no end, or an exit code.
 	Count int
+	// Groups and Hang are for Program.
+	Groups uint64
+	Hang   int
 	// Pause follows each step of Train, and leaves the processors to other tests.
 	Pause time.Duration
 	// Trusting makes Work go on after a wrong result.
@@ -76,7 +79,8 @@ func (r *Report) note(ctx context.Context, err error) {
 
 // Puppet is one rank.
 type Puppet struct {
-	id int
+	id      int
+	resumed chan struct{}
 
 	mu     sync.Mutex
 	groups map[string]*client.Comm
@@ -97,7 +101,7 @@ func Serve() error {
 	}
 	server := rpc.NewServer()
 	err = errors.Join(binary.Write(conn, binary.LittleEndian, int32(identity.Rank)),
-		server.Register(&Puppet{id: identity.Rank, groups: map[string]*client.Comm{}}))
+		server.Register(&Puppet{id: identity.Rank, resumed: make(chan struct{}), groups: map[string]*client.Comm{}}))
 	if err != nil {
 		return err
 	}

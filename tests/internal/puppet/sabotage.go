@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"math/rand/v2"
 	"os"
 	"strconv"
@@ -37,8 +38,9 @@ func daemonSocket() string {
 	return ""
 }
 
-// ResetLinks resets the TCP connections of this rank's daemon, and counts them in Steps. It needs the right to trace it.
-func (p *Puppet) ResetLinks(_ Order, report *Report) error {
+// onDaemonSockets shows the TCP sockets of this rank's daemon, and counts in Steps those that were changed. It needs the
+// right to trace the daemon.
+func (p *Puppet) onDaemonSockets(report *Report, change func(fd int, info *unix.TCPInfo) bool) error {
 	conn, _, err := attach.Ask(context.Background(), daemonSocket(), wire.Request{Hold: true})
 	if err != nil {
 		return err
@@ -53,18 +55,50 @@ func (p *Puppet) ResetLinks(_ Order, report *Report) error {
 		if err != nil {
 			continue
 		}
-		if info, err := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO); err == nil && info.State == unix.BPF_TCP_ESTABLISHED {
-			// Connecting to no address drops the connection with a reset.
-			nowhere := unix.RawSockaddr{Family: unix.AF_UNSPEC}
-			if _, _, errno := unix.Syscall(unix.SYS_CONNECT, uintptr(fd), uintptr(unsafe.Pointer(&nowhere)), unsafe.Sizeof(nowhere)); errno == 0 {
-				report.Steps++
-			}
+		if info, err := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO); err == nil && change(fd, info) {
+			report.Steps++
 		}
 		if err := unix.Close(fd); err != nil {
 			return err
 		}
 	}
 	return unix.Close(daemon)
+}
+
+// ResetLinks resets the daemon's connections, or with a Count only those that carry tensors.
+func (p *Puppet) ResetLinks(order Order, report *Report) error {
+	return p.onDaemonSockets(report, func(fd int, info *unix.TCPInfo) bool {
+		if info.State != unix.BPF_TCP_ESTABLISHED || (order.Count > 0 && !carriesTensors(info)) {
+			return false
+		}
+		// Connecting to no address drops the connection with a reset.
+		nowhere := unix.RawSockaddr{Family: unix.AF_UNSPEC}
+		_, _, errno := unix.Syscall(unix.SYS_CONNECT, uintptr(fd), uintptr(unsafe.Pointer(&nowhere)), unsafe.Sizeof(nowhere))
+		return errno == 0
+	})
+}
+
+// carriesTensors tells such a connection from a control link, which has small segments.
+func carriesTensors(info *unix.TCPInfo) bool {
+	return info.State == unix.BPF_TCP_ESTABLISHED && info.Snd_mss > 1000
+}
+
+// DropPackets has the daemon's sockets lose in silence what comes in with more than the order's Count of bytes. With
+// zero, its present links lose everything. Otherwise its listener, and so each connection that it accepts, does too.
+func (p *Puppet) DropPackets(order Order, report *Report) error {
+	filter := []unix.SockFilter{{Code: unix.BPF_LD | unix.BPF_W | unix.BPF_LEN}, {Code: unix.BPF_JMP | unix.BPF_JGT | unix.BPF_K, Jf: 1, K: uint32(order.Count)},
+		{Code: unix.BPF_RET | unix.BPF_K}, {Code: unix.BPF_RET | unix.BPF_K, K: math.MaxUint32}}
+	return p.onDaemonSockets(report, func(fd int, info *unix.TCPInfo) bool {
+		return (carriesTensors(info) || (order.Count > 0 && info.State == unix.BPF_TCP_LISTEN)) &&
+			unix.SetsockoptSockFprog(fd, unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}) == nil
+	})
+}
+
+// PassPackets undoes DropPackets.
+func (p *Puppet) PassPackets(_ Order, report *Report) error {
+	return p.onDaemonSockets(report, func(fd int, _ *unix.TCPInfo) bool {
+		return unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_DETACH_FILTER, 0) == nil
+	})
 }
 
 // Windows returns where a process has mapped the windows of its groups.

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from ringd import _library
 from ringd._handle import Handle
 from ringd._launcher import identity
-from ringd._torch import alone, meeting, variables
+from ringd._torch import alone, labels, meeting, variables
 from ringd._torch.collectives import timeout_ms
 from ringd._torch.lookup import NAME, backend_of, default_group
 from ringd._torch.store import SpareStore, machine
@@ -108,6 +108,7 @@ def meet_by_launcher(url: str, timeout: timedelta) -> tuple[dist.Store, int, int
 
 
 def create_group(options: Any, backend_options: object) -> Any:
+    labels.follow()
     if not options.global_ranks_in_group and options.group_size > 1:
         variables.export_device()
         alone.check_accelerate(options.group_size)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ringd import _log
+from ringd import _log, _settings
 from ringd._torch import alone, patch, variables
 from ringd._torch.lookup import NAME
 
@@ -15,11 +15,7 @@ _announced: set[str] = set()
 
 
 def is_wanted() -> bool:
-    """Takes the spellings that the library does, which refuses any other when a group starts."""
-    text = os.environ.get("RINGD_REPLACE_BACKEND", "")
-    if text not in ("", "0", "f", "F", "false", "False", "FALSE", "1", "t", "T", "true", "True", "TRUE"):
-        _log.write("warn", f"RINGD_REPLACE_BACKEND={text[:40]!r} is neither 1 nor 0, so no backend is replaced")
-    return text in ("1", "t", "T", "true", "True", "TRUE")
+    return _settings.is_on("RINGD_REPLACE_BACKEND")
 
 
 def install() -> None:

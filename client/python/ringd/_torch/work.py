@@ -1,6 +1,9 @@
 """What torch waits on."""
 
+import contextlib
 import queue
+import resource
+import socket
 import threading
 from collections.abc import Callable
 from datetime import timedelta
@@ -12,6 +15,8 @@ import torch.distributed as dist
 from ringd._errors import Error
 from ringd._request import Request
 from ringd._torch import cuda, devices
+
+_IDLE_SECONDS = 0.5
 
 
 class _Revealed(threading.local):
@@ -56,14 +61,28 @@ class Completer:
 
     def _spawn(self, body: Callable[[], None]) -> threading.Thread:
         thread = threading.Thread(target=body, name="ringd-futures", daemon=True)
-        thread.start()
+        try:
+            thread.start()
+        except RuntimeError as error:
+            limits = f"ulimit -u is {resource.getrlimit(resource.RLIMIT_NPROC)[0]}; the cgroup's pids.max and ulimit -v count too"
+            raise Error(f"{socket.gethostname()} has run out of threads ({limits}), and so cannot complete a future: {error}") from None
         self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
         return thread
 
     def _serve(self) -> None:
-        while complete := self._queue.get():
+        while complete := self._next():
             complete()
             del complete  # or it would keep its tensors until the next call
+
+    def _next(self) -> Callable[[], None] | None:
+        """Returns None once the thread is to end, so that a group which is not in use has none."""
+        with contextlib.suppress(queue.Empty):
+            return self._queue.get(timeout=_IDLE_SECONDS)
+        with self._lock:
+            if not self._queue.empty():
+                return self._queue.get()
+            self._ordered = None
+            return None
 
     def stop(self) -> None:
         """Needs all calls to have ended. A thread that is inside torch when Python exits aborts the process."""

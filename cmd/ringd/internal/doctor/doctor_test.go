@@ -42,7 +42,6 @@ func TestEachFlawOfALaunchGetsOneFinding(t *testing.T) {
 		{func(r []Facts) { r[3].Warnings = []string{"odd"} }, "warning: n1: odd\n  remedy: compare the launcher's", 0, 1},
 
 		{func(r []Facts) { r[2].CPUs, r[3].CPUs = []int{5}, []int{5} }, "warning: n1: 2 ranks share CPU 5", 0, 1},
-		{func(r []Facts) { r[2].CPUs, r[3].CPUs = []int{0}, []int{1} }, "warning: n1: no CPU is left over for the daemon", 0, 1},
 		{func(r []Facts) { r[2].CPUs, r[3].CPUs = nil, nil }, "n1: unknown", 0, 0},
 
 		{func(r []Facts) { r[4].Link.BytesPerSecond = 1e9 }, "n2 -> n0 (192.0.2.1): latency 50 us, bandwidth 1 GB/s", 0, 0},

@@ -64,7 +64,7 @@ func (f *Findings) judgeNodes(nodes []node) {
 		f.judgeAddresses(n)
 	}
 	for _, n := range nodes {
-		f.judgeCPUs(n, len(nodes) > 1)
+		f.judgeCPUs(n)
 	}
 	if !slices.ContainsFunc(slices.Concat(nodes...), func(rank Facts) bool { return rank.GPU != nil || rank.GPUError != "" }) {
 		f.fact("gpus", "none: there is no NVIDIA driver")
@@ -96,7 +96,7 @@ func (f *Findings) judgeAddresses(n node) {
 	}
 }
 
-func (f *Findings) judgeCPUs(n node, hasPeers bool) {
+func (f *Findings) judgeCPUs(n node) {
 	var all []int
 	var bindings []string
 	ranksOn := map[string][]int{}
@@ -119,13 +119,9 @@ func (f *Findings) judgeCPUs(n node, hasPeers bool) {
 	f.fact("cpus", "%s: %s", n.host(), strings.Join(described, "; "))
 
 	crowded := slices.IndexFunc(n, func(rank Facts) bool { return len(ranksOn[wire.Ranges(rank.CPUs)]) > len(rank.CPUs) })
-	switch {
-	case crowded >= 0:
+	if crowded >= 0 {
 		f.warn(n.host(), fmt.Sprintf("%d ranks share CPU %s, so each call waits for the scheduler", len(ranksOn[wire.Ranges(n[crowded].CPUs)]), wire.Ranges(n[crowded].CPUs)),
 			"start fewer ranks per node, or give each a core: srun --cpus-per-task=1 --cpu-bind=cores, mpirun --bind-to core")
-	case hasPeers && cpus <= len(n):
-		f.warn(n.host(), "no CPU is left over for the daemon, which moves the data between nodes",
-			"give the job one more CPU per node than ranks: srun --cpus-per-task=2, mpirun --bind-to none")
 	}
 }
 

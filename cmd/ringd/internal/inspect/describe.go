@@ -2,6 +2,7 @@ package inspect
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/ringd/ringd/internal/data/plan"
@@ -15,6 +16,7 @@ func (s Snapshot) Report() Report {
 	for _, status := range s.Jobs {
 		job := Job{ID: status.Job, SlurmJob: optional(slurmJob(status.Allocation)), Forming: list(status.Forming), Groups: []Group{},
 			Daemon: Daemon{Host: status.Host, Pid: status.Pid, Metrics: optional(status.Metrics)}, LastFault: describeFault(status.LastFault)}
+		job.Culprits, job.Findings = describeDiagnoses(status.Diagnoses)
 		for i := range status.Groups {
 			job.Groups = append(job.Groups, describeGroup(&status.Groups[i]))
 		}
@@ -39,10 +41,34 @@ func describeFault(fault *wire.Fault) *Fault {
 	return &Fault{Cause: string(fault.Cause), Ranks: list(fault.Ranks), Host: optional(fault.Host), Message: fault.Message}
 }
 
+func describeDiagnoses(diagnoses []wire.Diagnosis) ([]Culprit, []Finding) {
+	culprits, findings := []Culprit{}, []Finding{}
+	for _, d := range diagnoses {
+		for _, c := range d.Culprits {
+			culprits = append(culprits, Culprit{c.Rank, c.Host, optional(strings.Join(traceback(c.Where.Stack), "\n")), d.Launch, c.State, c.Deadlock > 0})
+		}
+		for _, finding := range diagnose.Findings(&d) {
+			details := traceback(finding.Where.Stack)
+			for _, line := range traceback(finding.Where.Threads) {
+				details = append(details, "another thread: "+line)
+			}
+			findings = append(findings, Finding{finding.Text, list(details)})
+		}
+	}
+	return culprits, findings
+}
+
+func traceback(frames []wire.StackFrame) (lines []string) {
+	for _, frame := range slices.Backward(frames) {
+		lines = append(lines, fmt.Sprintf(`File "%s", line %d, in %s`, frame.File, frame.Line, frame.Function))
+	}
+	return lines
+}
+
 func describeGroup(status *wire.GroupStatus) Group {
 	layout, survey := &status.Layout, diagnose.New(status)
 	group := Group{ID: fmt.Sprintf("%016x", layout.Group), Launch: layout.Job, Subgroup: layout.Name != "", Epoch: layout.Epoch,
-		Links: []Link{}, Waits: []Wait{}, Fault: describeFault(status.Faults.Ending())}
+		Name: optional(status.Label), Links: []Link{}, Waits: []Wait{}, Fault: describeFault(status.Faults.Ending())}
 	for _, node := range layout.Nodes {
 		group.Nodes = append(group.Nodes, Node{Host: node.Host, Addresses: list(node.Addrs)})
 	}

@@ -138,8 +138,13 @@ func Ask(ctx context.Context, socket string, local bool) (*wire.Status, error) {
 	return reply.Status, nil
 }
 
-// tidy leaves only indices that are in range.
+// tidy leaves only indices that are in range, and stacks that are bounded.
 func tidy(status *wire.Status) {
+	for _, diagnosis := range status.Diagnoses {
+		for i := range diagnosis.Culprits {
+			diagnosis.Culprits[i].Where.Clean()
+		}
+	}
 	status.Groups = slices.DeleteFunc(status.Groups, func(group wire.GroupStatus) bool {
 		_, err := group.Layout.Topology(0)
 		return err != nil
@@ -156,7 +161,7 @@ func tidy(status *wire.Status) {
 	}
 }
 
-// survey asks as few of a job's daemons as it takes to see each of their groups.
+// survey asks as few of a job's daemons as it takes to see each of their launches.
 func survey(ctx context.Context, daemons []daemon) wire.Status {
 	slices.SortFunc(daemons, func(a, b daemon) int { return cmp.Compare(a.status.Host, b.status.Host) })
 	merged := *daemons[0].status
@@ -164,11 +169,14 @@ func survey(ctx context.Context, daemons []daemon) wire.Status {
 	isNew := func(group wire.GroupStatus) bool {
 		return !slices.ContainsFunc(merged.Groups, func(known wire.GroupStatus) bool { return known.Layout.Group == group.Layout.Group })
 	}
+	isUnseen := func(group wire.GroupStatus) bool {
+		return !slices.ContainsFunc(merged.Groups, func(known wire.GroupStatus) bool { return known.Layout.Job == group.Layout.Job })
+	}
 	for _, d := range daemons {
 		status := d.status
-		if slices.ContainsFunc(status.Groups, isNew) {
+		if slices.ContainsFunc(status.Groups, isUnseen) {
 			if full, err := Ask(ctx, d.socket, false); err == nil { // otherwise the other nodes show as silent
-				status = full
+				status, merged.Diagnoses = full, append(merged.Diagnoses, full.Diagnoses...)
 			}
 		}
 		for _, group := range status.Groups {
@@ -181,7 +189,8 @@ func survey(ctx context.Context, daemons []daemon) wire.Status {
 	slices.Sort(merged.Forming)
 	merged.Forming = slices.Compact(merged.Forming)
 	slices.SortFunc(merged.Groups, func(a, b wire.GroupStatus) int {
-		return cmp.Or(cmp.Compare(a.Layout.Job, b.Layout.Job), cmp.Compare(a.Layout.Name, b.Layout.Name), cmp.Compare(a.Layout.Group, b.Layout.Group))
+		return cmp.Or(cmp.Compare(a.Layout.Job, b.Layout.Job), min(len(a.Layout.Name), 1)-min(len(b.Layout.Name), 1), cmp.Compare(a.Label, b.Label),
+			slices.CompareFunc(a.Layout.Members, b.Layout.Members, func(a, b wire.Member) int { return a.ID - b.ID }), cmp.Compare(a.Layout.Group, b.Layout.Group))
 	})
 	return merged
 }

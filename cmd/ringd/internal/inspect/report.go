@@ -15,12 +15,30 @@ type SilentDaemon struct {
 
 // Job is what one set of daemons serves.
 type Job struct {
-	ID        string   `json:"id"`
-	SlurmJob  *string  `json:"slurm_job"`
-	Daemon    Daemon   `json:"daemon"`
-	Forming   []string `json:"forming"`
-	Groups    []Group  `json:"groups"`
-	LastFault *Fault   `json:"last_fault"`
+	ID        string    `json:"id"`
+	SlurmJob  *string   `json:"slurm_job"`
+	Daemon    Daemon    `json:"daemon"`
+	Culprits  []Culprit `json:"culprits"`
+	Findings  []Finding `json:"findings"`
+	Forming   []string  `json:"forming"`
+	Groups    []Group   `json:"groups"`
+	LastFault *Fault    `json:"last_fault"`
+}
+
+// Culprit is a rank at the end of a chain of waits. Its stack reads like Python's own, the newest call last.
+type Culprit struct {
+	Rank       int     `json:"rank"`
+	Host       string  `json:"host"`
+	Stack      *string `json:"stack"`
+	Launch     string  `json:"launch"`
+	State      string  `json:"state"`
+	Deadlocked bool    `json:"deadlocked"`
+}
+
+// Finding says the same for people, once for all culprits that are alike.
+type Finding struct {
+	Message string   `json:"message"`
+	Details []string `json:"details"`
 }
 
 // Daemon is the one that answered.
@@ -32,15 +50,16 @@ type Daemon struct {
 
 // Group is a group's present epoch. Its nodes stand in ring order.
 type Group struct {
-	ID       string `json:"id"`
-	Launch   string `json:"launch"`
-	Subgroup bool   `json:"subgroup"`
-	Epoch    int    `json:"epoch"`
-	Nodes    []Node `json:"nodes"`
-	Ranks    []Rank `json:"ranks"`
-	Links    []Link `json:"links"`
-	Waits    []Wait `json:"waits"`
-	Fault    *Fault `json:"fault"`
+	ID       string  `json:"id"`
+	Launch   string  `json:"launch"`
+	Subgroup bool    `json:"subgroup"`
+	Name     *string `json:"name"`
+	Epoch    int     `json:"epoch"`
+	Nodes    []Node  `json:"nodes"`
+	Ranks    []Rank  `json:"ranks"`
+	Links    []Link  `json:"links"`
+	Waits    []Wait  `json:"waits"`
+	Fault    *Fault  `json:"fault"`
 }
 
 // Node is one daemon of a group.

@@ -75,8 +75,8 @@ func TestTheJSONKeepsItsFieldsAndIsNullOnlyForTheUnknown(t *testing.T) {
 	report.Jobs[0].Groups[0].Waits[0].Message = "text"
 	const fault = `{"cause":"timeout","ranks":[],"host":null,"message":"late"}`
 	for want, report := range map[string]Report{`{"jobs":[],"silent_daemons":[]}`: Snapshot{}.Report(),
-		`{"jobs":[{"id":"job","slurm_job":null,"daemon":{"host":"node01","pid":257,"metrics":null},"forming":[],` +
-			`"groups":[{"id":"00000000000000ab","launch":"job","subgroup":false,"epoch":1,` +
+		`{"jobs":[{"id":"job","slurm_job":null,"daemon":{"host":"node01","pid":257,"metrics":null},"culprits":[],"findings":[],"forming":[],` +
+			`"groups":[{"id":"00000000000000ab","launch":"job","subgroup":false,"name":null,"epoch":1,` +
 			`"nodes":[{"host":"a","addresses":[],"ranks":[5],"answered":true},{"host":"b","addresses":[],"ranks":[7],"answered":false}],` +
 			`"ranks":[{"rank":5,"host":"a","state":"calling","pid":42,"last_call":null,` +
 			`"pending_call":{"kind":"barrier","number":1,"description":"barrier #1"},"stalled_seconds":1,"waited_seconds":2},` +

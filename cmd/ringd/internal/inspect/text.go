@@ -38,6 +38,12 @@ func (d SilentDaemon) String() string {
 
 func (j Job) write(line func(...string)) {
 	line(fmt.Sprintf("job %s, as seen from %s (daemon pid %d)", j.ID, j.Daemon.Host, j.Daemon.Pid))
+	for _, finding := range j.Findings {
+		line(finding.Message)
+		for _, detail := range finding.Details {
+			line("  " + detail)
+		}
+	}
 	if j.Daemon.Metrics != nil {
 		line("metrics: http://" + *j.Daemon.Metrics + "/metrics")
 	}
@@ -51,16 +57,44 @@ func (j Job) write(line func(...string)) {
 	if j.LastFault != nil && !slices.ContainsFunc(j.Groups, isShown) {
 		line("last fault: " + j.LastFault.Message)
 	}
-	for _, group := range j.Groups {
+	shown := j.notable()
+	for _, group := range shown {
 		line()
 		group.write(line, j.ID)
 	}
+	if more := len(j.Groups) - len(shown); more > 0 {
+		line()
+		line("and " + counted(more, "more subgroup") + "; --json lists all")
+	}
+}
+
+// notable returns each launch's own group and a screenful of subgroups, first those in which something is amiss.
+func (j Job) notable() (shown []Group) {
+	const mostSubgroups = 16
+	room, chosen := mostSubgroups, make([]bool, len(j.Groups))
+	for _, onlyAmiss := range []bool{true, false} {
+		for i, g := range j.Groups {
+			amiss := g.Fault != nil || slices.ContainsFunc(g.Waits, func(w Wait) bool { return w.Seconds > 0 })
+			if g.Subgroup && !chosen[i] && room > 0 && (amiss || !onlyAmiss) {
+				chosen[i], room = true, room-1
+			}
+		}
+	}
+	for i, g := range j.Groups {
+		if chosen[i] || !g.Subgroup {
+			shown = append(shown, g)
+		}
+	}
+	return shown
 }
 
 func (g Group) title(job string) string {
 	title := "group"
 	if g.Subgroup {
 		title = "subgroup"
+	}
+	if g.Name != nil {
+		title += " " + *g.Name
 	}
 	if g.Launch != job {
 		title += " of " + g.Launch

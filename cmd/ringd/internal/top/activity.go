@@ -32,7 +32,9 @@ type activity struct {
 	links          map[direction]link
 	callsPerSecond float64
 	hung           []diagnose.Wait
-	stragglers     []int
+	// findings say where the waits of a launch that hangs end.
+	findings   []diagnose.Finding
+	stragglers []int
 	// slowLinks stand out among the links. If most are backed up instead, the job is networkBound.
 	slowLinks    []direction
 	networkBound bool
@@ -47,8 +49,8 @@ type link struct {
 	roundTrip                        time.Duration
 }
 
-// measure compares two surveys of one epoch.
-func measure(before, after *wire.GroupStatus) *activity {
+// measure compares two surveys of one epoch. A launch's own group also stands for the subgroups that it is given.
+func measure(before, after *wire.GroupStatus, subgroups ...*activity) *activity {
 	a := &activity{layout: &after.Layout, fault: after.Faults.Ending(), left: after.Left,
 		answered: map[int]bool{}, waiting: map[int]float64{}, links: map[direction]link{}}
 	earlier := index(before.Reports, func(r wire.NodeReport) int { return r.Node })
@@ -61,12 +63,31 @@ func measure(before, after *wire.GroupStatus) *activity {
 		}
 	}
 	a.judgeLinks(unread)
+	for _, subgroup := range subgroups {
+		a.absorb(subgroup)
+	}
 	a.hung = slices.DeleteFunc(diagnose.New(after).Waits(), func(w diagnose.Wait) bool { return w.For < hungAfter })
 	if a.fault == nil {
 		a.findStragglers()
 		a.findSlowLinks()
 	}
 	return a
+}
+
+// absorb adds what happened in a subgroup, since a rank that is waited for in one group holds up the others too.
+func (a *activity) absorb(subgroup *activity) {
+	a.callsPerSecond += subgroup.callsPerSecond
+	for rank, share := range subgroup.waiting {
+		if own := slices.IndexFunc(a.layout.Members, func(m wire.Member) bool { return m.ID == subgroup.layout.Members[rank].ID }); own >= 0 {
+			a.waiting[own] = min(a.waiting[own]+share, 1)
+		}
+	}
+	for way, l := range subgroup.links {
+		way = direction{a.layout.NodeIndex(subgroup.layout.Nodes[way.from].Boot), a.layout.NodeIndex(subgroup.layout.Nodes[way.to].Boot)}
+		if sum := a.links[way]; min(way.from, way.to) >= 0 {
+			a.links[way] = link{bytesPerSecond: sum.bytesPerSecond + l.bytesPerSecond, heldBack: max(sum.heldBack, l.heldBack), roundTrip: cmp.Or(sum.roundTrip, l.roundTrip)}
+		}
+	}
 }
 
 func index[T any](items []T, key func(T) int) map[int]T {

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/ringd/ringd/internal/wire"
@@ -18,7 +19,16 @@ func (a *activity) summary() []row {
 	rows := []row{{text: fmt.Sprintf("ranks %d, nodes %d, epoch %d, %.1f calls/s, %s between nodes",
 		len(a.layout.Members), len(a.layout.Nodes), a.layout.Epoch, a.callsPerSecond, Rate(bytesPerSecond))}}
 	find := func(format string, args ...any) { rows = append(rows, row{fmt.Sprintf(format, args...), alarming}) }
-	const most = 3
+	const most, mostFrames = 3, 6
+	for _, finding := range a.findings {
+		find("%s", finding.Text)
+		for _, frame := range finding.Where.Stack[:min(len(finding.Where.Stack), mostFrames/min(len(a.findings), mostFrames))] {
+			rows = append(rows, row{text: "at " + frame.String()})
+		}
+		if site := finding.Where.Site; site != "" && !slices.ContainsFunc(rows, func(r row) bool { return strings.HasPrefix(r.text, "at "+site+" ") }) {
+			rows = append(rows, row{text: "from " + site})
+		}
+	}
 	if a.fault != nil {
 		find("fault: %s", a.fault.Message)
 	}
@@ -28,7 +38,7 @@ func (a *activity) summary() []row {
 	if silent := a.silentHosts(); silent != nil {
 		find("no answer: %s", wire.HostList(silent))
 	}
-	if len(a.stragglers) > 0 {
+	if len(a.stragglers) > 0 && a.findings == nil {
 		find("straggler: %s; the others wait %s of the time", a.name(a.stragglers), percent(a.typicalWait()))
 	}
 	for _, way := range a.slowLinks[:min(len(a.slowLinks), most)] {

@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/ringd/ringd/cmd/ringd/internal/inspect"
+	"github.com/ringd/ringd/internal/diagnose"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -45,14 +46,7 @@ func (v *View) Add(snapshot inspect.Snapshot) {
 		if len(job.Groups) == 0 {
 			pages = append(pages, page{title: job.Job, notes: append(notes, row{text: "no group is running"})})
 		}
-		for i := range job.Groups {
-			group := &job.Groups[i]
-			p := page{title: group.Layout.Job, group: group.Layout.Group, notes: notes, activity: measure(v.oldest(group), group)}
-			if group.Layout.Name != "" {
-				p.title += ", subgroup of " + wire.RankList(group.Layout.IDs())
-			}
-			pages = append(pages, p)
-		}
+		pages = append(pages, v.pagesOf(&job, notes)...)
 	}
 	if pages == nil {
 		pages = []page{{title: "no job", notes: append(silent, row{text: "no daemon answers here now"})}}
@@ -62,6 +56,30 @@ func (v *View) Add(snapshot inspect.Snapshot) {
 		v.shown = max(slices.IndexFunc(pages, func(p page) bool { return p.group == was.group && p.title == was.title }), 0)
 	}
 	v.pages = pages
+}
+
+func (v *View) pagesOf(job *wire.Status, notes []row) []page {
+	pages, subgroups := make([]page, len(job.Groups)), map[string][]*activity{}
+	for _, isSubgroup := range []bool{true, false} {
+		for i := range job.Groups {
+			group, launch := &job.Groups[i], job.Groups[i].Layout.Job
+			if isSubgroup != (group.Layout.Name != "") {
+				continue
+			}
+			p := page{title: launch, group: group.Layout.Group, notes: notes}
+			if isSubgroup {
+				p.title, p.activity = launch+", "+diagnose.GroupName(group), measure(v.oldest(group), group)
+				subgroups[launch] = append(subgroups[launch], p.activity)
+			} else {
+				p.activity = measure(v.oldest(group), group, subgroups[launch]...)
+			}
+			if index := slices.IndexFunc(job.Diagnoses, func(d wire.Diagnosis) bool { return d.Launch == launch && d.For >= hungAfter }); index >= 0 {
+				p.activity.findings = diagnose.Findings(&job.Diagnoses[index])
+			}
+			pages[i] = p
+		}
+	}
+	return pages
 }
 
 // oldest finds the first remembered survey of the same epoch.

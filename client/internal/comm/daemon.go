@@ -1,0 +1,126 @@
+package comm
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/ringd/ringd/client/internal/engine"
+	"github.com/ringd/ringd/client/internal/heap"
+	"github.com/ringd/ringd/client/internal/python"
+	"github.com/ringd/ringd/internal/attach"
+	"github.com/ringd/ringd/internal/process"
+	"github.com/ringd/ringd/internal/settings"
+	"github.com/ringd/ringd/internal/wire"
+)
+
+const watchEvery = 250 * time.Millisecond
+
+// daemon is a rank's one connection to its node's daemon. The rank's group and all its subgroups share it, each in a
+// seat, and it ends when they have all left.
+type daemon struct {
+	conn *wire.Conn
+	// hungUp closes when the connection has ended.
+	hungUp chan struct{}
+
+	mu       sync.Mutex
+	sessions map[int]*session
+	seats    int
+	// lost completes a sentence about a daemon that has been given up.
+	lost string
+}
+
+// newSession takes over a connection on which the daemon has accepted a Join.
+func newSession(conn *wire.Conn, s settings.Settings) *session {
+	d := &daemon{conn: conn, hungUp: make(chan struct{}), sessions: map[int]*session{}}
+	first := d.seat(s, nil)
+	go d.listen()
+	go d.watch(s.DeadAfter)
+	return first
+}
+
+// seat starts a session. A subgroup brings its parent's heap.
+func (d *daemon) seat(s settings.Settings, shared *heap.Heap) *session {
+	session := &session{daemon: d, settings: s, heap: shared, placed: make(chan *epoch, 1), ended: make(chan struct{}), settled: make(chan struct{}, 1)}
+	session.timeout.Store(int64(s.Timeout))
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	session.seat, d.sessions[d.seats] = d.seats, session
+	if d.seats++; d.lost != "" {
+		session.daemonLost(d.lost)
+	}
+	return session
+}
+
+func (d *daemon) unseat(s *session) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if delete(d.sessions, s.seat); len(d.sessions) == 0 {
+		d.conn.Close()
+	}
+}
+
+func (d *daemon) listen() {
+	defer close(d.hungUp)
+	for {
+		var reply wire.Reply
+		files, err := d.conn.Receive(&reply, 0)
+		if err != nil {
+			d.giveUp("died")
+			return
+		}
+		attach.PrintLog(&reply)
+		d.mu.Lock()
+		s := d.sessions[reply.Seat]
+		d.mu.Unlock()
+		if s == nil {
+			wire.CloseFiles(files)
+		} else {
+			s.hear(&reply, files)
+		}
+	}
+}
+
+// watch counts ticks, not time, so a spell in which this process was stopped too counts for one.
+func (d *daemon) watch(deadAfter time.Duration) {
+	watched := process.Watch(d.conn.Pid)
+	defer watched.Close()
+	ticker := time.NewTicker(watchEvery)
+	defer ticker.Stop()
+	for stopped := time.Duration(0); stopped <= deadAfter; {
+		select {
+		case <-d.hungUp:
+			return
+		case <-ticker.C:
+		}
+		if stopped += watchEvery; watched.State() != process.Stopped {
+			stopped = 0
+		}
+	}
+	d.giveUp(fmt.Sprintf("has been stopped for %v", deadAfter))
+}
+
+func (d *daemon) giveUp(how string) {
+	d.mu.Lock()
+	d.lost = how
+	sessions := slices.Collect(maps.Values(d.sessions))
+	d.mu.Unlock()
+	for _, s := range sessions {
+		s.daemonLost(how)
+	}
+}
+
+// answer says where the program is. It needs no help from the program, which may hang.
+func (s *session) answer(inquiry *wire.Inquiry) {
+	found := python.Whereabouts()
+	found.ID, found.Moved = inquiry.ID, true
+	if current := s.epoch(); current != nil && inquiry.Call > 0 {
+		site := current.engine.Site(inquiry.Call - 1)
+		if found.Moved = site == engine.Unnoted; site != nil && !found.Moved {
+			found.Site = wire.Name(*site)
+		}
+	}
+	s.send(wire.Request{Whereabouts: &found})
+}

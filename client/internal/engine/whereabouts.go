@@ -1,0 +1,49 @@
+package engine
+
+import (
+	"slices"
+
+	"github.com/ringd/ringd/internal/data/plan"
+	"github.com/ringd/ringd/internal/data/shm"
+	"github.com/ringd/ringd/internal/wire"
+)
+
+// Unnoted is the Site of an asynchronous call whose caller has not said where it made it.
+var Unnoted = new(string)
+
+func (e *Engine) noteSite(c *Call) {
+	if site := &e.sites[c.Signature.Seq%shm.History]; site.Load() != c.Site {
+		site.Store(c.Site)
+	}
+}
+
+// Site returns that of an unfinished collective which has started.
+func (e *Engine) Site(seq uint64) *string { return e.sites[seq%shm.History].Load() }
+
+// showWait tells the daemon that the driver is alive, and which call holds the program up. until is the driver's own.
+func (e *Engine) showWait(until *Request, onDevice bool) {
+	if until == nil {
+		e.mu.Lock()
+		if e.asked || e.waiters > 0 {
+			until = new(e.awaited)
+		}
+		e.asked = false
+		e.mu.Unlock()
+	}
+	var awaits wire.Awaits
+	switch {
+	case until == nil:
+	case until.call.generation == until.generation && until.call.Kind < plan.Send:
+		awaits = wire.AwaitsCollective
+	case until.call.generation == until.generation && slices.Contains(e.messages, until.call):
+		awaits = wire.AwaitsMail
+		e.post.Show(&until.call.transfer)
+	default: // several callers wait, and the last to ask is done
+		awaits = wire.AwaitsCollective | wire.AwaitsMail
+	}
+	if onDevice {
+		awaits |= wire.AwaitsDevice
+	}
+	e.Self.Awaits.Store(uint64(awaits))
+	e.Self.Naps.Add(1)
+}

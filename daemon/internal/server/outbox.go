@@ -1,0 +1,61 @@
+package server
+
+import (
+	"os"
+	"sync"
+
+	"github.com/ringd/ringd/internal/wire"
+)
+
+// maxQueuedLogs bounds what a client that does not read can cost.
+const maxQueuedLogs = 64
+
+// outbox queues replies, so that a frozen client holds up nobody.
+type outbox struct {
+	conn *wire.Conn
+
+	mu      sync.Mutex
+	queue   []outgoing
+	writing bool
+}
+
+type outgoing struct {
+	reply wire.Reply
+	files []*os.File
+}
+
+// push takes over the files.
+func (o *outbox) push(reply wire.Reply, files ...*os.File) {
+	reply.Version = wire.Version
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	last := len(o.queue) - 1
+	switch {
+	case reply.Log != "" && len(o.queue) >= maxQueuedLogs:
+	case reply.View != nil && last >= 0 && o.queue[last].reply.View != nil && o.queue[last].reply.Seat == reply.Seat:
+		o.queue[last].reply = reply
+	default:
+		o.queue = append(o.queue, outgoing{reply, files})
+	}
+	if !o.writing {
+		o.writing = true
+		go o.write()
+	}
+}
+
+func (o *outbox) write() {
+	for {
+		o.mu.Lock()
+		if o.writing = len(o.queue) > 0; !o.writing {
+			o.mu.Unlock()
+			return
+		}
+		next := o.queue[0]
+		o.queue = o.queue[1:]
+		o.mu.Unlock()
+		if o.conn.Send(next.reply, 0, next.files...) != nil {
+			o.conn.StopReading()
+		}
+		wire.CloseFiles(next.files)
+	}
+}
