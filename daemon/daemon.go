@@ -23,11 +23,22 @@ import (
 	"github.com/ringd/ringd/internal/wire"
 )
 
-// Stand serves launch after launch, until it has been told to end and its trainers are gone.
+// Stand serves launch after launch, until it has been told to end and its trainers are gone. It returns nil
+// at once if the node has such a daemon already.
 func Stand(j job.Job, s settings.Settings) error {
-	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: job.SocketName(j.ID, s.NodeName), Net: "unix"})
+	name := job.SocketName(j.ID, s.NodeName)
+	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: name, Net: "unix"})
 	if errors.Is(err, syscall.EADDRINUSE) {
-		return fmt.Errorf("this node already has a daemon for job %s; start one per node (--ntasks-per-node=1)", j.ID)
+		// A step may have several tasks on a node, and must not fail for that. Another user's socket is no daemon, though.
+		ctx, cancel := context.WithTimeout(context.Background(), s.DeadAfter)
+		defer cancel()
+		conn, _, err := attach.Ask(ctx, name, wire.Request{Status: true, Local: true})
+		if err != nil {
+			return fmt.Errorf("the socket of job %s is taken on this node: %w", j.ID, err)
+		}
+		conn.Close()
+		s.Logger(os.Stderr).Info("this node already has a daemon for the job", "job", j.ID, "pid", conn.Pid)
+		return nil
 	} else if err != nil {
 		return err
 	}

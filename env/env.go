@@ -1,18 +1,19 @@
 // Package env tells a process who it is, from the variables that its launcher set.
-// It knows Slurm, Open MPI, Hydra, MVAPICH, Flux, PALS, torchrun and ringd run, and does no I/O.
+// It knows Slurm, Open MPI, Hydra, MVAPICH, Flux, PALS, PMIx, torchrun and ringd run, and does no I/O.
 package env
 
 import (
 	"fmt"
 	"slices"
+	"strings"
 )
 
 // Identity is what the variables say about one process of a job.
 type Identity struct {
 	// Launcher is "ringd", "torchrun", "plain" (RANK and WORLD_SIZE), "openmpi", "hydra", "mvapich",
-	// "flux", "pals", "pmi", "slurm" or "none".
+	// "flux", "pals", "pmi", "pmix", "slurm" or "none".
 	Launcher string
-	// Size is 0 under Hydra's -pmi-port, which tells it only over PMI.
+	// Size is 0 where the launcher tells it only over PMI or PMIx, as prterun and Hydra's -pmi-port do.
 	Rank, Size int
 	// LocalRank is -1 and LocalSize is 0 where the launcher does not say.
 	LocalRank, LocalSize int
@@ -71,7 +72,7 @@ func choose(vars variables, candidates []*family) (*family, Identity, error) {
 	}
 	first := candidates[0]
 	id, err := first.read(vars)
-	if first != plain && first != barePMI {
+	if first != plain && first != barePMI && first != pals {
 		return first, id, err
 	}
 	next, other, otherErr := choose(vars, candidates[1:])
@@ -83,9 +84,14 @@ func choose(vars variables, candidates []*family) (*family, Identity, error) {
 	sameRank := rankText == fmt.Sprint(other.Rank)
 	sameSize := sizeText == fmt.Sprint(other.Size)
 	switch {
+	case first == pals && (next != slurm || !sameSize):
+	case err == nil && id.Size == 1 && other.Size != 1:
+		id.Warnings = append(id.Warnings, fmt.Sprintf("%s make this process run alone, although %s started it as one of several (%s). "+
+			"Unset them, unless each is to be a job of its own", strings.Join(vars.show(slices.Concat(first.rank, first.size)...), " and "),
+			other.Launcher, strings.Join(vars.show(slices.Concat(next.rank, next.size[:1])...), ", ")))
 	case sameRank && (sameSize || sizeText == "" || other.Size == 0):
 		return next, other, nil
-	case err == nil && sameSize && first == barePMI:
+	case err == nil && sameSize && first != plain:
 		// All ranks must choose alike, so only the size, which all share, may decide.
 		return next, other, nil
 	case err == nil && sameSize:

@@ -107,6 +107,16 @@ func TestPrecedence(t *testing.T) {
 		{step + "MV2_COMM_WORLD_RANK=3 MV2_COMM_WORLD_SIZE=4 MV2_COMM_WORLD_LOCAL_RANK=1 MV2_COMM_WORLD_LOCAL_SIZE=2", "mvapich 3/4 1/2", ""},
 		{step + "FLUX_TASK_RANK=3 FLUX_JOB_SIZE=4 FLUX_TASK_LOCAL_ID=1 PMI_RANK=3 PMI_SIZE=4", "flux 3/4 1/0", ""},
 		{step + "PALS_RANKID=3 PALS_LOCAL_RANKID=1 PMI_SIZE=4", "pals 3/4 1/0", ""},
+		{step + "PALS_RANKID=1 PALS_APID=7.0", "slurm 1/2 0/1", ""},
+		{step + "PALS_RANKID=1 PALS_LOCAL_RANKID=0 PALS_APID=7.0 PMI_RANK=1 PMI_SIZE=2", "slurm 1/2 0/1", ""},
+		{step + "PALS_RANKID=1 PALS_APID=6.3 PMI_RANK=1 PMI_SIZE=8", "slurm 1/2 0/1", ""},
+		{step + "PMIX_RANK=1 PMIX_NAMESPACE=slurm.pmix.7.0", "slurm 1/2 0/1", ""},
+		{step + "PMIX_RANK=5 PMIX_NAMESPACE=prterun-n1-9@1", "pmix 5/0 -1/0", ""},
+		{"PALS_RANKID=3 PALS_LOCAL_RANKID=1 PMIX_RANK=3 PMIX_NAMESPACE=a", "pals 3/0 1/0", ""},
+		{"RANK=0 WORLD_SIZE=1 OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2", "plain 0/1 -1/0", "RANK=0 and WORLD_SIZE=1 make this process run alone, although openmpi"},
+		{"RANK=0 WORLD_SIZE=1 PMIX_RANK=0 PMIX_NAMESPACE=a", "plain 0/1 -1/0", "although pmix"},
+		{step + "ENVIRONMENT=BATCH SLURM_GTIDS=0 SLURM_PROCID=0 SLURM_NODEID=0 SLURMD_NODENAME=n1", "slurm 0/2 0/1", ""},
+		{step + "ENVIRONMENT=BATCH SLURM_GTIDS=0 SLURM_PROCID=0 SLURM_NODEID=0 SLURMD_NODENAME=n3 PMI_JOBID=6.0 PMI_RANK=0 PMI_SIZE=2", "none 0/1 0/1", ""},
 		{wrapped + "RINGD_TASK_RANK=0", "ringd 0/2 -1/0", ""},
 	} {
 		id, err := Detect(lookupIn(strings.Fields(c.vars)...))

@@ -39,17 +39,18 @@ var (
 	pals = &family{launcher: "pals", rank: []string{"PALS_RANKID"}, size: []string{"PMI_SIZE"},
 		localRank: "PALS_LOCAL_RANKID", localSize: "PALS_LOCAL_SIZE", launch: []string{"PALS_APID"}}
 	barePMI = &family{launcher: "pmi", rank: []string{"PMI_RANK", "PMI_ID"}, size: []string{"PMI_SIZE"}}
+	pmix    = &family{launcher: "pmix", rank: []string{"PMIX_RANK"}, size: []string{""}, launch: []string{"PMIX_NAMESPACE"}, marks: []string{"PMIX_NAMESPACE"}}
 	slurm   = &family{launcher: "slurm", rank: []string{"SLURM_PROCID"}, size: []string{"SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"},
 		localRank: "SLURM_LOCALID", launch: []string{"SLURM_STEP_ID"}, marks: []string{"SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS"}}
 )
 
 // families is in order of precedence: a launcher stands before those that it can run inside.
-var families = []*family{wrapper, torchrun, plain, openMPI, hydra, mvapich, flux, pals, barePMI, slurm}
+var families = []*family{wrapper, torchrun, plain, openMPI, hydra, mvapich, flux, pals, barePMI, pmix, slurm}
 
 func (f *family) isPresent(vars variables) bool {
 	_, rank := vars.first(f.rank)
 	_, mark := vars.first(f.marks)
-	if f == slurm && isPseudoStep(vars.get("SLURM_STEP_ID")) {
+	if (f == slurm && !isInStep(vars)) || isSlurmPlugin(f, vars) {
 		return false
 	}
 	return rank != "" && (f.marks == nil || mark != "")
@@ -57,6 +58,12 @@ func (f *family) isPresent(vars variables) bool {
 
 func (f *family) layoutVariables() []string {
 	return slices.Concat(f.rank, f.size[:1], []string{f.localRank, f.localSize})
+}
+
+// tellsSize reports whether the launcher can be asked for the size, over PMI or PMIx.
+func (f *family) tellsSize(vars variables, rankName, rankText string) bool {
+	overPMIx := (f == pmix || f == pals || f == barePMI) && vars.get("PMIX_NAMESPACE") != "" && vars.get("PMIX_RANK") == rankText
+	return overPMIx || (rankName == "PMI_ID" && vars.get("PMI_PORT") != "")
 }
 
 func (f *family) read(vars variables) (Identity, error) {
@@ -67,7 +74,7 @@ func (f *family) read(vars variables) (Identity, error) {
 	if id.Rank, err = vars.number(rankName, 0, 0); err != nil {
 		return id, err
 	}
-	if sizeText == "" && (rankName != "PMI_ID" || vars.get("PMI_PORT") == "") {
+	if sizeText == "" && !f.tellsSize(vars, rankName, rankText) {
 		return id, fmt.Errorf("%s=%s is set, but %s is not: set both or neither", rankName, rankText, f.size[0])
 	}
 	if id.Size, err = vars.number(sizeName, 1, 0); err != nil {

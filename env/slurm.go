@@ -4,16 +4,49 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"slices"
 	"strconv"
 	"strings"
 )
 
 const tasksPerNode = "SLURM_STEP_TASKS_PER_NODE"
 
-// isPseudoStep knows the batch, interactive and extern steps, which srun did not start.
-func isPseudoStep(step string) bool {
-	n, err := strconv.ParseInt(step, 10, 64)
-	return err == nil && (n < 0 || n > 0xfffffff0)
+// isInStep is false in the batch, interactive and extern steps, which srun did not start. A batch job that was
+// submitted from inside a step has that step's variables too, but its own node and its own list of tasks.
+func isInStep(vars variables) bool {
+	if step, err := strconv.ParseInt(vars.get("SLURM_STEP_ID"), 10, 64); err == nil && (step < 0 || step > 0xfffffff0) {
+		return false
+	}
+	if vars.get("ENVIRONMENT") != "BATCH" || vars.get("SLURM_GTIDS") != "0" {
+		return true
+	}
+	var step Identity
+	if readStep(vars, &step) != nil {
+		return true // reading it for good names the bad value
+	}
+	node := vars.get("SLURMD_NODENAME")
+	return step.LocalSize <= 1 && (node == "" || step.Hosts == nil || slices.Contains(step.Hosts, node))
+}
+
+// isSlurmPlugin reports whether a family's variables come from srun's own --mpi plugin, and so only repeat a step.
+func isSlurmPlugin(f *family, vars variables) bool {
+	switch f {
+	case pals:
+		return vars.get("PALS_APID") == vars.get("SLURM_JOB_ID")+"."+vars.get("SLURM_STEP_ID") || isLeftOver(vars, vars.get("PALS_APID"))
+	case pmix:
+		return strings.HasPrefix(vars.get("PMIX_NAMESPACE"), "slurm.pmix.")
+	case barePMI:
+		return isLeftOver(vars, vars.get("PMI_JOBID")) || isLeftOver(vars, vars.get("PALS_APID"))
+	}
+	return false
+}
+
+// isLeftOver reports whether a name has Slurm's form JOB.STEP, and is not that of the step which this process is in.
+func isLeftOver(vars variables, name string) bool {
+	job, step, isStep := strings.Cut(name, ".")
+	_, jobErr := strconv.ParseUint(job, 10, 32)
+	_, stepErr := strconv.ParseUint(step, 10, 32)
+	return isStep && jobErr == nil && stepErr == nil && vars.get("SLURM_JOB_ID") != "" && (job != vars.get("SLURM_JOB_ID") || !isInStep(vars))
 }
 
 // readAllocation uses only the variables that hold under any launcher inside a Slurm job.

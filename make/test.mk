@@ -1,4 +1,4 @@
-.PHONY: test quick test-tools go-test race-test cuda-test port-test generated-test optional-python-test record lint go-lint shell-lint
+.PHONY: test quick test-tools go-test race-test new-slurm-test cuda-test port-test generated-test optional-python-test record lint go-lint shell-lint
 
 # $(call with,WHAT,CHECK,COMMAND) runs COMMAND if CHECK succeeds. Otherwise it says what is missing.
 with = if { $(2); } >/dev/null; then $(3); \
@@ -27,12 +27,15 @@ test-tools:
 	@scripts/fetch-tool gotestsum
 
 go-test: test-tools ## Run the Go, C, launcher, fault and installation tests, with the race detector
-	@$(call with,Open MPI 5 and MPICH 5,scripts/fetch-tool ompi5 && scripts/fetch-tool mpich5,true)
+	@$(call with,Open MPI 5 with MPICH 5 and Apptainer,scripts/fetch-tool ompi5 && scripts/fetch-tool mpich5 && scripts/fetch-tool apptainer,true)
 	go build -race ./...
 	$(GO_TEST) -race ./...
 
 race-test: test-tools ## Strike jobs whose daemons and ranks are built with the race detector
 	$(GO_TEST) ./tests/chaos -race-jobs
+
+new-slurm-test: ## Run the launcher tests on the Slurm and MPIs of Debian SUITE=trixie; needs root, mmdebstrap and bubblewrap
+	scripts/in-newer-debian $(or $(SUITE),trixie) go test -count 1 ./tests/launch
 
 cuda-test: test-tools ## Test the GPU code against a stand-in driver
 	@$(call with,g++ and a CUDA 12 header,command -v g++ && scripts/cuda-header,$(MAKE) cuda-tagged-test)

@@ -29,7 +29,7 @@ type record struct {
 	// proven is the offered address at which the peer last answered.
 	proven netip.AddrPort
 	// seen is where it answered as a seed or called from. That may be a slow network, or one that
-	// --interface excludes, so it is dialled only if the peer offers nothing else.
+	// --interface excludes, so it is dialled last.
 	seen netip.AddrPort
 }
 
@@ -83,7 +83,7 @@ func (b *addressBook) candidates(node wire.Node) ([]netip.AddrPort, record) {
 	if known.proven.IsValid() {
 		addrs = slices.DeleteFunc(addrs, func(a netip.AddrPort) bool { return a == known.proven })
 		addrs = slices.Insert(addrs, 0, known.proven)
-	} else if len(addrs) == 0 && known.seen.IsValid() {
+	} else if known.seen.IsValid() && !slices.Contains(addrs, known.seen) {
 		addrs = append(addrs, known.seen)
 	}
 	return addrs, known

@@ -45,7 +45,7 @@ func (e *HandshakeError) Error() string {
 	case OtherDaemon:
 		return "another daemon of this job"
 	case WrongSecret:
-		return "wrong secret; give every node the same RINGD_SECRET or --secret-file"
+		return "wrong secret, as when nodes share no home folder; give every node the same RINGD_SECRET or --secret-file, or give srun --mpi=pmi2"
 	}
 	return "not a ringd daemon"
 }

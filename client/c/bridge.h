@@ -39,5 +39,6 @@ struct call {
 void record_error(const ringd_error_t *error);
 ringd_status_t refuse_forked_child(void);
 char **current_environ(void);
+void restore_file_limit(void);
 
 #endif

@@ -13,6 +13,7 @@ import (
 	"github.com/ringd/ringd/client/internal/errs"
 	"github.com/ringd/ringd/env"
 	"github.com/ringd/ringd/internal/gpu/gpubind"
+	"github.com/ringd/ringd/internal/job"
 	"github.com/ringd/ringd/internal/settings"
 )
 
@@ -44,7 +45,7 @@ func detect() (env.Identity, error) {
 	if err := syncEnviron(); err != nil {
 		return env.Identity{}, err
 	}
-	return env.Detect(os.LookupEnv)
+	return env.Detect(job.LookupEnv)
 }
 
 // putText stores as much of a text as fits before a NUL.

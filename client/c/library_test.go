@@ -16,6 +16,7 @@ func TestMain(m *testing.M) { os.Exit(testbed.Main(m)) }
 
 func TestLibrary(t *testing.T) {
 	testbed.Tool(t, "pkg-config")
+	testbed.Tool(t, "strace")
 	root, prefix := testbed.Root(t), t.TempDir()
 	shell := func(t *testing.T, script string) testbed.Result {
 		t.Helper()
@@ -33,6 +34,10 @@ func TestLibrary(t *testing.T) {
 	}{
 		{"example", `build examples/c/all_reduce.c; "$ringd" run -n 2 -- ./a.out`, []string{"rank 0 of 2: sum 3, 0 wrong", "rank 1 of 2: sum 3, 0 wrong"}},
 		{"example finds its own daemon", `build examples/c/all_reduce.c; ./a.out`, []string{"rank 0 of 1: sum 1, 0 wrong"}},
+		{"example where fallocate takes no mode", `build examples/c/all_reduce.c; strace -fqq -b execve -o /dev/null -e trace=fallocate -e inject=fallocate:error=EOPNOTSUPP ./a.out`,
+			[]string{"rank 0 of 1: sum 1, 0 wrong"}},
+		{"a good guest", `build client/c/testdata/guest.c; ulimit -Sn 300; RANK=1 WORLD_SIZE=2 RINGD_JOB=guest$$ MASTER_ADDR=127.0.0.1 RINGD_DEAD_AFTER=1s ./a.out &
+			RANK=0 WORLD_SIZE=2 RINGD_JOB=guest$$ MASTER_ADDR=127.0.0.1 RINGD_DEAD_AFTER=1s ./a.out; wait $!`, []string{"rank 0 is as it was", "rank 1 is as it was"}},
 		{"api", `build client/c/testdata/api.c; timeout 60 "$ringd" run -n 3 --nodes 2 -- ./a.out`, []string{"rank 0 passed", "rank 1 passed", "rank 2 passed"}},
 	} {
 		t.Run(program.name, func(t *testing.T) {

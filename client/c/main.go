@@ -7,16 +7,18 @@ import "C"
 import (
 	"errors"
 	"fmt"
-	"os"
 	"runtime/debug"
 	"unsafe"
 
 	"github.com/ringd/ringd/client/internal/errs"
 	"github.com/ringd/ringd/internal/job"
+	"github.com/ringd/ringd/internal/process"
 	"github.com/ringd/ringd/internal/wire"
 )
 
 func main() {}
+
+func init() { C.restore_file_limit() }
 
 var (
 	errInProgress = errors.New("in progress")
@@ -88,6 +90,6 @@ func record(err error) C.ringd_status_t {
 //export goFinalize
 func goFinalize() {
 	if err := catching(job.Finalize); err != nil {
-		fmt.Fprintln(os.Stderr, "ringd:", err)
+		_, _ = fmt.Fprintln(process.Stderr, "ringd:", err) // there is nowhere else to say it
 	}
 }

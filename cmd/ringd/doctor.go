@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"strings"
 	"time"
 
@@ -56,7 +55,7 @@ func runDoctor(s settings.Settings, _ []string) error {
 
 // examine returns findings on the ranks that are to print them: rank 0, or each node's first if the group fails.
 func examine(ctx context.Context, s settings.Settings) (*doctor.Findings, error) {
-	detected, err := env.Detect(os.LookupEnv)
+	detected, err := env.Detect(job.LookupEnv)
 	if err != nil {
 		findings := new(doctor.Findings)
 		findings.Problem("", err.Error(), "unset the variables of a launcher that did not start this process")

@@ -39,7 +39,7 @@ mpirun -np 4 ringd env --json`,
 
 // detect reads this process's identity and reports its warnings.
 func detect() (job.Identity, error) {
-	id, err := env.Detect(os.LookupEnv)
+	id, err := env.Detect(job.LookupEnv)
 	for _, warning := range id.Warnings {
 		report("ringd: warning: %s", warning)
 	}

@@ -85,6 +85,10 @@ func (c *crew) forward(signals <-chan os.Signal, stop context.CancelCauseFunc) {
 // run waits for all tasks, and returns the exit codes of those that failed, earliest first. One failure
 // ends no other rank: each gets its own error from its next call, and may recover.
 func (c *crew) run(tasks []*task) ([]exitCode, error) {
+	// Each task holds a thread while it waits for its child.
+	if shortage := process.ReserveThreads(len(tasks) + 1); shortage != nil {
+		return nil, fmt.Errorf("%s %w", tasks[0].settings.Host(), shortage)
+	}
 	if err := c.holdDaemons(tasks); err != nil {
 		return nil, c.explain(err)
 	}
@@ -154,6 +158,9 @@ func (c *crew) supervise(t *task) {
 func (c *crew) runOnce(t *task, restarts int) (pid int, status syscall.WaitStatus, err error) {
 	child := exec.Command(c.argv[0], c.argv[1:]...)
 	child.Env = append(slices.Clone(t.environ), fmt.Sprint("RINGD_RESTART_COUNT=", restarts))
+	if secret := t.daemon.Secret(); secret != nil {
+		child.Env = append(child.Env, fmt.Sprintf("RINGD_TASK_SECRET=%x", secret))
+	}
 	child.Stdin, child.Stdout, child.Stderr = t.stdin, os.Stdout, os.Stderr
 	child.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	if err := c.start(t, child); err != nil {

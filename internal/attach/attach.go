@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/ringd/ringd/internal/job"
+	"github.com/ringd/ringd/internal/process"
 	"github.com/ringd/ringd/internal/settings"
 	"github.com/ringd/ringd/internal/wire"
 )
@@ -98,7 +99,22 @@ func JoinRequest(j job.Job, s settings.Settings) wire.Join {
 		hosts = j.AllocationHosts
 	}
 	return wire.Join{Job: j.ID, Rank: j.Rank, Size: j.Size, LocalSize: j.LocalSize, OneNode: j.OneNode,
-		Hosts: j.Hosts, Needs: hosts, MinRanks: s.MinRanks, Timeout: s.StartTimeout, Trace: tracePath(s)}
+		Hosts: j.Hosts, Needs: hosts, MinRanks: s.MinRanks, Timeout: s.StartTimeout, Trace: tracePath(s), Hint: job.Hint()}
+}
+
+// ShareSecret answers the daemon's WantSecret, and returns the secret if it could get one.
+func ShareSecret(conn *wire.Conn, j job.Job, s settings.Settings) []byte {
+	if !j.SharesSecret {
+		return nil // the wrapper of this rank answers
+	}
+	secret, err := job.ShareSecret(context.Background(), j, s)
+	if err == nil {
+		err = conn.Send(wire.Request{Secret: secret}, SendWithin)
+	}
+	if err != nil {
+		s.Logger(process.Stderr).Warn("the nodes' secrets seem to differ, and rank 0's cannot be had through the launcher", "rank", j.Rank, "error", err)
+	}
+	return secret
 }
 
 // tracePath is absolute, because the daemon may work in another folder.

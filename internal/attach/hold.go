@@ -2,11 +2,12 @@ package attach
 
 import (
 	"context"
-	"os"
+	"io"
 	"sync/atomic"
 	"syscall"
 
 	"github.com/ringd/ringd/internal/job"
+	"github.com/ringd/ringd/internal/process"
 	"github.com/ringd/ringd/internal/settings"
 	"github.com/ringd/ringd/internal/wire"
 )
@@ -17,6 +18,8 @@ type Held struct {
 	join   wire.Join
 	hungUp chan struct{}
 	over   atomic.Bool
+	// secret is set once the launcher has passed on rank 0's.
+	secret atomic.Pointer[[]byte]
 }
 
 // Hold finds the daemon that the job will probably use, or starts it while the trainer loads.
@@ -34,11 +37,11 @@ func Hold(ctx context.Context, j job.Job, s settings.Settings) (*Held, error) {
 	if err != nil {
 		return nil, err
 	}
-	go held.listen()
+	go held.listen(j, s)
 	return held, nil
 }
 
-func (h *Held) listen() {
+func (h *Held) listen(j job.Job, s settings.Settings) {
 	defer close(h.hungUp)
 	for {
 		var reply wire.Reply
@@ -48,10 +51,21 @@ func (h *Held) listen() {
 		}
 		wire.CloseFiles(files)
 		PrintLog(&reply)
+		if reply.WantSecret {
+			go func() { h.secret.Store(new(ShareSecret(h.conn, j, s))) }()
+		}
 		if reply.Over == h.join.Job {
 			h.over.Store(true)
 		}
 	}
+}
+
+// Secret returns the one that has replaced the job's own, or nil.
+func (h *Held) Secret() []byte {
+	if secret := h.secret.Load(); secret != nil {
+		return *secret
+	}
+	return nil
 }
 
 // JobOver reports whether the daemon has found that the job's other ranks have ended.
@@ -60,7 +74,7 @@ func (h *Held) JobOver() bool { return h.over.Load() }
 // PrintLog writes a line of the daemon's log, if the reply holds one.
 func PrintLog(reply *wire.Reply) {
 	if reply.Log != "" {
-		_, _ = os.Stderr.WriteString(reply.Log) // there is nowhere else to say it
+		_, _ = io.WriteString(process.Stderr, reply.Log) // there is nowhere else to say it
 	}
 }
 

@@ -3,7 +3,6 @@ package attach
 import (
 	"bytes"
 	"fmt"
-	"io"
 	"net"
 	"os"
 	"os/exec"
@@ -58,7 +57,7 @@ func spawn(socket string, spawned Spawned) (<-chan error, error) {
 	command := exec.Command(binary, "daemon", "--spawned")
 	command.Stdin, command.ExtraFiles = bytes.NewReader(input), []*os.File{file}
 	// A launcher waits for whoever holds its pipes, so a crash report passes through this process instead.
-	command.Stderr = struct{ io.Writer }{os.Stderr}
+	command.Stderr = process.Stderr
 	// Its own group keeps the daemon clear of signals that are meant for one task. Its own session would
 	// also put it in another scheduling autogroup, to which a waiting rank cannot yield.
 	command.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}

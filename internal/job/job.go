@@ -32,6 +32,8 @@ type Job struct {
 	AllocationHosts []string `msgpack:"allocation_hosts"`
 	// Secret is nil if OneNode.
 	Secret []byte `msgpack:"secret"`
+	// SharesSecret says that the tasks can take rank 0's secret through the launcher, should theirs differ.
+	SharesSecret bool `msgpack:"shares_secret"`
 	// Seeds holds where a first peer may be, best first: a host or a literal IP, whose ports derive from
 	// ID, or "host:port". It is nil if OneNode.
 	Seeds []string `msgpack:"seeds"`

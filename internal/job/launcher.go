@@ -30,8 +30,10 @@ type connection interface {
 type opener func(context.Context) (connection, error)
 
 type answer struct {
-	uniqueID   string
+	value      string
 	rank, size int
+	// localRank and localSize are known if the latter is not zero.
+	localRank, localSize int
 }
 
 // session is this process's one conversation with its launcher, which allows no second.
@@ -79,11 +81,16 @@ func (l *session) finalize() error {
 // protocolOf returns how to reach the launcher that gave the identity, or nil. The variables of PMI and
 // PMIx may also belong to an outer launcher, whose ranks are other ones.
 func protocolOf(id Identity) opener {
-	isOurs := func(name string) bool { return os.Getenv(name) == strconv.Itoa(id.Rank) }
-	switch {
-	case id.Launcher == "slurm" || usesMaster(id):
+	if id.Launcher == "slurm" || usesMaster(id) {
 		return nil
-	case id.Launcher != "openmpi" && (os.Getenv("PMI_FD") != "" && isOurs("PMI_RANK") || os.Getenv("PMI_PORT") != "" && isOurs("PMI_ID")):
+	}
+	return channelOf(id.Rank, id.Launcher != "openmpi" && id.Launcher != "pmix")
+}
+
+func channelOf(rank int, maySpeakPMI bool) opener {
+	isOurs := func(name string) bool { return os.Getenv(name) == strconv.Itoa(rank) }
+	switch {
+	case maySpeakPMI && (os.Getenv("PMI_FD") != "" && isOurs("PMI_RANK") || os.Getenv("PMI_PORT") != "" && isOurs("PMI_ID")):
 		return func(ctx context.Context) (connection, error) { return pmi.Open(ctx, os.LookupEnv) }
 	case os.Getenv("PMIX_NAMESPACE") != "" && isOurs("PMIX_RANK"):
 		return openPMIx
@@ -101,8 +108,11 @@ func openPMIx(ctx context.Context) (connection, error) {
 	return pmix.Open(ctx)
 }
 
-// exchange hands a fresh unique id from rank 0 to all ranks. Later calls get the first one's outcome.
-func (l *session) exchange(ctx context.Context, open opener, id Identity, s settings.Settings) (answer, error) {
+// exchange hands a value that rank 0 makes to all ranks. Later calls get the first one's outcome.
+func (l *session) exchange(ctx context.Context, open opener, id Identity, s settings.Settings, value func() (string, error)) (answer, error) {
+	if open == nil {
+		return answer{}, errors.New("the launcher's variables for PMI and PMIx are gone")
+	}
 	ctx, cancel := context.WithTimeoutCause(ctx, s.StartTimeout, fmt.Errorf(
 		"no answer in %v: every rank must reach ringd's start-up; if some are slow, raise --start-timeout", s.StartTimeout))
 	defer cancel()
@@ -117,12 +127,12 @@ func (l *session) exchange(ctx context.Context, open opener, id Identity, s sett
 			return answer{}, context.Cause(ctx)
 		}
 		l.asked = true
-		l.answer, l.err = l.ask(ctx, open, id, s)
+		l.answer, l.err = l.ask(ctx, open, id, value)
 	}
 	return l.answer, l.err
 }
 
-func (l *session) ask(ctx context.Context, open opener, id Identity, s settings.Settings) (answer, error) {
+func (l *session) ask(ctx context.Context, open opener, id Identity, value func() (string, error)) (answer, error) {
 	conn, err := open(ctx)
 	if err != nil {
 		return answer{}, err
@@ -132,13 +142,18 @@ func (l *session) ask(ctx context.Context, open opener, id Identity, s settings.
 	if isPMI && client.Size > 0 {
 		got.rank, got.size = client.Rank, client.Size
 	}
+	if server, isPMIx := conn.(*pmix.Client); isPMIx && id.Size == 0 {
+		if got.size, got.localRank, got.localSize, err = server.Layout(ctx); err != nil {
+			return answer{}, err
+		}
+	}
 	if got.rank == 0 {
-		if got.uniqueID, err = NewUniqueID(s); err != nil {
+		if got.value, err = value(); err != nil {
 			return answer{}, err
 		}
 	}
 	// After a failure nothing is finalized, so that the launcher ends the ranks that wait for this one.
-	if got.uniqueID, err = conn.Broadcast(ctx, uniqueIDKey, got.uniqueID); err != nil {
+	if got.value, err = conn.Broadcast(ctx, uniqueIDKey, got.value); err != nil {
 		return answer{}, err
 	}
 	l.held = conn

@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	"github.com/ringd/ringd/internal/job/pmi"
+	"github.com/ringd/ringd/internal/job/pmix"
 	"github.com/ringd/ringd/internal/settings"
 )
 
@@ -26,6 +27,17 @@ func Resolve(ctx context.Context, id Identity, s settings.Settings) (Job, error)
 	j := fromIdentity(id)
 	j.OneNode = isOnOneNode(id, s)
 	j.ID, j.Seeds = route(id, s, j.OneNode)
+	if id.Launcher == "slurm" && !j.OneNode && s.Job == "" && s.Join == "" && s.Secret == "" && s.SecretFile == "" {
+		home, err := readSecret(s)
+		if j.SharesSecret = channelOf(id.Rank, true) != nil; err != nil && !j.SharesSecret {
+			return Job{}, err
+		} else if err != nil {
+			home = newSecret()
+		}
+		if j.Secret = home; j.SharesSecret {
+			j.Secret = stepSecret(home, j.ID)
+		}
+	}
 	if id.Size == 0 || j.ID == "" || j.Seeds == nil && !j.OneNode {
 		if err := j.askLauncher(ctx, id, s); err != nil {
 			return Job{}, err
@@ -145,15 +157,28 @@ func (j *Job) askLauncher(ctx context.Context, id Identity, s settings.Settings)
 		return fmt.Errorf("rank %d of %d (launcher: %s) cannot find the other ranks: "+
 			"set MASTER_ADDR and MASTER_PORT, or RINGD_JOIN=HOST:PORT, to the first node on every rank", id.Rank, id.Size, id.Launcher)
 	}
-	answer, err := launcher.exchange(ctx, open, id, s)
+	answer, err := launcher.exchange(ctx, open, id, s, func() (string, error) { return NewUniqueID(s) })
+	if errors.Is(err, pmix.ErrNoLibrary) && id.Size > 0 && (id.MasterAddr != "" || id.AllocationHosts != nil) {
+		// Unlike the rest of the launch's name, its namespace is the same on all nodes.
+		j.ID = cmp.Or(j.ID, id.Launcher+"/"+digest(os.Getenv("PMIX_NAMESPACE"), id.MasterAddr, id.MasterPort, id.Allocation))
+		if j.Seeds = id.AllocationHosts; id.MasterAddr != "" && !isLoopback(id.MasterAddr) {
+			j.Seeds = append([]string{strings.Trim(id.MasterAddr, "[]")}, j.Seeds...)
+		}
+		if j.Seeds != nil {
+			return nil
+		}
+	}
 	if err != nil {
 		return fmt.Errorf("rank %d could not get the job's id from its launcher (%s): %w", id.Rank, id.Launcher, err)
 	}
-	shared, err := FromUniqueID(answer.uniqueID, answer.rank, answer.size, s)
+	shared, err := FromUniqueID(answer.value, answer.rank, answer.size, s)
 	if err != nil {
 		return err
 	}
-	id.Rank, id.Size = answer.rank, answer.size
+	if id.Rank, id.Size = answer.rank, answer.size; answer.localSize > 0 {
+		id.LocalRank, id.LocalSize = answer.localRank, answer.localSize
+		j.LocalRank, j.LocalSize = id.LocalRank, id.LocalSize
+	}
 	j.Rank, j.Size, j.OneNode = id.Rank, id.Size, isOnOneNode(id, s)
 	if j.Seeds == nil {
 		j.Seeds = shared.Seeds

@@ -2,13 +2,16 @@ package job
 
 import (
 	"bytes"
+	"context"
 	"encoding/hex"
 	"errors"
 	"fmt"
 	"io"
 	"io/fs"
 	"os"
+	"os/exec"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"syscall"
 	"time"
@@ -38,19 +41,19 @@ func readSecret(s settings.Settings) ([]byte, error) {
 }
 
 func homeSecret() ([]byte, error) {
-	home, err := os.UserHomeDir()
-	if err != nil {
-		return nil, fmt.Errorf("the job's secret belongs in the home folder, but %w: set it", err)
+	home := homeFolder()
+	if home == "" {
+		return nil, errors.New("the job's secret belongs in the home folder, but neither HOME nor a passwd entry names one: set HOME")
 	}
 	path := filepath.Join(home, ".ringd", "secret")
 	secret, err := readSecretFile(path)
-	if !errors.Is(err, fs.ErrNotExist) {
+	if !isUnwritten(err) {
 		return secret, err
 	}
 	createErr := createSecretFile(path)
 	for range secretAttempts {
 		// NFS can report a link as failed that it made, so the file decides, not createErr.
-		if secret, err = readSecretFile(path); !errors.Is(err, fs.ErrNotExist) {
+		if secret, err = readSecretFile(path); !isUnwritten(err) {
 			break
 		}
 		if createErr != nil && !errors.Is(createErr, fs.ErrExist) {
@@ -61,6 +64,25 @@ func homeSecret() ([]byte, error) {
 	return secret, err
 }
 
+// homeFolder asks getent, since a build without cgo sees only the users of /etc/passwd.
+func homeFolder() string {
+	const homeField = 5
+	if home := os.Getenv("HOME"); home != "" {
+		return home
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), 5*time.Second)
+	defer cancel()
+	entry, _ := exec.CommandContext(ctx, "/usr/bin/getent", "passwd", strconv.Itoa(os.Getuid())).Output() // the caller says that there is none
+	if fields := strings.Split(string(entry), ":"); len(fields) > homeField {
+		return fields[homeField]
+	}
+	return ""
+}
+
+var errEmpty = errors.New("is empty")
+
+func isUnwritten(err error) bool { return errors.Is(err, fs.ErrNotExist) || errors.Is(err, errEmpty) }
+
 // createSecretFile links a finished file into place. Of many nodes that race one wins, and none reads a part.
 func createSecretFile(path string) error {
 	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
@@ -70,11 +92,22 @@ func createSecretFile(path string) error {
 	if err != nil {
 		return err
 	}
-	_, err = draft.WriteString(hex.EncodeToString(newSecret()) + "\n")
-	if err = errors.Join(err, draft.Sync(), draft.Close()); err == nil {
+	if err = writeSecret(draft); err == nil {
 		err = os.Link(draft.Name(), path)
 	}
+	if _, isLinks := errors.AsType[*os.LinkError](err); isLinks && !errors.Is(err, fs.ErrExist) {
+		// Where there are no hard links, the winner's file is empty for a moment.
+		var file *os.File
+		if file, err = os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600); err == nil {
+			err = writeSecret(file)
+		}
+	}
 	return errors.Join(err, os.Remove(draft.Name()))
+}
+
+func writeSecret(file *os.File) error {
+	_, err := file.WriteString(hex.EncodeToString(newSecret()) + "\n")
+	return errors.Join(err, file.Sync(), file.Close())
 }
 
 func readSecretFile(path string) (secret []byte, err error) {
@@ -99,6 +132,9 @@ func readSecretFile(path string) (secret []byte, err error) {
 	content, err := io.ReadAll(io.LimitReader(file, maxSecretFile+1))
 	if err != nil {
 		return nil, err
+	}
+	if len(content) == 0 {
+		return nil, fmt.Errorf("the secret file %q %w, and must hold 1 to %d bytes: replace it", path, errEmpty, maxSecretFile)
 	}
 	if secret = bytes.TrimSpace(content); len(secret) == 0 || len(content) > maxSecretFile {
 		return nil, fmt.Errorf("the secret file %q must hold 1 to %d bytes: replace it", path, maxSecretFile)

@@ -8,6 +8,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"golang.org/x/sys/unix"
 )
 
 var hostOnlyPrefixes = []string{"docker", "br-", "virbr", "lxcbr", "lxdbr", "podman", "cni", "flannel", "cali", "veth", "tun", "tap", "usb", "idrac"}
@@ -33,6 +35,7 @@ func readDevices() ([]device, error) {
 			noCarrier:    nic.Flags&net.FlagRunning == 0,
 			hostOnly:     slices.ContainsFunc(hostOnlyPrefixes, func(p string) bool { return strings.HasPrefix(nic.Name, p) }),
 			defaultRoute: routed[nic.Name],
+			infiniBand:   readHint(filepath.Join("/sys/class/net", nic.Name, "type")) == strconv.Itoa(unix.ARPHRD_INFINIBAND),
 		}
 		if speed, err := strconv.Atoi(readHint(filepath.Join("/sys/class/net", nic.Name, "speed"))); err == nil {
 			d.megabits = max(speed, 0)

@@ -17,6 +17,7 @@ type device struct {
 	noCarrier    bool
 	hostOnly     bool // a bridge or tunnel that usually leads to containers, not to other hosts
 	defaultRoute bool
+	infiniBand   bool
 	megabits     int // 0 where the driver does not say
 }
 
@@ -47,14 +48,21 @@ func choose(devices []device, filter string) ([]netip.Addr, error) {
 
 	var chosen []netip.Addr
 	for _, included := range include {
-		for _, d := range devices {
+		// Many like interfaces are often a fabric that carries no TCP. They must not push all others off the list.
+		const mostAlike = 2
+		var spare []netip.Addr
+		for i, d := range devices {
 			for _, addr := range usable(d) {
-				excluded := slices.ContainsFunc(exclude, func(r rule) bool { return r(d, addr) })
-				if included(d, addr) && !excluded && !slices.Contains(chosen, addr) {
+				switch excluded := slices.ContainsFunc(exclude, func(r rule) bool { return r(d, addr) }); {
+				case !included(d, addr) || excluded || slices.Contains(chosen, addr) || slices.Contains(spare, addr):
+				case i >= mostAlike && compareDevices(d, devices[i-mostAlike]) == 0:
+					spare = append(spare, addr)
+				default:
 					chosen = append(chosen, addr)
 				}
 			}
 		}
+		chosen = append(chosen, spare...)
 	}
 	if filtered && len(chosen) == 0 {
 		return nil, fmt.Errorf("--interface %q matches no address of this host, which has %s", filter, describe(devices))
@@ -67,9 +75,18 @@ func compareDevices(a, b device) int {
 		trueLast(a.loopback, b.loopback),
 		trueLast(a.noCarrier, b.noCarrier),
 		trueLast(a.hostOnly && !a.defaultRoute, b.hostOnly && !b.defaultRoute),
-		cmp.Compare(b.megabits, a.megabits),
+		cmp.Compare(b.speed(), a.speed()),
+		trueLast(!a.infiniBand, !b.infiniBand),
 		trueLast(!a.defaultRoute, !b.defaultRoute),
 	)
+}
+
+// speed takes InfiniBand that does not say for EDR, the slowest that clusters still use.
+func (d device) speed() int {
+	if d.infiniBand && d.megabits == 0 {
+		return 100_000
+	}
+	return d.megabits
 }
 
 func trueLast(a, b bool) int {

@@ -44,6 +44,16 @@ func TestChoose(t *testing.T) {
 	}
 }
 
+func TestFabricsComeFirstButLeaveRoomForTheRest(t *testing.T) {
+	devices := []device{{name: "eth0", megabits: 1000, defaultRoute: true, addrs: addrs("10.0.0.1")}, {name: "ib0", infiniBand: true, addrs: addrs("10.0.0.2")}}
+	for i := range 4 {
+		devices = append(devices, device{name: fmt.Sprint("rail", i), megabits: 400_000, addrs: addrs(fmt.Sprint("10.4.0.", i))})
+	}
+	if got, err := choose(devices, ""); err != nil || fmt.Sprint(got) != "[10.4.0.0 10.4.0.1 10.0.0.2 10.0.0.1 10.4.0.2 10.4.0.3]" {
+		t.Errorf("%v, %v", got, err)
+	}
+}
+
 func TestBadFilter(t *testing.T) {
 	for filter, want := range map[string]string{"bond": "ib0 [10.9.0.5]", "10.0.0.0/40": "neither", "^": "neither"} {
 		if _, err := choose(host, filter); err == nil || !strings.Contains(err.Error(), want) {

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"math"
 	"os"
 	"strconv"
 	"strings"
@@ -31,6 +32,8 @@ func ShortageOf(err error) *Shortage {
 		return &Shortage{"descriptors", fmt.Sprint("ulimit -n is ", limit(unix.RLIMIT_NOFILE)), err}
 	case unix.ENFILE:
 		return &Shortage{"descriptors", fmt.Sprint("the node's fs.file-max is ", number("/proc/sys/fs/file-max")), err}
+	case unix.EFBIG:
+		return &Shortage{"room in shared memory", fmt.Sprintf("ulimit -f is %d KiB", LargestFile()>>10), err}
 	case unix.ENOMEM, unix.ENOBUFS:
 		return memoryShortage(err)
 	}
@@ -55,6 +58,9 @@ func SpareDescriptor() (int, *Shortage) {
 	fd, err := unix.Eventfd(0, unix.EFD_CLOEXEC)
 	return fd, ShortageOf(err)
 }
+
+// LargestFile bounds shared memory too.
+func LargestFile() int64 { return int64(min(limit(unix.RLIMIT_FSIZE), math.MaxInt64)) }
 
 func limit(resource int) uint64 {
 	found := unix.Rlimit{Cur: unix.RLIM_INFINITY}

@@ -50,7 +50,7 @@ func (w *Watcher) Close() {
 }
 
 // The fields of proc_pid_stat(5), counted from the state.
-const stateField, threadsField, exitField = 0, 17, 49
+const stateField, threadsField, waitingField, exitField = 0, 17, 32, 49
 
 // read returns nil once the process has been reaped.
 func (w *Watcher) read() (fields [][]byte, state State) {
@@ -87,7 +87,7 @@ func (w *Watcher) State() State {
 // ExitStatus is known while the process is a zombie, and from Linux 6.15 afterwards too.
 func (w *Watcher) ExitStatus() (syscall.WaitStatus, bool) {
 	if w.stat != nil {
-		if fields, state := w.read(); state == Exited && fields != nil {
+		if fields, state := w.read(); state == Exited && fields != nil && mayRead(fields) {
 			status, err := strconv.ParseUint(string(fields[exitField]), 10, 32)
 			return syscall.WaitStatus(status), err == nil
 		}
@@ -97,6 +97,11 @@ func (w *Watcher) ExitStatus() (syscall.WaitStatus, bool) {
 		return 0, false
 	}
 	return syscall.WaitStatus(info.Exit_code), info.Mask&unix.PIDFD_INFO_EXIT != 0
+}
+
+// mayRead is false for a process in a user namespace that is closed to this one. Both fields are then zero.
+func mayRead(fields [][]byte) bool {
+	return string(fields[waitingField]) != "0" || string(fields[exitField]) != "0"
 }
 
 // Fate completes a sentence about a process that has ended.

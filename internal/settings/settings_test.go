@@ -120,3 +120,10 @@ func TestManualListsEverySetting(t *testing.T) {
 		}
 	}
 }
+
+func TestOnlyNearMissesAreWarnedOf(t *testing.T) {
+	got := Misspelt([]string{"RINGD_TIMOUT=5s", "ringd_dead_after=1s", "RINGD_TIMEOUT=5s", "RINGD_JSON=1", "RINGD_TASK_JOB=a", "RINGD_NODES=2", "PATH=/"})
+	if len(got) != 2 || !strings.HasSuffix(got[0], "RINGD_TIMEOUT?") || !strings.HasSuffix(got[1], "RINGD_DEAD_AFTER?") {
+		t.Errorf("%q", got)
+	}
+}

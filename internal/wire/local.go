@@ -25,6 +25,8 @@ type Request struct {
 	// Label names the group for people.
 	Label       string       `msgpack:"label"`
 	Whereabouts *Whereabouts `msgpack:"whereabouts"`
+	// Secret answers WantSecret.
+	Secret []byte `msgpack:"secret"`
 	// Exited is a wrapper's word on how its trainer ended.
 	Exited *Exit `msgpack:"exited"`
 }
@@ -45,6 +47,8 @@ type Join struct {
 	Timeout  time.Duration `msgpack:"timeout"`
 	// Trace is the absolute path of the trace that the rank asks for, if any.
 	Trace string `msgpack:"trace"`
+	// Hint says why the other ranks may never come.
+	Hint string `msgpack:"hint"`
 	// Subgroup is nil for the group of the whole job.
 	Subgroup *Subgroup `msgpack:"subgroup"`
 }
@@ -100,6 +104,8 @@ type Reply struct {
 	Link  *LinkNews `msgpack:"link"`
 	// Over tells a wrapper that the launch of this name has ended, so that a restart would find nobody.
 	Over string `msgpack:"over"`
+	// WantSecret asks a task for rank 0's secret, which it can get through the launcher.
+	WantSecret bool `msgpack:"want_secret"`
 	// Log is a finished line for the trainer's standard error.
 	Log    string  `msgpack:"log"`
 	Status *Status `msgpack:"status"`

@@ -30,7 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--layouts", help="instead of each part's own, such as 1x2,3+1+1,2x1-bound,2x2-grouped; for scale, such as 16x1")
     parser.add_argument("--sizes", help="instead of each part's own, such as 8,4K,25M")
     parser.add_argument("--peers", help=f"none, or some of {','.join(PEERS)}")
-    parser.add_argument("--rounds", type=int, default=ROUNDS, help="runs per cell (default %(default)s)")
+    parser.add_argument("--rounds", type=int, default=ROUNDS, help="runs per cell of speed; other parts take half (default %(default)s)")
     parser.add_argument("--no-cluster", action="store_true", help="run only what needs no test cluster")
     parser.add_argument("--no-docs", action="store_true", help="leave the page alone")
     parser.add_argument("--render", type=Path, metavar="JSON", help="measure nothing; use an earlier run's file")

@@ -29,11 +29,14 @@ class Timing:
     has_peers: bool = False
     call: Call = ALL_REDUCE
     shaped: bool = False
+    # Only the headline is worth all rounds.
+    is_headline: bool = False
 
     def can_run(self, hosts: Hosts, layout: str) -> bool:
         return hosts.can_place(layout) and (hosts.clustered or not self.shaped)
 
     def run(self, hosts: Hosts, layout: str, peers: list[Contender], rounds: int) -> Iterator[Sample]:
+        rounds = rounds if self.is_headline else (rounds + 1) // 2
         contenders = [*self.variants, *(peers if self.has_peers else [])]
         samples: list[Sample] = []
         with hosts.shaped() if self.shaped else nullcontext():
@@ -125,7 +128,7 @@ ODD_SIZES = tuple(4 * (2**power + 1) for power in range(2, 24))
 Part = Timing | TorchScript | Census
 
 PARTS: tuple[Part, ...] = (
-    Timing("speed", tables.against_peers, SPEED_LAYOUTS, SIX_SIZES, has_peers=True),
+    Timing("speed", tables.against_peers, SPEED_LAYOUTS, SIX_SIZES, has_peers=True, is_headline=True),
     Timing("shaped", tables.against_wire, ("2x2", "4x1"), (25 * MIB,), has_peers=True, shaped=True),
     Timing("idle", tables.against_peers, ("1x2", "2x2", "2x1"), (4 * KIB, MIB), has_peers=True, call=Call(idle_ms=50)),
     *(Timing(name, tables.against_peers, PAIRS, SIX_SIZES[:5], has_peers=True, call=Call(name)) for name in OTHER_COLLECTIVES),

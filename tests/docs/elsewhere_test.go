@@ -30,6 +30,8 @@ var elsewhere = []excuse{
 	{"make wheel", python + "test_install.py", "def wheel"},
 	{"go build ./examples/trainer", "tests/launch/examples_test.go", "TestExampleTrainer"},
 
+	{"srun * apptainer exec *", "tests/launch/containers_test.go", "TestApptainer"},
+
 	// These need a job to look at, or another shell.
 	{"ringd status 81234", "tests/observe/status_test.go", "TestFromALoginNode"},
 	{"ringd top", "tests/observe/top_test.go", "TestTopNamesASlowedRank"},

@@ -26,12 +26,13 @@ func TestWithoutALauncher(t *testing.T) {
 
 func TestSrun(t *testing.T) {
 	for flags, hosts := range map[string]string{
-		"-N3 --ntasks-per-node=2":               block,
-		"-N3 --ntasks-per-node=2 --mpi=pmi2":    block,
-		"-N3 --ntasks-per-node=2 --mpi=pmix":    block,
-		"-N3 -n6 --ntasks-per-node=2 -m cyclic": "node01 node02 node03 node01 node02 node03",
-		"-N3 -n5":                               "node01 node01 node01 node02 node03",
-		"-N1 -n3 -wnode02":                      "node02 node02 node02",
+		"-N3 --ntasks-per-node=2":                   block,
+		"-N3 --ntasks-per-node=2 --mpi=pmi2":        block,
+		"-N3 --ntasks-per-node=2 --mpi=pmix":        block,
+		"-N3 --ntasks-per-node=2 --mpi=cray_shasta": block,
+		"-N3 -n6 --ntasks-per-node=2 -m cyclic":     "node01 node02 node03 node01 node02 node03",
+		"-N3 -n5":                                   "node01 node01 node01 node02 node03",
+		"-N1 -n3 -wnode02":                          "node02 node02 node02",
 	} {
 		for name, trainer := range trainers {
 			t.Run(name+" "+flags, func(t *testing.T) { wantSum(t, on(t, "head", "srun "+flags+" "+trainer+" sum"), hosts) })

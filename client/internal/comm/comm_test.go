@@ -14,6 +14,7 @@ import (
 	"github.com/ringd/ringd/internal/data/kernel"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/data/shm"
+	"github.com/ringd/ringd/internal/job"
 	"github.com/ringd/ringd/internal/settings"
 	"github.com/ringd/ringd/internal/testbed/fixture"
 	"github.com/ringd/ringd/internal/wire"
@@ -27,7 +28,7 @@ type fakeDaemon struct {
 
 func newFakeDaemon(t *testing.T) (fakeDaemon, *session) {
 	near, far := fixture.Conns(t)
-	s := newSession(near, settings.Default())
+	s := newSession(near, job.Job{}, settings.Default())
 	t.Cleanup(func() { _ = s.leave() })
 	return fakeDaemon{t, far}, s
 }

@@ -51,6 +51,9 @@ func Connect(ctx context.Context, options Options) (*Comm, error) {
 	if err != nil {
 		return nil, err
 	}
+	if j.Rank == 0 {
+		warn(s, settings.Misspelt(os.Environ()))
+	}
 	if s.MinRanks > j.Size {
 		return nil, fmt.Errorf("--min-ranks is %d, but the job has only %d ranks", s.MinRanks, j.Size)
 	}
@@ -91,20 +94,28 @@ func (o Options) settings() (settings.Settings, error) {
 
 func (o Options) job(ctx context.Context, s settings.Settings) (job.Job, error) {
 	if o.UniqueID != "" || o.Size != 0 {
+		// torch's own start-up takes a WORLD_SIZE of 1 at its word, and passes it on.
+		if identity, _ := env.Detect(job.LookupEnv); o.Size == 1 && identity.Launcher == "plain" && identity.Size == 1 {
+			warn(s, identity.Warnings)
+		}
 		j, err := job.Stated(o.UniqueID, o.Rank, o.Size, s)
 		if o.LocalSize > 0 {
 			j.LocalSize, j.OneNode = o.LocalSize, o.LocalSize == o.Size
 		}
 		return j, err
 	}
-	identity, err := env.Detect(os.LookupEnv)
+	identity, err := env.Detect(job.LookupEnv)
 	if err != nil {
 		return job.Job{}, err
 	}
-	for _, warning := range identity.Warnings {
-		s.Logger(os.Stderr).Warn(warning)
-	}
+	warn(s, identity.Warnings)
 	return job.Resolve(ctx, job.Identity(identity), s)
+}
+
+func warn(s settings.Settings, warnings []string) {
+	for _, warning := range warnings {
+		s.Logger(process.Stderr).Warn(warning)
+	}
 }
 
 const (
@@ -123,7 +134,7 @@ func join(ctx context.Context, j job.Job, s settings.Settings) (*epoch, error) {
 		if err != nil {
 			return nil, err
 		}
-		return newSession(conn, s).await(ctx)
+		return newSession(conn, j, s).await(ctx)
 	}
 	if standing == "" {
 		return own(ctx)
@@ -135,7 +146,7 @@ func join(ctx context.Context, j job.Job, s settings.Settings) (*epoch, error) {
 		if err != nil {
 			return nil // absent, or not on all of this launch's nodes
 		}
-		return newSession(conn, s)
+		return newSession(conn, j, s)
 	}
 	found := askStanding(ctx)
 	switch {

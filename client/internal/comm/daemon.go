@@ -11,6 +11,7 @@ import (
 	"github.com/ringd/ringd/client/internal/heap"
 	"github.com/ringd/ringd/client/internal/python"
 	"github.com/ringd/ringd/internal/attach"
+	"github.com/ringd/ringd/internal/job"
 	"github.com/ringd/ringd/internal/process"
 	"github.com/ringd/ringd/internal/settings"
 	"github.com/ringd/ringd/internal/wire"
@@ -33,10 +34,10 @@ type daemon struct {
 }
 
 // newSession takes over a connection on which the daemon has accepted a Join.
-func newSession(conn *wire.Conn, s settings.Settings) *session {
+func newSession(conn *wire.Conn, j job.Job, s settings.Settings) *session {
 	d := &daemon{conn: conn, hungUp: make(chan struct{}), sessions: map[int]*session{}}
 	first := d.seat(s, nil)
-	go d.listen()
+	go d.listen(j, s)
 	go d.watch(s.DeadAfter)
 	return first
 }
@@ -62,7 +63,7 @@ func (d *daemon) unseat(s *session) {
 	}
 }
 
-func (d *daemon) listen() {
+func (d *daemon) listen(j job.Job, given settings.Settings) {
 	defer close(d.hungUp)
 	for {
 		var reply wire.Reply
@@ -71,7 +72,9 @@ func (d *daemon) listen() {
 			d.giveUp("died")
 			return
 		}
-		attach.PrintLog(&reply)
+		if attach.PrintLog(&reply); reply.WantSecret {
+			go attach.ShareSecret(d.conn, j, given)
+		}
 		d.mu.Lock()
 		s := d.sessions[reply.Seat]
 		d.mu.Unlock()

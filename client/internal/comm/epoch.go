@@ -12,6 +12,7 @@ import (
 	"github.com/ringd/ringd/internal/data/lane"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/data/shm"
+	"github.com/ringd/ringd/internal/process"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -38,7 +39,7 @@ func newEpoch(s *session, given *wire.Epoch, window *os.File) (*epoch, error) {
 		flags |= plan.RoundOnce
 	}
 	running, err := engine.New(engine.Config{Epoch: given, Window: window, Heap: s.heap, Flags: flags, Timeout: &s.timeout,
-		PeerPath: s.settings.GPUPath == "peer", Log: s.settings.Logger(os.Stderr), Keeper: keeper{s, given.Layout.Epoch},
+		PeerPath: s.settings.GPUPath == "peer", Log: s.settings.Logger(process.Stderr), Keeper: keeper{s, given.Layout.Epoch},
 		Raise: func(fault wire.Fault) { s.send(wire.Request{Epoch: given.Layout.Epoch, Raise: &fault}) }})
 	if err != nil {
 		return nil, errors.Join(err, window.Close())

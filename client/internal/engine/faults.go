@@ -147,7 +147,7 @@ func (e *Engine) recallLoans(failed []*Call) {
 		fault := e.Layout.Blame(e.Rank, wire.RankLost, "closed the group in %v", failed[0])
 		fault.From = e.finished
 		e.raise(fault)
-		e.AwaitFault(wire.Faults.Ending)
+		_ = e.AwaitFault(wire.Faults.Ending) // the calls have their error already
 	}
 	e.links.Recall()
 }

@@ -2,7 +2,6 @@
 package heap
 
 import (
-	"errors"
 	"os"
 	"slices"
 	"sync"
@@ -100,7 +99,10 @@ func (h *Heap) Free(memory []byte) error {
 	h.buffers = slices.Delete(h.buffers, index, index+1)
 	page := os.Getpagesize()
 	defer h.closeIfUnused()
-	return errors.Join(unix.Munmap(freed.memory), shm.Discard(h.file, freed.offset, int64((len(freed.memory)+page-1)/page*page)))
+	if shm.Discard(h.file, freed.offset, int64((len(freed.memory)+page-1)/page*page)) != nil {
+		_ = unix.Madvise(freed.memory, unix.MADV_REMOVE) // under gVisor the pages may stay until the job ends
+	}
+	return unix.Munmap(freed.memory)
 }
 
 // Locate returns a zero loan for memory that does not lie wholly in one allocation.

@@ -101,7 +101,7 @@ func TestMessagesWithOneTagMatchInOrderWhoeverComesFirst(t *testing.T) {
 				(*list)[0]()
 				*list = (*list)[1:]
 			}
-			g.settle(random.IntN(3))
+			g.mustSettle(t, random.IntN(3))
 		}
 		fault := g.settle(0, 1, 2)
 		if fault != nil || !reflect.DeepEqual(sent, got) || slices.ContainsFunc(transfers, func(t *Transfer) bool { return !t.Done() }) {
@@ -115,13 +115,13 @@ func TestWhatWasLentCountsOnlyIfItsSenderStayed(t *testing.T) {
 	send := g.start(0, plan.Send, 2, 0, make([]byte, plan.LendBytes+1))
 	receive := g.start(2, plan.Receive, AnySource, 0, make([]byte, plan.LendBytes+1))
 	for receive.state != matched || receive.missing > 0 {
-		g.settle(0)
-		g.settle(2)
+		g.mustSettle(t, 0)
+		g.mustSettle(t, 2)
 	}
 	if send.Done() || receive.Done() {
 		t.Error("a call has ended before the other has answered")
 	}
-	if g.settle(0, 2); !send.Done() || !receive.Done() || receive.Partner != 0 {
+	if g.mustSettle(t, 0, 2); !send.Done() || !receive.Done() || receive.Partner != 0 {
 		t.Errorf("%+v", receive)
 	}
 }
@@ -156,13 +156,13 @@ func TestAPairThatDisagreesIsNamed(t *testing.T) {
 func TestAReceiveFailsOnlyOnceItsDepartedPartnersMailIsIn(t *testing.T) {
 	g, view := newGroup(t), &wire.View{Left: []int{2}}
 	g.start(2, plan.Send, 0, 0, []byte{1})
-	g.settle(2)
+	g.mustSettle(t, 2)
 	g.start(0, plan.Receive, 2, 1, []byte{0})
-	if g.settle(0); g.posts[0].Orphaned(view) != nil {
+	if g.mustSettle(t, 0); g.posts[0].Orphaned(view) != nil {
 		t.Error("more mail may still come")
 	}
 	g.links[2].Close()
-	if g.settle(0); g.posts[0].Orphaned(view) == nil {
+	if g.mustSettle(t, 0); g.posts[0].Orphaned(view) == nil {
 		t.Error("it waits for ever")
 	}
 }
@@ -192,8 +192,15 @@ func FuzzStream(f *testing.F) {
 		gather := &Transfer{Kind: plan.Gather, DType: kernel.Uint8, In: make([]buffer.Buffer, 3), Out: []buffer.Buffer{2: buffer.Host(memory[3*part : 4*part])}}
 		g.posts[0].Announce(gather, 0)
 		g.posts[0].Exchange(gather, true)
-		if g.settle(0); slices.Max(slices.Concat(memory[:part], memory[2*part:3*part], memory[4*part:])) > 0 {
+		if g.mustSettle(t, 0); slices.Max(slices.Concat(memory[:part], memory[2*part:3*part], memory[4*part:])) > 0 {
 			t.Fatal("mail was written outside its buffer")
 		}
 	})
+}
+
+func (g *group) mustSettle(t *testing.T, ranks ...int) {
+	t.Helper()
+	if fault := g.settle(ranks...); fault != nil {
+		t.Fatal(fault)
+	}
 }

@@ -124,7 +124,9 @@ func (p *Post) followLinks() {
 }
 
 // Busy reports whether any transfer needs Advance.
-func (p *Post) Busy() bool { return len(p.messages) > 0 || (len(p.exchanges) > 0 && p.exchanges[0].state != gated) }
+func (p *Post) Busy() bool {
+	return len(p.messages) > 0 || (len(p.exchanges) > 0 && p.exchanges[0].state != gated)
+}
 
 // Halt starts no further send or receive, since the epoch has ended.
 func (p *Post) Halt() { p.halted = true }

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import resource
 from ctypes import POINTER, c_char, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
@@ -129,7 +130,16 @@ def program_path() -> Path:
     return library_path().with_name("ringd")
 
 
+@functools.cache
+def _check_address_space() -> None:
+    """Go's runtime would end this process as the library loads."""
+    limit, needed = resource.getrlimit(resource.RLIMIT_AS)[0], 1200 << 20
+    if limit != resource.RLIM_INFINITY and limit - int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() < needed:
+        raise Error(f"{os.uname().nodename} has run out of address space (ulimit -v is {limit >> 10} KiB): ringd needs {needed >> 10} more")
+
+
 def _load(loader: type[ctypes.CDLL]) -> dict[str, Any]:
+    _check_address_space()
     try:
         library = loader(os.fspath(library_path()))
     except OSError as error:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import subprocess
+import sys
 import time
 import uuid
 
@@ -176,3 +177,8 @@ comm.barrier()
 def test_a_rank_that_can_have_no_more_threads_says_so():
     done = finish(*ringd_run("-n", "2", "--node-name", "here"), "-c", THREADS)
     assert done.returncode == 0 and "exhausted rank 0 (here) has run out of threads (ulimit -u is" in done.stdout, done.stdout + done.stderr
+
+
+def test_too_little_address_space_for_the_library_is_an_error():
+    done = finish("prlimit", "--as=900000000", sys.executable, "-c", "import ringd; ringd.unique_id()")
+    assert done.returncode == 1 and "ulimit -v is 878906 KiB" in done.stderr.splitlines()[-1], done.stderr

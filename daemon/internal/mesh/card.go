@@ -16,7 +16,7 @@ const (
 	maxCard = memberlist.MetaMaxSize
 	// maxBareCard leaves room for ten claims; the usual host leaves room for over thirty.
 	maxBareCard = maxCard - 140
-	maxOffered  = 8
+	maxOffered  = 16
 )
 
 // card is what a daemon says about itself. It travels as memberlist's meta, and in notes.

@@ -56,6 +56,9 @@ type Config struct {
 	Nodes int
 	Log   *slog.Logger
 
+	// Alias, if set, returns another name or an address for a seed that does not resolve, or nothing.
+	Alias func(ctx context.Context, host string) string
+
 	// OnMessage runs for one message at a time per sender, in the order sent.
 	OnMessage func(from wire.Node, payload []byte)
 	// OnCall has a goroutine of its own. ctx ends when the caller gives up or its link closes.

@@ -1,6 +1,7 @@
 package mesh
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -27,7 +28,8 @@ const (
 
 	maxVisits    = 8
 	visitTimeout = 15 * time.Second
-	lookupLife   = 30 * time.Second
+	// A lookup is kept for lookupLife, or for doubtedLife once its answer has led to nobody.
+	lookupLife, doubtedLife = 30 * time.Second, 2 * time.Second
 )
 
 // seeker visits the seeds for as long as the daemon lives, urgently while a job is forming. Each round
@@ -43,6 +45,7 @@ type seeker struct {
 	finding  map[uint64]int // open Finds by key
 	visiting map[int]bool
 	lookups  map[int]lookup
+	aliases  map[int]string    // what the launcher calls a seed whose name does not resolve
 	contacts map[int]wire.Node // who last answered at the first seed (0) and at any other (1)
 	synced   time.Time
 }
@@ -55,7 +58,7 @@ type lookup struct {
 func newSeeker(m *Mesh, seeds []seed) *seeker {
 	return &seeker{
 		mesh: m, seeds: seeds, order: rand.Perm(max(len(seeds)-1, 0)), wake: make(chan struct{}, 1),
-		finding: map[uint64]int{}, visiting: map[int]bool{}, lookups: map[int]lookup{}, contacts: map[int]wire.Node{},
+		finding: map[uint64]int{}, visiting: map[int]bool{}, lookups: map[int]lookup{}, aliases: map[int]string{}, contacts: map[int]wire.Node{},
 	}
 }
 
@@ -143,6 +146,11 @@ func (s *seeker) visit(index, round int) error {
 		if isSelf { // it is no trouble to be the only daemon on one's own host
 			return nil
 		}
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if time.Since(s.lookups[index].at) > doubtedLife*s.mesh.scale() {
+			delete(s.lookups, index)
+		}
 		return err
 	}
 	if !s.met(index, conn.Peer) {
@@ -173,6 +181,11 @@ func (s *seeker) resolve(ctx context.Context, index int) ([]netip.Addr, error) {
 		return cached.addrs, nil
 	}
 	addrs, err := s.seeds[index].resolve(ctx)
+	if err != nil {
+		if alias, ok := parseSeed(s.aliasOf(index)); ok {
+			addrs, err = alias.resolve(ctx)
+		}
+	}
 	if err == nil {
 		s.mu.Lock()
 		defer s.mu.Unlock()
@@ -181,12 +194,30 @@ func (s *seeker) resolve(ctx context.Context, index int) ([]netip.Addr, error) {
 	return addrs, err
 }
 
+// aliasOf asks the launcher once, and only about the first few seeds, since every node of the job asks.
+func (s *seeker) aliasOf(index int) string {
+	const mostAsked = 3
+	s.mu.Lock()
+	alias := s.aliases[index]
+	s.mu.Unlock()
+	if alias != "" || index >= mostAsked || s.mesh.config.Alias == nil {
+		return alias
+	}
+	alias = cmp.Or(s.mesh.config.Alias(s.mesh.ctx, s.seeds[index].host), s.seeds[index].host)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.aliases[index] = alias
+	return alias
+}
+
 // targets lists where a seed's daemons may listen, and reports whether this daemon is one of them.
 func (s *seeker) targets(seed seed, addrs []netip.Addr, round int) (targets []string, isSelf bool) {
 	own := s.mesh.sockets
 	ports := own.derived
-	if seed.port != 0 {
+	if seed.port != 0 && round%4 != 3 { // its daemon has taken a derived port if it did not know the name for its own
 		ports = []uint16{seed.port}
+	} else if seed.port != 0 {
+		ports = append([]uint16{seed.port}, ports...)
 	} else if round%2 == 1 { // a host may hold several daemons, on different islands
 		first := rand.IntN(len(ports))
 		ports = slices.Concat(ports[first:], ports[:first])

@@ -116,7 +116,7 @@ func (s *sockets) isLocal(addr netip.Addr) bool {
 	return addr.IsLoopback() || slices.Contains(s.local, addr)
 }
 
-// ownSeedPorts returns the ports of the "host:port" seeds that name this machine.
+// ownSeedPorts returns the ports of the "host:port" seeds that name this machine, or may once they resolve.
 func (s *sockets) ownSeedPorts(host string, seeds []seed) []uint16 {
 	ctx, cancel := context.WithTimeout(context.Background(), ownSeedLookupTime)
 	defer cancel()
@@ -127,7 +127,7 @@ func (s *sockets) ownSeedPorts(host string, seeds []seed) []uint16 {
 		}
 		if seed.host == host {
 			ports = append(ports, seed.port)
-		} else if addrs, err := seed.resolve(ctx); err == nil && slices.ContainsFunc(addrs, s.isLocal) {
+		} else if addrs, err := seed.resolve(ctx); err != nil || slices.ContainsFunc(addrs, s.isLocal) {
 			ports = append(ports, seed.port) // the seeker reports a name that does not resolve
 		}
 	}

@@ -1,10 +1,12 @@
 package mesh
 
 import (
+	"errors"
 	"net"
 	"slices"
 	"strings"
 	"sync"
+	"syscall"
 	"time"
 	"unicode"
 
@@ -24,11 +26,14 @@ const (
 type troubles struct {
 	mu                    sync.Mutex
 	misconfigured, failed []trouble
+	wrongSecret           bool
 }
 
 type trouble struct {
 	subject, text string
 	at            time.Time
+	// refused is what a node says whose daemon has yet to start.
+	refused bool
 }
 
 // Trouble describes recent rejected handshakes and failed dials in one line, or returns "".
@@ -45,6 +50,21 @@ func (m *Mesh) Trouble() string {
 	return strings.Join(lines, "; ")
 }
 
+// MetWrongSecret reports whether any handshake has failed for that reason.
+func (m *Mesh) MetWrongSecret() bool {
+	m.troubles.mu.Lock()
+	defer m.troubles.mu.Unlock()
+	return m.troubles.wrongSecret
+}
+
+// Obstructed reports whether Trouble shows more than that some daemons have yet to start.
+func (m *Mesh) Obstructed() bool {
+	t, alone := &m.troubles, len(m.Members()) <= 1
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return len(t.misconfigured) > 0 || (alone && len(t.failed) > 0 && !slices.ContainsFunc(t.failed, func(f trouble) bool { return f.refused }))
+}
+
 func (t *troubles) note(subject string, err error) { t.add(&t.failed, subject, err) }
 
 func (t *troubles) noteRejection(remote net.Addr, err *transport.HandshakeError) {
@@ -52,6 +72,9 @@ func (t *troubles) noteRejection(remote net.Addr, err *transport.HandshakeError)
 	if addr, ok := remote.(*net.TCPAddr); ok {
 		subject += " with " + addr.IP.String()
 	}
+	t.mu.Lock()
+	t.wrongSecret = t.wrongSecret || err.Reason == transport.WrongSecret
+	t.mu.Unlock()
 	switch err.Reason {
 	case transport.WrongSecret, transport.OtherVersion, transport.OtherEncryption:
 		t.add(&t.misconfigured, subject, err)
@@ -67,7 +90,7 @@ func (t *troubles) add(list *[]trouble, subject string, err error) {
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	*list = append(without(*list, subject), trouble{subject, printable(text), time.Now()})
+	*list = append(without(*list, subject), trouble{subject, printable(text), time.Now(), errors.Is(err, syscall.ECONNREFUSED)})
 	*list = (*list)[max(len(*list)-maxTroubles, 0):]
 }
 

@@ -31,12 +31,13 @@ type connection struct {
 	stopped   atomic.Bool
 
 	// The server's lock guards the rest.
-	process      *process.Watcher
-	kills        process.Kills
-	stoppedSince time.Duration
-	seats        map[int]*client
-	heap         *heap
-	heapRange    int
+	process        *process.Watcher
+	kills          process.Kills
+	stoppedSince   time.Duration
+	seats          map[int]*client
+	heap           *heap
+	heapRange      int
+	askedForSecret bool
 	// inquiries holds those that wait for the rank to say where it is, by the inquiry's id.
 	inquiries map[uint64]chan wire.Whereabouts
 }
@@ -149,6 +150,11 @@ func (s *Server) admit(conn *wire.Conn, join *wire.Join) *connection {
 	s.connections[c], s.served, c.process = true, true, process.Watch(conn.Pid)
 	c.outbox.push(wire.Reply{Accepted: true})
 	s.logRelay.add(c)
+	if join != nil && join.MinRanks > 0 && conn.Pid == 0 && !s.standing && !s.warnedOfPids {
+		s.warnedOfPids = true
+		s.log.Warn("the ranks on this node have pid namespaces of their own, so the daemon dies with the rank that started it, and an " +
+			"elastic job then loses the whole node: put ringd run before the container's command")
+	}
 	s.seat(c, 0, join)
 	return c
 }
@@ -186,6 +192,8 @@ func (s *Server) handle(on *connection, request *wire.Request) {
 		s.seatSubgroup(on, request.Seat, request.Join)
 	case request.Exited != nil:
 		s.noteExit(request.Exited)
+	case request.Secret != nil:
+		s.takeSecret(request.Secret)
 	case request.Whereabouts != nil:
 		on.answered(request.Whereabouts)
 	case c == nil:

@@ -11,12 +11,14 @@ import (
 	"github.com/ringd/ringd/daemon/internal/epoch"
 	"github.com/ringd/ringd/daemon/internal/roster"
 	"github.com/ringd/ringd/internal/data/plan"
-	"github.com/ringd/ringd/internal/diagnose"
 	"github.com/ringd/ringd/internal/wire"
 )
 
 // localPatience is how long ranks that may all be on this node get to arrive before it opens a port.
 const localPatience = 200 * time.Millisecond
+
+// causeWithin is when a start-up warns if it knows of an obstacle. One that only lacks ranks waits for --dead-after.
+const causeWithin = 3 * time.Second
 
 // formation is this node's ranks that wait for one group. Its goroutine is in register.go.
 type formation struct {
@@ -35,10 +37,11 @@ type formation struct {
 	// expired is set once a rank has waited for too long.
 	ended, expired bool
 	// progress is the leader's last word, or trouble the reason that there is none.
-	progress *roster.Progress
-	trouble  string
-	applied  bool
-	warnAt   time.Duration
+	progress    *roster.Progress
+	trouble     string
+	applied     bool
+	warnAt      time.Duration
+	warnedEarly bool
 	latecomer
 }
 
@@ -228,74 +231,14 @@ func (f *formation) tick() {
 			return
 		}
 	}
-	if f.now >= f.warnAt && len(f.waiting) > 0 {
-		f.warnAt = f.now + epoch.WarnInterval(f.now-f.began)
+	if f.join.Subgroup == nil && f.divided() {
+		f.askForSecret()
+	}
+	early := !f.warnedEarly && f.now-f.began >= causeWithin && f.join.Subgroup == nil && (f.hint() != "" || f.obstructed())
+	if (early || f.now >= f.warnAt) && len(f.waiting) > 0 {
+		f.warnedEarly, f.warnAt = true, f.now+max(epoch.WarnInterval(f.now-f.began), f.settings.DeadAfter)
 		if f.waiting[0] != nil || f.progress == nil {
 			f.explained("still waiting for the group to form: ", func(message string) { f.log.Warn(message) })
 		}
 	}
-}
-
-// explained ends a sentence with who is missing, and for a subgroup with what keeps them.
-func (f *formation) explained(start string, then func(message string)) {
-	message, progress := start+f.describe(), f.known()
-	if f.join.Subgroup == nil || progress == nil {
-		then(message)
-		return
-	}
-	f.background(func() {
-		found := f.trace(context.Background(), traceOrder{f.name.job, progress.Missing})
-		f.locked(func() {
-			if !f.ended {
-				then(wire.Printable(message + diagnose.Summary(&found)))
-			}
-		})
-	})
-}
-
-// known says who is missing, by their ids. It returns nil while the leader has not answered.
-func (f *formation) known() *roster.Progress {
-	var progress roster.Progress
-	switch {
-	case f.progress != nil:
-		progress = *f.progress
-	case f.registering:
-		return nil
-	default:
-		alone := roster.New()
-		alone.Register(f.local, f.registration())
-		progress = alone.Progress()
-	}
-	if f.join.Subgroup != nil {
-		ids, ranks := slices.Sorted(slices.Values(f.join.Subgroup.IDs)), progress.Missing
-		progress.Missing = nil
-		for _, rank := range ranks {
-			progress.Missing = append(progress.Missing, ids[min(max(rank, 0), len(ids)-1)])
-		}
-	}
-	return &progress
-}
-
-func (f *formation) describe() string {
-	var text string
-	switch {
-	case f.applied:
-		return "the job is running, and has not admitted this rank; its ranks must call admit, as ringd.elastic does"
-	case f.progress != nil:
-		text = f.known().Describe(f.join.Size, f.join.Hosts)
-	case f.registering:
-		text = fmt.Sprintf("%s has not reached the daemon of rank 0", f.local.Host)
-		if len(f.join.Hosts) > 0 {
-			text += " (" + f.join.Hosts[0] + ")"
-		}
-		if f.trouble != "" {
-			return text + ": " + f.trouble
-		}
-	default:
-		return f.known().Describe(f.join.Size, nil)
-	}
-	if f.mesh != nil && f.mesh.Trouble() != "" {
-		text += ": " + f.mesh.Trouble()
-	}
-	return text
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/ringd/ringd/daemon/internal/epoch"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/data/shm"
+	"github.com/ringd/ringd/internal/process"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -136,7 +137,7 @@ func (s *Server) claimSeat(ticket uint64, old *group) *client {
 func (g *group) open(clients []*client) error {
 	size := shm.WindowBytes(g.topology)
 	if g.layout.MinRanks > 0 {
-		size += shm.MaxHoldBytes
+		size = max(size, min(size+shm.MaxHoldBytes, process.LargestFile()))
 	}
 	file, err := shm.Create("ringd-window", size)
 	if err != nil {

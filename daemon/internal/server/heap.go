@@ -32,12 +32,10 @@ func (s *Server) joinHeap(c *client) error {
 	}
 	h := s.heaps[c.join.Job]
 	if h == nil {
-		file, err := shm.Create("ringd-heap", shm.HeapRanges*shm.HeapRangeBytes)
+		// Under ulimit -f only Alloc has to fail.
+		file, err := shm.Create("ringd-heap", min(shm.HeapRanges*shm.HeapRangeBytes, process.LargestFile()))
 		if err != nil {
-			// Under ulimit -f only Alloc has to fail.
-			if file, err = shm.Create("ringd-heap", 0); err != nil {
-				return err
-			}
+			return err
 		}
 		h = &heap{job: c.join.Job, file: file, leavers: map[int]*leaver{}}
 		s.heaps[h.job] = h

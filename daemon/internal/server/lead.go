@@ -21,6 +21,8 @@ type outcome struct {
 	Layout   *wire.Layout     `msgpack:"layout"`
 	Failure  string           `msgpack:"failure"`
 	Progress *roster.Progress `msgpack:"progress"`
+	// Divided says that the leader has met a daemon with another secret.
+	Divided bool `msgpack:"divided"`
 	// Odd is as in the roster.
 	Odd []int `msgpack:"odd"`
 	// Applied says that the group is running, and may admit the ranks.
@@ -103,7 +105,7 @@ func (s *Server) answerRegistration(ctx context.Context, from wire.Node, r *rost
 	}
 	if !l.Ended() {
 		progress := l.Progress()
-		return outcome{Progress: &progress}
+		return outcome{Progress: &progress, Divided: s.divided()}
 	}
 	delete(l.heard, from.Boot)
 	s.poke()

@@ -11,6 +11,7 @@ import (
 	"github.com/ringd/ringd/daemon/internal/mesh"
 	"github.com/ringd/ringd/daemon/internal/roster"
 	"github.com/ringd/ringd/daemon/internal/tracing"
+	"github.com/ringd/ringd/internal/job"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -44,7 +45,11 @@ func (s *Server) openMesh(nodes int) (err error) {
 	if len(s.job.Secret) == 0 {
 		return errors.New("this node's daemon was started for a job on one node, but this one has ranks elsewhere")
 	}
-	s.mesh, err = mesh.Open(mesh.Config{JobID: s.job.ID, Secret: s.job.Secret, Seeds: s.job.Seeds, Host: s.local.Host,
+	var alias func(context.Context, string) string
+	if s.job.Allocation != "" {
+		alias = job.NodeAddr
+	}
+	s.mesh, err = mesh.Open(mesh.Config{Alias: alias, JobID: s.job.ID, Secret: s.job.Secret, Seeds: s.job.Seeds, Host: s.local.Host,
 		Interface: s.settings.Interface, PortLow: s.settings.PortRange.Low, PortHigh: s.settings.PortRange.High,
 		Encrypt: s.settings.Encrypt, DeadAfter: s.settings.DeadAfter, Nodes: nodes, Log: s.log,
 		OnMessage: s.onMessage, OnCall: s.onCall, OnStream: s.onStream})

@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"time"
 
+	"github.com/ringd/ringd/daemon/internal/mesh"
 	"github.com/ringd/ringd/daemon/internal/roster"
 	"github.com/ringd/ringd/internal/wire"
 )
@@ -41,11 +42,12 @@ func (f *formation) register() {
 			f.fail(f.cannot("open its port", err))
 			f.end()
 		}
+		network := f.mesh
 		f.mu.Unlock()
 
 		var result outcome
 		if err == nil {
-			err = f.ask(ctx, leader, &registration, &result)
+			err = f.ask(ctx, network, leader, &registration, &result)
 		}
 		if ctx.Err() == nil && (err != nil || result.NotLeader) {
 			time.Sleep(retryAfter)
@@ -94,12 +96,12 @@ func (f *formation) knownLeader() wire.Node {
 	return wire.Node{}
 }
 
-func (f *formation) ask(ctx context.Context, leader wire.Node, registration *roster.Registration, result *outcome) error {
+func (f *formation) ask(ctx context.Context, network *mesh.Mesh, leader wire.Node, registration *roster.Registration, result *outcome) error {
 	if leader.Boot == 0 {
 		findCtx, cancel := context.WithTimeout(ctx, pollFor)
 		defer cancel()
 		var err error
-		if leader, err = f.mesh.Find(findCtx, f.name.claim()); err != nil {
+		if leader, err = network.Find(findCtx, f.name.claim()); err != nil {
 			return err
 		}
 	}
@@ -113,6 +115,7 @@ func (f *formation) absorb(sent *roster.Registration, result *outcome, err error
 		f.attempt = rand.Uint64()
 		f.install(result.Layout)
 	}
+	f.secretsDiffer = f.secretsDiffer || result.Divided
 	if result.Applied {
 		f.heardAt = f.now
 	}

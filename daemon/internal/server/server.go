@@ -72,8 +72,10 @@ type Server struct {
 	// finished describes the first rank of this daemon's elastic job that has ended here for good.
 	finished  string
 	lastFault *wire.Fault
-	traces    map[string]*launchTrace
-	metrics   *metrics.Server
+	// secretsDiffer stays set, and warnedOfPids keeps a warning from being repeated.
+	secretsDiffer, warnedOfPids bool
+	traces                      map[string]*launchTrace
+	metrics                     *metrics.Server
 	// tasks counts the goroutines that the daemon must outlive, and debts those that other nodes depend on.
 	tasks, debts int
 	closed       bool

@@ -73,7 +73,7 @@ func TestNoStepStartsAtTheLimitOrWithoutAgreement(t *testing.T) {
 		t.Fatalf("it passed its limit, or reported %v", network.broken)
 	}
 	l.post(1, sum(2))
-	if l.Advance() || l.Advance() || len(network.broken) != 1 || !errors.Is(network.broken[0], ring.ErrUnexpectedFrame) {
+	if first, again := l.Advance(), l.Advance(); first || again || len(network.broken) != 1 || !errors.Is(network.broken[0], ring.ErrUnexpectedFrame) {
 		t.Fatalf("it reported %v", network.broken)
 	}
 }

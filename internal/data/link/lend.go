@@ -1,12 +1,13 @@
 package link
 
 import (
-	"runtime"
 	"slices"
 	"sync/atomic"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/ringd/ringd/internal/process"
 )
 
 // A link lends by passing references to the caller's pages through a pipe into its socket.
@@ -67,15 +68,12 @@ func (l *Link) Lend(header, data []byte) (int, error) {
 
 // splice has no MSG_NOSIGNAL, and the host program may have made SIGPIPE fatal.
 func splice(from, to, bytes int) (int, error) {
-	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
-	blocked, before := uint64(1)<<(unix.SIGPIPE-1), uint64(0)
-	_, _, _ = unix.RawSyscall6(unix.SYS_RT_SIGPROCMASK, unix.SIG_BLOCK, uintptr(unsafe.Pointer(&blocked)), uintptr(unsafe.Pointer(&before)), 8, 0, 0)
-	n, _, errno := unix.RawSyscall6(unix.SYS_SPLICE, uintptr(from), 0, uintptr(to), 0, uintptr(bytes), unix.SPLICE_F_NONBLOCK)
-	if errno != 0 || int(n) < bytes { // it may have sent a part before it met the end
-		_, _, _ = unix.RawSyscall6(unix.SYS_RT_SIGTIMEDWAIT, uintptr(unsafe.Pointer(&blocked)), 0, uintptr(unsafe.Pointer(new(unix.Timespec))), 8, 0, 0)
-	}
-	_, _, _ = unix.RawSyscall6(unix.SYS_RT_SIGPROCMASK, unix.SIG_SETMASK, uintptr(unsafe.Pointer(&before)), 0, 8, 0, 0)
+	var n uintptr
+	var errno unix.Errno
+	process.WithoutSIGPIPE(func() bool {
+		n, _, errno = unix.RawSyscall6(unix.SYS_SPLICE, uintptr(from), 0, uintptr(to), 0, uintptr(bytes), unix.SPLICE_F_NONBLOCK)
+		return errno != 0 || int(n) < bytes // it may have sent a part before it met the end
+	})
 	return outcome("send", int(n), errno)
 }
 

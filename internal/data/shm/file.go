@@ -9,6 +9,8 @@ import (
 	"os"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/ringd/ringd/internal/process"
 )
 
 // Create makes an anonymous file that nobody can resize, so that no mapping of it can fault. Its pages
@@ -24,7 +26,7 @@ func Create(name string, size int64) (*os.File, error) {
 	}
 	if err != nil {
 		_ = file.Close()
-		return nil, fmt.Errorf("size shared memory (is ulimit -f set?): %w", err)
+		return nil, fmt.Errorf("size shared memory: %w", err)
 	}
 	return file, nil
 }
@@ -34,6 +36,9 @@ func Map(file *os.File, offset int64, size int, protection int) ([]byte, error) 
 	info, err := file.Stat()
 	if err != nil {
 		return nil, err
+	}
+	if largest := process.LargestFile(); offset >= 0 && int64(size) > largest-offset {
+		return nil, unix.EFBIG
 	}
 	if offset < 0 || size <= 0 || int64(size) > info.Size()-offset {
 		return nil, fmt.Errorf("%d bytes at offset %d lie outside %s", size, offset, file.Name())

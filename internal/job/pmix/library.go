@@ -14,6 +14,8 @@ import (
 // These constants and layouts are those of pmix_common.h, from version 2 on, for 64-bit Linux.
 const (
 	typeString   = 3
+	typeUint16   = 13
+	typeUint32   = 14
 	scopeGlobal  = 3
 	rankWildcard = 1<<32 - 2
 
@@ -43,10 +45,13 @@ type library struct {
 	free        func(unsafe.Pointer)
 }
 
+// ErrNoLibrary is usual where Open MPI was built with a PMIx of its own.
+var ErrNoLibrary = errors.New("there is no PMIx library")
+
 func load() (*library, error) {
 	handle, err := open()
 	if err != nil {
-		return nil, fmt.Errorf("%w: add the folder of the launcher's %s to LD_LIBRARY_PATH, or set --join", err, soname)
+		return nil, fmt.Errorf("%w (%w): add the folder of the launcher's %s to LD_LIBRARY_PATH, or set MASTER_ADDR or --join", ErrNoLibrary, err, soname)
 	}
 	lib := new(library)
 	for name, function := range map[string]any{
@@ -86,4 +91,19 @@ func (lib *library) takeString(found *stringValue) (string, error) {
 	lib.free(unsafe.Pointer(found.text))
 	lib.free(unsafe.Pointer(found))
 	return text, nil
+}
+
+// takeNumber is takeString for a number, which stands where the text would.
+func (lib *library) takeNumber(found *stringValue) (int, error) {
+	if found == nil {
+		return 0, errors.New("PMIx_Get: no value")
+	}
+	defer lib.free(unsafe.Pointer(found))
+	switch found.kind {
+	case typeUint16:
+		return int(*(*uint16)(unsafe.Pointer(&found.text))), nil
+	case typeUint32:
+		return int(*(*uint32)(unsafe.Pointer(&found.text))), nil
+	}
+	return 0, fmt.Errorf("PMIx_Get: a value of type %d, in place of a number", found.kind)
 }

@@ -29,6 +29,27 @@ func Open(ctx context.Context) (*Client, error) {
 	return c, nil
 }
 
+// Layout returns the job's size, and this rank's place on its node. The local size is zero if the launcher does not say.
+func (c *Client) Layout(ctx context.Context) (size, localRank, localSize int, err error) {
+	everyone := &proc{namespace: c.self.namespace, rank: rankWildcard}
+	if size, err = c.number(ctx, everyone, "pmix.job.size"); err != nil {
+		return 0, 0, 0, err
+	}
+	localRank, rankErr := c.number(ctx, &c.self, "pmix.lrank")
+	if localSize, err = c.number(ctx, everyone, "pmix.local.size"); err != nil || rankErr != nil || localRank >= localSize {
+		return size, 0, 0, context.Cause(ctx)
+	}
+	return size, localRank, localSize, nil
+}
+
+func (c *Client) number(ctx context.Context, owner *proc, key string) (int, error) {
+	var found *stringValue
+	if err := c.call(ctx, "PMIx_Get of "+key, func() int32 { return c.lib.get(owner, key, nil, 0, &found) }); err != nil {
+		return 0, err
+	}
+	return c.lib.takeNumber(found)
+}
+
 // Broadcast returns rank 0's value on every rank. All ranks must call it; the others pass "".
 func (c *Client) Broadcast(ctx context.Context, key, text string) (string, error) {
 	if text != "" {

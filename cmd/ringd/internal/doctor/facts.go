@@ -30,6 +30,8 @@ type Facts struct {
 	// Secret says where it came from. Nodes with the same secret have the same Fingerprint.
 	Secret, Fingerprint string
 	CPUs                []int
+	// PidNamespace is empty where /proc does not say.
+	PidNamespace string
 	// GPU is the one that the rank would take, out of Visible. GPUError says why there is none, if there is a driver.
 	GPU      *gpu.Surveyed
 	Visible  []gpu.UUID
@@ -41,7 +43,7 @@ type Facts struct {
 
 // Examine gathers a rank's facts. The job is the zero one if it could not be resolved.
 func Examine(id job.Identity, j job.Job, s settings.Settings) Facts {
-	f := Facts{Rank: id.Rank, Host: s.NodeName, Launcher: id.Launcher, Warnings: id.Warnings, GPUPath: s.GPUPath}
+	f := Facts{Rank: id.Rank, Host: s.NodeName, Launcher: id.Launcher, Warnings: append(settings.Misspelt(os.Environ()), id.Warnings...), GPUPath: s.GPUPath}
 	if f.Host == "" {
 		f.Host, _ = os.Hostname() // the daemon reports a failure
 	}
@@ -54,6 +56,7 @@ func Examine(id job.Identity, j job.Job, s settings.Settings) Facts {
 	}
 	f.findSecret(id, j, s)
 	f.findCPUs()
+	f.PidNamespace, _ = os.Readlink("/proc/self/ns/pid")
 	f.findGPU(localRank, s)
 	return f
 }
@@ -83,6 +86,8 @@ func (f *Facts) findSecret(id job.Identity, j job.Job, s settings.Settings) {
 		f.Secret = "from RINGD_SECRET"
 	case s.SecretFile != "":
 		f.Secret = "from " + s.SecretFile
+	case j.SharesSecret:
+		f.Secret = "from ~/.ringd/secret, or rank 0's through the launcher if the nodes' differ"
 	default:
 		f.Secret = "from ~/.ringd/secret"
 	}

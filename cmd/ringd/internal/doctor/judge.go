@@ -62,6 +62,10 @@ func (f *Findings) judgeNodes(nodes []node) {
 			}
 		}
 		f.judgeAddresses(n)
+		if slices.ContainsFunc(n, func(rank Facts) bool { return rank.PidNamespace != n[0].PidNamespace && rank.Launcher != "ringd" }) {
+			f.warn(n.host(), "the ranks have pid namespaces of their own, so the daemon dies with the rank that started it",
+				"put ringd run before the container's command")
+		}
 	}
 	for _, n := range nodes {
 		f.judgeCPUs(n)

@@ -1,0 +1,37 @@
+/* Undoes what Go's runtime does to a process that it takes for its own. The runtime starts between the two constructors. */
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <sys/resource.h>
+
+#include "bridge.h"
+
+static sigset_t hosts_mask;
+static struct sigaction hosts_sigpipe;
+static struct rlimit hosts_files;
+
+/* Go's threads keep the mask that the runtime starts with, so none of them takes a signal that is meant for the host. */
+__attribute__((constructor(101))) static void before_go(void) {
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &hosts_mask);
+    sigaction(SIGPIPE, NULL, &hosts_sigpipe);
+    getrlimit(RLIMIT_NOFILE, &hosts_files);
+    /* The runtime may be about to end the process, without naming the limit. */
+    struct rlimit space;
+    if (getrlimit(RLIMIT_AS, &space) == 0 && space.rlim_cur < 1200 << 20)
+        dprintf(2, "ringd: ulimit -v is %llu KiB, and the library needs 1228800\n", (unsigned long long)space.rlim_cur >> 10);
+}
+
+/* The linker puts Go's own constructor ahead of those of C files. */
+__attribute__((constructor)) static void after_go(void) {
+    sigaction(SIGPIPE, &hosts_sigpipe, NULL);
+    pthread_sigmask(SIG_SETMASK, &hosts_mask, NULL);
+}
+
+/* Go raises the limit to one below the hard one. Any other value is the host's own doing. */
+void restore_file_limit(void) {
+    struct rlimit now;
+    if (getrlimit(RLIMIT_NOFILE, &now) == 0 && now.rlim_max == hosts_files.rlim_max && now.rlim_cur == now.rlim_max - 1)
+        setrlimit(RLIMIT_NOFILE, &hosts_files);
+}
