@@ -86,10 +86,10 @@ func choose(vars variables, candidates []*family) (*family, Identity, error) {
 	switch {
 	case first == pals && (next != slurm || !sameSize):
 	case err == nil && id.Size == 1 && other.Size != 1:
-		id.Warnings = append(id.Warnings, fmt.Sprintf("%s make this process run alone, although %s started it as one of several (%s). "+
+		id.Warnings = append(id.Warnings, fmt.Sprintf("%s make this process run alone, although %s started it (%s). "+
 			"Unset them, unless each is to be a job of its own", strings.Join(vars.show(slices.Concat(first.rank, first.size)...), " and "),
 			other.Launcher, strings.Join(vars.show(slices.Concat(next.rank, next.size[:1])...), ", ")))
-	case sameRank && (sameSize || sizeText == "" || other.Size == 0):
+	case sameRank && (sameSize || sizeText == "" || (other.Size == 0 && vars.get("PMI_PORT") != "")):
 		return next, other, nil
 	case err == nil && sameSize && first != plain:
 		// All ranks must choose alike, so only the size, which all share, may decide.

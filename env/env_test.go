@@ -114,6 +114,8 @@ func TestPrecedence(t *testing.T) {
 		{step + "PMIX_RANK=5 PMIX_NAMESPACE=prterun-n1-9@1", "pmix 5/0 -1/0", ""},
 		{"PALS_RANKID=3 PALS_LOCAL_RANKID=1 PMIX_RANK=3 PMIX_NAMESPACE=a", "pals 3/0 1/0", ""},
 		{"RANK=0 WORLD_SIZE=1 OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2", "plain 0/1 -1/0", "RANK=0 and WORLD_SIZE=1 make this process run alone, although openmpi"},
+		{"RANK=0 WORLD_SIZE=2 PMIX_RANK=0 PMIX_NAMESPACE=a", "plain 0/2 -1/0", ""},
+		{"PMIX_RANK=1 PMIX_NAMESPACE=slurm.pmix.7.0", "pmix 1/0 -1/0", ""},
 		{"RANK=0 WORLD_SIZE=1 PMIX_RANK=0 PMIX_NAMESPACE=a", "plain 0/1 -1/0", "although pmix"},
 		{step + "ENVIRONMENT=BATCH SLURM_GTIDS=0 SLURM_PROCID=0 SLURM_NODEID=0 SLURMD_NODENAME=n1", "slurm 0/2 0/1", ""},
 		{step + "ENVIRONMENT=BATCH SLURM_GTIDS=0 SLURM_PROCID=0 SLURM_NODEID=0 SLURMD_NODENAME=n3 PMI_JOBID=6.0 PMI_RANK=0 PMI_SIZE=2", "none 0/1 0/1", ""},

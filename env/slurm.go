@@ -34,7 +34,7 @@ func isSlurmPlugin(f *family, vars variables) bool {
 	case pals:
 		return vars.get("PALS_APID") == vars.get("SLURM_JOB_ID")+"."+vars.get("SLURM_STEP_ID") || isLeftOver(vars, vars.get("PALS_APID"))
 	case pmix:
-		return strings.HasPrefix(vars.get("PMIX_NAMESPACE"), "slurm.pmix.")
+		return strings.HasPrefix(vars.get("PMIX_NAMESPACE"), "slurm.pmix.") && vars.get("SLURM_JOB_ID") != ""
 	case barePMI:
 		return isLeftOver(vars, vars.get("PMI_JOBID")) || isLeftOver(vars, vars.get("PALS_APID"))
 	}

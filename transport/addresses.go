@@ -20,6 +20,7 @@ type addressBook struct {
 	self         wire.Node
 	local        map[netip.Addr]bool
 	loopbackOnly bool
+	anyNetwork   bool
 
 	mu      sync.Mutex
 	records map[uint64]record // by boot id
@@ -29,7 +30,7 @@ type record struct {
 	// proven is the offered address at which the peer last answered.
 	proven netip.AddrPort
 	// seen is where it answered as a seed or called from. That may be a slow network, or one that
-	// --interface excludes, so it is dialled last.
+	// --interface excludes, so it is dialled last, and not at all beside others if the user has chosen.
 	seen netip.AddrPort
 }
 
@@ -83,7 +84,7 @@ func (b *addressBook) candidates(node wire.Node) ([]netip.AddrPort, record) {
 	if known.proven.IsValid() {
 		addrs = slices.DeleteFunc(addrs, func(a netip.AddrPort) bool { return a == known.proven })
 		addrs = slices.Insert(addrs, 0, known.proven)
-	} else if known.seen.IsValid() && !slices.Contains(addrs, known.seen) {
+	} else if known.seen.IsValid() && (len(addrs) == 0 || b.anyNetwork) && !slices.Contains(addrs, known.seen) {
 		addrs = append(addrs, known.seen)
 	}
 	return addrs, known

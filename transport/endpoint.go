@@ -23,6 +23,8 @@ type Config struct {
 	Secret  []byte
 	Encrypt bool
 	Self    wire.Node
+	// AnyNetwork lets a dial also try the address from which a peer was heard, after those that it offers.
+	AnyNetwork bool
 	// Rejected, if set, hears of each handshake that failed with a HandshakeError, in either direction.
 	Rejected func(remote net.Addr, err *HandshakeError)
 }
@@ -57,6 +59,7 @@ func NewEndpoint(config Config) (*Endpoint, error) {
 	if err != nil {
 		return nil, err
 	}
+	book.anyNetwork = config.AnyNetwork
 	jobHash := sha256.Sum256([]byte("ringd job " + config.JobID))
 	e := &Endpoint{config: config, key: keys[:sha256.Size], jobTag: [16]byte(jobHash[:]), book: book}
 	if config.Encrypt {

@@ -10,7 +10,7 @@ static sigset_t hosts_mask;
 static struct sigaction hosts_sigpipe;
 static struct rlimit hosts_files;
 
-/* Go's threads keep the mask that the runtime starts with, so none of them takes a signal that is meant for the host. */
+/* Go's threads keep the mask that the runtime starts with, so they take no signal of the host's but SIGCHLD and SIGPROF. */
 __attribute__((constructor(101))) static void before_go(void) {
     sigset_t all;
     sigfillset(&all);

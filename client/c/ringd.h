@@ -4,6 +4,9 @@
  * RINGD_ERROR_FAULT on every rank, and so do all later calls, until ringd_comm_recover.
  * Any thread may call any function. A forked child may not: it gets RINGD_ERROR_FORKED.
  *
+ * A signal handler may run while its thread is inside the library. Install it with SA_ONSTACK, and if it needs more
+ * than 16 KiB of stack, give the thread one with sigaltstack before its first call.
+ *
  * Later releases only add functions, enum values, and fields at the end of a struct. A struct that the
  * caller owns starts with its size, which the RINGD_*_INIT macros set; all other fields default to zero.
  */

@@ -99,7 +99,7 @@ func JoinRequest(j job.Job, s settings.Settings) wire.Join {
 		hosts = j.AllocationHosts
 	}
 	return wire.Join{Job: j.ID, Rank: j.Rank, Size: j.Size, LocalSize: j.LocalSize, OneNode: j.OneNode,
-		Hosts: j.Hosts, Needs: hosts, MinRanks: s.MinRanks, Timeout: s.StartTimeout, Trace: tracePath(s), Hint: job.Hint()}
+		Hosts: j.Hosts, Needs: hosts, MinRanks: s.MinRanks, Timeout: s.StartTimeout, Trace: tracePath(s), Hint: j.Hint()}
 }
 
 // ShareSecret answers the daemon's WantSecret, and returns the secret if it could get one.
@@ -112,7 +112,7 @@ func ShareSecret(conn *wire.Conn, j job.Job, s settings.Settings) []byte {
 		err = conn.Send(wire.Request{Secret: secret}, SendWithin)
 	}
 	if err != nil {
-		s.Logger(process.Stderr).Warn("the nodes' secrets seem to differ, and rank 0's cannot be had through the launcher", "rank", j.Rank, "error", err)
+		s.Logger(process.Stderr).Warn("the nodes' secrets seem to differ, and rank 0's cannot be had through the launcher: give every node the same RINGD_SECRET", "rank", j.Rank, "error", err)
 	}
 	return secret
 }

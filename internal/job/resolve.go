@@ -29,14 +29,12 @@ func Resolve(ctx context.Context, id Identity, s settings.Settings) (Job, error)
 	j.ID, j.Seeds = route(id, s, j.OneNode)
 	if id.Launcher == "slurm" && !j.OneNode && s.Job == "" && s.Join == "" && s.Secret == "" && s.SecretFile == "" {
 		home, err := readSecret(s)
-		if j.SharesSecret = channelOf(id.Rank, true) != nil; err != nil && !j.SharesSecret {
+		if j.SharesSecret = stepChannel(id.Rank) != nil; err != nil && !j.SharesSecret {
 			return Job{}, err
 		} else if err != nil {
 			home = newSecret()
 		}
-		if j.Secret = home; j.SharesSecret {
-			j.Secret = stepSecret(home, j.ID)
-		}
+		j.Secret = stepSecret(home, j.ID)
 	}
 	if id.Size == 0 || j.ID == "" || j.Seeds == nil && !j.OneNode {
 		if err := j.askLauncher(ctx, id, s); err != nil {

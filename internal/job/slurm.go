@@ -41,8 +41,11 @@ func isBatchScript(pid string) bool {
 }
 
 // Hint says why this rank's siblings may never come, if anything suggests so.
-func Hint() string {
-	if task := os.Getenv("SLURM_TASK_PID"); os.Getenv("SLURM_PTY_PORT") != "" && os.Getenv("SLURM_PROCID") == "0" && task != fmt.Sprint(os.Getpid()) {
+func (j Job) Hint() string {
+	if os.Getenv("SLURM_PTY_PORT") == "" || j.Rank != 0 || !strings.HasSuffix(j.ID, "/step/"+os.Getenv("SLURM_STEP_ID")) {
+		return ""
+	}
+	if task, _ := os.ReadFile("/proc/" + os.Getenv("SLURM_TASK_PID") + "/comm"); bytes.HasSuffix(task, []byte("sh\n")) {
 		return "this looks like the shell of srun --pty, where only task 0 runs what you type: start the trainer with srun --overlap, or with ringd run -n"
 	}
 	return ""
@@ -71,10 +74,19 @@ func stepSecret(home []byte, id string) []byte {
 	return mac.Sum(nil)
 }
 
+// stepChannel returns nil unless srun offers this very step PMI or PMIx. Their variables may be an outer step's.
+func stepChannel(rank int) opener {
+	step := os.Getenv("SLURM_JOB_ID") + "." + os.Getenv("SLURM_STEP_ID")
+	if speaksPMI := os.Getenv("PMI_JOBID") == step && os.Getenv("PMI_FD") != ""; speaksPMI || os.Getenv("PMIX_NAMESPACE") == "slurm.pmix."+step {
+		return channelOf(rank, speaksPMI)
+	}
+	return nil
+}
+
 // ShareSecret returns rank 0's secret, once all ranks of a step that can share one have called it.
 func ShareSecret(ctx context.Context, j Job, s settings.Settings) ([]byte, error) {
 	own := func() (string, error) { return hex.EncodeToString(j.Secret), nil }
-	got, err := launcher.exchange(ctx, channelOf(j.Rank, true), Identity{Rank: j.Rank, Size: j.Size}, s, own)
+	got, err := launcher.exchange(ctx, stepChannel(j.Rank), Identity{Rank: j.Rank, Size: j.Size}, s, own)
 	if err != nil {
 		return nil, err
 	}

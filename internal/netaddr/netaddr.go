@@ -51,15 +51,16 @@ func choose(devices []device, filter string) ([]netip.Addr, error) {
 		// Many like interfaces are often a fabric that carries no TCP. They must not push all others off the list.
 		const mostAlike = 2
 		var spare []netip.Addr
-		for i, d := range devices {
-			for _, addr := range usable(d) {
-				switch excluded := slices.ContainsFunc(exclude, func(r rule) bool { return r(d, addr) }); {
-				case !included(d, addr) || excluded || slices.Contains(chosen, addr) || slices.Contains(spare, addr):
-				case i >= mostAlike && compareDevices(d, devices[i-mostAlike]) == 0:
-					spare = append(spare, addr)
-				default:
-					chosen = append(chosen, addr)
-				}
+		var offered []device
+		for _, d := range devices {
+			addrs := slices.DeleteFunc(usable(d), func(addr netip.Addr) bool {
+				excluded := slices.ContainsFunc(exclude, func(r rule) bool { return r(d, addr) })
+				return !included(d, addr) || excluded || slices.Contains(chosen, addr) || slices.Contains(spare, addr)
+			})
+			if len(offered) >= mostAlike && compareDevices(d, offered[len(offered)-mostAlike]) == 0 {
+				spare = append(spare, addrs...)
+			} else if len(addrs) > 0 {
+				chosen, offered = append(chosen, addrs...), append(offered, d)
 			}
 		}
 		chosen = append(chosen, spare...)

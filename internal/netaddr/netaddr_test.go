@@ -52,6 +52,9 @@ func TestFabricsComeFirstButLeaveRoomForTheRest(t *testing.T) {
 	if got, err := choose(devices, ""); err != nil || fmt.Sprint(got) != "[10.4.0.0 10.4.0.1 10.0.0.2 10.0.0.1 10.4.0.2 10.4.0.3]" {
 		t.Errorf("%v, %v", got, err)
 	}
+	if got, err := choose(devices, "^rail0,^rail1"); err != nil || fmt.Sprint(got) != "[10.4.0.2 10.4.0.3 10.0.0.2 10.0.0.1]" {
+		t.Errorf("%v, %v", got, err)
+	}
 }
 
 func TestBadFilter(t *testing.T) {

@@ -132,6 +132,19 @@ func TestAFirstPeerWhoseNameResolvesLate(t *testing.T) {
 	}
 }
 
+func TestAMuteNameServer(t *testing.T) {
+	newPair(t, "eth0", `ip addr add 10.78.0.$n/24 dev eth0
+		nft 'add table inet mute; add chain inet mute in { type filter hook input priority 0; }; add rule inet mute in udp dport 53 drop'`, "10.78.0.1")
+	const slow = `put() { file=$(mktemp); printf "$2" >$file; mount --bind $file $1; rm $file; }
+		put /etc/nsswitch.conf 'hosts: dns files\n'; put /etc/resolv.conf 'nameserver 10.78.0.2\noptions timeout:3 attempts:1\n'; `
+	script := slow + "RINGD_JOIN=first:29651 RINGD_JOB=" + rand.Text() + " rank sum"
+	hostsOf(t, merged(t, onPair(t, 1, script), onPair(t, 2, script)), "sum", 2, 1)
+}
+
+func TestAStepThatInheritsAnothersPMIx(t *testing.T) {
+	wantSum(t, on(t, "head", "PMIX_NAMESPACE=slurm.pmix.999.0 PMIX_RANK=0 srun -N2 -n3 rank sum"), uneven)
+}
+
 func TestAFirewallIsNamedEarly(t *testing.T) {
 	newPair(t, "eth0", `ip addr add 10.78.0.$n/24 dev eth0
 		nft 'add table inet wall; add chain inet wall in { type filter hook input priority 0; policy drop; }'`, "10.78.0.1")

@@ -138,6 +138,7 @@ func (m *Mesh) start(seeds []seed) (err error) {
 	}
 	m.endpoint, err = transport.NewEndpoint(transport.Config{
 		JobID: m.config.JobID, Secret: m.config.Secret, Encrypt: m.config.Encrypt, Self: m.self, Rejected: m.troubles.noteRejection,
+		AnyNetwork: m.config.Interface == "",
 	})
 	if err != nil {
 		return err
@@ -179,6 +180,7 @@ func (m *Mesh) dial(ctx context.Context, to wire.Node, greeting ...byte) (*trans
 	defer cancel()
 	defer context.AfterFunc(m.ctx, cancel)()
 	conn, err := m.endpoint.Dial(ctx, to, greeting)
+	m.troubles.noteWrongSecret(err)
 	switch {
 	case err == nil:
 		m.directory.setGone(conn.Peer.Boot, false)

@@ -1,7 +1,6 @@
 package mesh
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -45,7 +44,7 @@ type seeker struct {
 	finding  map[uint64]int // open Finds by key
 	visiting map[int]bool
 	lookups  map[int]lookup
-	aliases  map[int]string    // what the launcher calls a seed whose name does not resolve
+	aliases  map[int]alias
 	contacts map[int]wire.Node // who last answered at the first seed (0) and at any other (1)
 	synced   time.Time
 }
@@ -55,10 +54,16 @@ type lookup struct {
 	at    time.Time
 }
 
+// alias is what the launcher calls a seed whose name does not resolve.
+type alias struct {
+	name string
+	at   time.Time
+}
+
 func newSeeker(m *Mesh, seeds []seed) *seeker {
 	return &seeker{
 		mesh: m, seeds: seeds, order: rand.Perm(max(len(seeds)-1, 0)), wake: make(chan struct{}, 1),
-		finding: map[uint64]int{}, visiting: map[int]bool{}, lookups: map[int]lookup{}, aliases: map[int]string{}, contacts: map[int]wire.Node{},
+		finding: map[uint64]int{}, visiting: map[int]bool{}, lookups: map[int]lookup{}, aliases: map[int]alias{}, contacts: map[int]wire.Node{},
 	}
 }
 
@@ -182,8 +187,8 @@ func (s *seeker) resolve(ctx context.Context, index int) ([]netip.Addr, error) {
 	}
 	addrs, err := s.seeds[index].resolve(ctx)
 	if err != nil {
-		if alias, ok := parseSeed(s.aliasOf(index)); ok {
-			addrs, err = alias.resolve(ctx)
+		if other, ok := parseSeed(s.aliasOf(index)); ok {
+			addrs, err = other.resolve(ctx)
 		}
 	}
 	if err == nil {
@@ -194,20 +199,20 @@ func (s *seeker) resolve(ctx context.Context, index int) ([]netip.Addr, error) {
 	return addrs, err
 }
 
-// aliasOf asks the launcher once, and only about the first few seeds, since every node of the job asks.
+// aliasOf asks the launcher seldom, and only about the first few seeds, since every node of the job asks.
 func (s *seeker) aliasOf(index int) string {
-	const mostAsked = 3
+	const mostAsked, askAgainAfter = 3, 5 * time.Second
 	s.mu.Lock()
-	alias := s.aliases[index]
+	known := s.aliases[index]
 	s.mu.Unlock()
-	if alias != "" || index >= mostAsked || s.mesh.config.Alias == nil {
-		return alias
+	if known.name != "" || time.Since(known.at) < askAgainAfter*s.mesh.scale() || index >= mostAsked || s.mesh.config.Alias == nil {
+		return known.name
 	}
-	alias = cmp.Or(s.mesh.config.Alias(s.mesh.ctx, s.seeds[index].host), s.seeds[index].host)
+	name := s.mesh.config.Alias(s.mesh.ctx, s.seeds[index].host)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.aliases[index] = alias
-	return alias
+	s.aliases[index] = alias{name, time.Now()}
+	return name
 }
 
 // targets lists where a seed's daemons may listen, and reports whether this daemon is one of them.

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 	"unicode"
@@ -26,7 +27,7 @@ const (
 type troubles struct {
 	mu                    sync.Mutex
 	misconfigured, failed []trouble
-	wrongSecret           bool
+	wrongSecret           atomic.Bool
 }
 
 type trouble struct {
@@ -50,11 +51,16 @@ func (m *Mesh) Trouble() string {
 	return strings.Join(lines, "; ")
 }
 
-// MetWrongSecret reports whether any handshake has failed for that reason.
-func (m *Mesh) MetWrongSecret() bool {
-	m.troubles.mu.Lock()
-	defer m.troubles.mu.Unlock()
-	return m.troubles.wrongSecret
+// MetWrongSecret reports whether a dial of this daemon's has failed for that reason. Anybody could make an incoming one do so.
+func (m *Mesh) MetWrongSecret() bool { return m.troubles.wrongSecret.Load() }
+
+func (t *troubles) noteWrongSecret(err error) {
+	if failure, ok := errors.AsType[*transport.DialError](err); ok && slices.ContainsFunc(failure.Unwrap(), func(cause error) bool {
+		rejection, ok := errors.AsType[*transport.HandshakeError](cause)
+		return ok && rejection.Reason == transport.WrongSecret
+	}) {
+		t.wrongSecret.Store(true)
+	}
 }
 
 // Obstructed reports whether Trouble shows more than that some daemons have yet to start.
@@ -72,9 +78,6 @@ func (t *troubles) noteRejection(remote net.Addr, err *transport.HandshakeError)
 	if addr, ok := remote.(*net.TCPAddr); ok {
 		subject += " with " + addr.IP.String()
 	}
-	t.mu.Lock()
-	t.wrongSecret = t.wrongSecret || err.Reason == transport.WrongSecret
-	t.mu.Unlock()
 	switch err.Reason {
 	case transport.WrongSecret, transport.OtherVersion, transport.OtherEncryption:
 		t.add(&t.misconfigured, subject, err)

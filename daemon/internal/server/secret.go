@@ -30,13 +30,15 @@ func (s *Server) takeSecret(secret []byte) {
 	old.Close(0)
 	s.mesh = nil
 	clear(s.leading)
-	if err := s.openMesh(len(s.job.Hosts)); err != nil {
+	err := s.openMesh(len(s.job.Hosts))
+	if err != nil {
 		s.mesh = old
-		s.log.Error(s.cannot("open its port again", err))
 	}
 	for _, f := range s.formations {
 		f.progress, f.trouble = nil, ""
-		f.review()
+		if f.review(); err != nil {
+			f.fail(s.cannot("open its port again", err))
+		}
 	}
 }
 
