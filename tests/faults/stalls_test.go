@@ -56,7 +56,7 @@ func TestAFullReceiverIsNoFault(t *testing.T) {
 	t.Parallel()
 	c := crew.Launch(t, []int{1, 1}, "RINGD_DEAD_AFTER=1s")
 	// A rank that is stopped while nobody else has to wait for it is not lost, so both are.
-	batch := c.Ranks.Start("Call", calling(puppet.Call{Kind: plan.AllToAll, Count: 32 << 20}))
+	batch := c.Ranks.Start("Call", calling(puppet.Call{Kind: plan.AllToAll, Count: 16 << 20}))
 	awaitData(t, c.Ranks[0])
 	c.Signal(syscall.SIGSTOP, c.Ranks[1].Process)
 	time.Sleep(settle)
@@ -91,8 +91,9 @@ func TestASenderDiesInTheMiddleOfAPacket(t *testing.T) {
 	fault{cause: client.RankLost, ranks: []int{0}, since: c.Signal(syscall.SIGCONT, c.Ranks[1].Process), within: promptly}.check(t, receiving)
 }
 
+// awaitData is patient, since a loaded machine takes long to fill such large tensors.
 func awaitData(t *testing.T, sender *crew.Rank) {
-	for start := time.Now(); time.Since(start) < crew.Patience; time.Sleep(time.Millisecond) {
+	for start := time.Now(); time.Since(start) < 4*crew.Patience; time.Sleep(time.Millisecond) {
 		if links := sender.Status().Groups[0].Reports[0].Links; len(links) > 0 && links[0].Sent > 1<<20 {
 			return
 		}

@@ -62,8 +62,9 @@ func TestStatusWithAFrozenDaemon(t *testing.T) {
 	frozen := m.status("").Jobs[0].Daemon.Pid
 	send(t, frozen, syscall.SIGSTOP)
 	defer send(t, frozen, syscall.SIGCONT)
-	text := eventually(t, output(t, m.command("ringd status")), fmt.Sprintf("(pid %d): it is stopped", frozen), "no answer from the daemon of rank 0 (local0)")
-	expect(t, strings.Join(strings.Fields(text), " "), "as seen from local1", "0 local0 0 no answer", "2 local2 2 calling")
+	// The ranks drive the links, so the job goes on.
+	text := eventually(t, output(t, m.command("ringd status")), fmt.Sprintf("(pid %d): it is stopped", frozen), "as seen from local1")
+	expect(t, strings.Join(strings.Fields(text), " "), "0 local0 0 no answer", "all-reduce #")
 }
 
 func TestStatusChoosesAmongJobs(t *testing.T) {

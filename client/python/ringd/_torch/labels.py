@@ -13,9 +13,10 @@ def follow() -> None:
     """torch describes a group only after it has made the backends, and tells none that is written in Python."""
     stock = dist.distributed_c10d._register_process_group
 
-    def register(name: Any, group: Any) -> None:
-        stock(name, group)
-        if (backend := backend_of(group)) is not None and group.group_desc not in ("", "undefined", "default_pg"):
-            backend._handle.set_label(group.group_desc.removeprefix("mesh_"))
+    def register(group_name: Any, process_group: Any) -> None:
+        stock(group_name, process_group)
+        label = process_group.group_desc
+        if (backend := backend_of(process_group)) is not None and label not in ("", "undefined", "default_pg"):
+            backend._handle.set_label(label.removeprefix("mesh_"))
 
     dist.distributed_c10d._register_process_group = register
