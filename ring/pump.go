@@ -17,6 +17,16 @@ type Lender interface {
 	Lend(header, data []byte) (int, error)
 }
 
+// RDMALink is a Link whose bytes arrive in this process's memory, and are lost with their sender until they have.
+type RDMALink interface {
+	// View shows the start of what has arrived, where it lies: all of it, or at least 64 bytes. An error follows those bytes.
+	View() ([]byte, error)
+	// Consume gives the first bytes of a view up.
+	Consume(bytes int)
+	// Unconfirmed is how many of the bytes that Send has counted may not have arrived yet.
+	Unconfirmed() (int, error)
+}
+
 // Memory keeps a step's chunk elsewhere than in Data.
 type Memory interface {
 	// Range locates some bytes of the chunk: this node's part, and where sums and results go. They may be the same.
@@ -28,7 +38,7 @@ type Memory interface {
 type Network interface {
 	// Link returns nil until the node is connected.
 	Link(node int) Link
-	// Broken reports, once per direction, why a call cannot go on over a link. Earlier calls still finish.
+	// Broken reports why a call cannot go on over a link. Earlier calls still finish.
 	Broken(node int, seq uint64, err error)
 }
 
@@ -113,11 +123,21 @@ type peer struct {
 	node     int
 	link     Link
 	lender   Lender
+	rdma     RDMALink
 	outgoing queue
 	incoming queue
 	// starved says that the link had nothing for the first incoming transfer; full, that it took no more.
 	starved, full bool
 	inbox
+	// sent counts the bytes over an RDMALink, and unconfirmed holds the transfers that it may yet lose.
+	sent        int
+	unconfirmed []sentTransfer
+}
+
+// sentTransfer keeps its step from finishing until the link has confirmed the bytes up to end.
+type sentTransfer struct {
+	step *running
+	end  int
 }
 
 // Pump runs one lane's steps, in order and several at a time, from a single goroutine.
@@ -171,7 +191,7 @@ func (p *Pump) Running() int { return len(p.steps) }
 func (p *Pump) Advance() bool {
 	moved := false
 	for _, peer := range p.peers {
-		if peer.outgoing.idle() && peer.incoming.idle() {
+		if peer.outgoing.idle() && peer.incoming.idle() && len(peer.unconfirmed) == 0 {
 			continue
 		}
 		if peer.link == nil {
@@ -179,9 +199,15 @@ func (p *Pump) Advance() bool {
 				continue
 			}
 			peer.lender, _ = peer.link.(Lender)
+			peer.rdma, _ = peer.link.(RDMALink)
 		}
 		moved = p.transmit(peer) || moved
-		moved = p.receive(peer) || moved
+		if peer.rdma == nil {
+			moved = p.receive(peer) || moved
+		} else {
+			moved = p.receiveInPlace(peer) || moved
+			moved = p.confirm(peer) || moved
+		}
 	}
 	return moved
 }
@@ -202,7 +228,7 @@ func (p *Pump) Finished() (uint64, bool) {
 // Blocked names the links that an Advance which moved nothing is waiting for.
 func (p *Pump) Blocked(visit func(node int, sending, receiving bool)) {
 	for _, peer := range p.peers {
-		sending, receiving := peer.full && !peer.outgoing.idle(), peer.starved && !peer.incoming.idle()
+		sending, receiving := (peer.full && !peer.outgoing.idle()) || len(peer.unconfirmed) > 0, peer.starved && !peer.incoming.idle()
 		if sending || receiving {
 			visit(peer.node, sending, receiving)
 		}

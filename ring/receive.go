@@ -51,6 +51,24 @@ func (p *Pump) receive(peer *peer) bool {
 	return moved || received > 0
 }
 
+// receiveInPlace lets a link's own memory stand in for the inbox.
+func (p *Pump) receiveInPlace(peer *peer) bool {
+	q, in := &peer.incoming, &peer.inbox
+	if q.idle() {
+		return false
+	}
+	view, err := peer.rdma.View()
+	in.buffer, in.start, in.end = view, 0, len(view)
+	moved := p.unpack(peer)
+	if peer.starved = !moved; moved {
+		peer.rdma.Consume(in.start)
+	} else if item := &q.items[q.head]; err != nil && !q.broken && item.allowed() > item.transfer().done {
+		p.fail(peer, q, err)
+	}
+	in.buffer = nil
+	return moved
+}
+
 // room returns where to read the rest of a transfer. A large one is read no further than its end, so that
 // the next can be read in place.
 func (in *inbox) room(missing int) []byte {

@@ -1,5 +1,7 @@
 package ring
 
+import "slices"
+
 const (
 	maxVector = 64
 	// burstBytes bounds one write, so that the other direction gets its turn.
@@ -43,8 +45,31 @@ func (p *Pump) transmit(peer *peer) bool {
 		p.fail(peer, q, err)
 	}
 	peer.full = sent == 0
+	peer.sent += sent
 	for rest := sent; rest > 0; {
-		rest = q.advance(rest)
+		head := q.head
+		if rest = q.advance(rest); peer.rdma != nil && q.head > head {
+			step := q.items[head].step
+			step.unfinished++
+			peer.unconfirmed = append(peer.unconfirmed, sentTransfer{step, peer.sent - rest})
+		}
 	}
 	return sent > 0
+}
+
+// confirm lets the steps finish whose bytes have arrived, so that a rank which ends next takes none with it.
+func (p *Pump) confirm(peer *peer) bool {
+	if len(peer.unconfirmed) == 0 {
+		return false
+	}
+	left, err := peer.rdma.Unconfirmed()
+	count := 0
+	for ; count < len(peer.unconfirmed) && peer.unconfirmed[count].end <= peer.sent-left; count++ {
+		peer.unconfirmed[count].step.unfinished--
+	}
+	if peer.unconfirmed = slices.Delete(peer.unconfirmed, 0, count); err != nil && len(peer.unconfirmed) > 0 {
+		p.network.Broken(peer.node, peer.unconfirmed[0].step.Signature.Seq, err)
+		peer.outgoing.broken, peer.unconfirmed = true, nil
+	}
+	return count > 0
 }

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/ringd/ringd/internal/wire"
 )
@@ -13,6 +14,8 @@ import (
 const (
 	maxAddrs      = 64
 	maxRemembered = 1 << 16
+	// avoidRailsFor spares dials a wait, since like interfaces are often a fabric that carries no TCP.
+	avoidRailsFor = time.Minute
 )
 
 // addressBook decides which of a peer's addresses are worth dialling, and remembers which worked.
@@ -32,6 +35,8 @@ type record struct {
 	// seen is where it answered as a seed or called from. That may be a slow network, or one that
 	// --interface excludes, so it is dialled last, and not at all beside others if the user has chosen.
 	seen netip.AddrPort
+	// railFailed is when a dial last had to pass over the address that it was to try first.
+	railFailed time.Time
 }
 
 func newAddressBook(self wire.Node) (*addressBook, error) {
@@ -87,7 +92,18 @@ func (b *addressBook) candidates(node wire.Node) ([]netip.AddrPort, record) {
 	} else if known.seen.IsValid() && (len(addrs) == 0 || b.anyNetwork) && !slices.Contains(addrs, known.seen) {
 		addrs = append(addrs, known.seen)
 	}
+	if at := slices.Index(addrs, railOf(node)); at > 0 && time.Since(known.railFailed) > avoidRailsFor {
+		addrs = slices.Insert(slices.Delete(addrs, at, at+1), 0, railOf(node))
+	}
 	return addrs, known
+}
+
+// railOf returns the address that a node is to be dialled at first, if any.
+func railOf(node wire.Node) (addr netip.AddrPort) {
+	if node.First > 0 && node.First < len(node.Addrs) {
+		addr, _ = netip.ParseAddrPort(node.Addrs[node.First]) // a bad one is no candidate
+	}
+	return unmap(addr)
 }
 
 func (b *addressBook) update(boot uint64, change func(*record)) {

@@ -50,9 +50,13 @@ func (e *Endpoint) Dial(ctx context.Context, to wire.Node, greeting []byte) (*Co
 			return nil, err
 		}
 		e.book.update(conn.Peer.Boot, func(r *record) {
-			if to.Boot == 0 {
+			switch rail := railOf(to); {
+			case to.Boot == 0:
 				r.seen = addr
-			} else {
+			case addr == rail:
+			case rail.IsValid() && time.Since(r.railFailed) > avoidRailsFor:
+				r.proven, r.railFailed = addr, time.Now()
+			default:
 				r.proven = addr
 			}
 		})

@@ -111,9 +111,13 @@ func measureLink(ctx context.Context, comm *client.Comm, ranks []int, sockets []
 	}
 	slices.Sort(barriers)
 	link := &doctor.Link{Latency: barriers[latencyRounds/2]}
-	link.Address = peerAddress(ctx, sockets, ranks)
-	link.BytesPerSecond, err = measureBandwidth(ctx, pair)
-	return link, err
+	if link.BytesPerSecond, err = measureBandwidth(ctx, pair); err != nil {
+		return nil, err
+	}
+	report := reportOf(ctx, sockets, ranks)
+	link.Address, link.Transport, link.Devices = report.Address, report.Transport, report.Devices
+	// The other end must stay in the group until the daemon has been asked.
+	return link, pair.Barrier(ctx)
 }
 
 func measureBandwidth(ctx context.Context, pair *client.Comm) (bytesPerSecond float64, err error) {
@@ -140,8 +144,8 @@ func measureBandwidth(ctx context.Context, pair *client.Comm) (bytesPerSecond fl
 	}
 }
 
-// peerAddress asks the daemon, on whichever socket it is, what the pair's link is connected to.
-func peerAddress(ctx context.Context, sockets []string, ranks []int) string {
+// reportOf asks the daemon, on whichever socket it is, about the pair's link.
+func reportOf(ctx context.Context, sockets []string, ranks []int) wire.LinkReport {
 	for _, socket := range slices.DeleteFunc(slices.Clone(sockets), func(socket string) bool { return socket == "" }) {
 		status, err := inspect.Ask(ctx, socket, true)
 		if err != nil {
@@ -149,9 +153,9 @@ func peerAddress(ctx context.Context, sockets []string, ranks []int) string {
 		}
 		for _, group := range status.Groups {
 			if slices.Equal(group.Layout.IDs(), ranks) && group.Layout.Name != "" && len(group.Reports) > 0 && len(group.Reports[0].Links) > 0 {
-				return group.Reports[0].Links[0].Address
+				return group.Reports[0].Links[0]
 			}
 		}
 	}
-	return "address unknown"
+	return wire.LinkReport{Address: "address unknown"}
 }

@@ -31,6 +31,7 @@ func readDevices() ([]device, error) {
 		}
 		d := device{
 			name:         nic.Name,
+			subnets:      map[netip.Addr]netip.Prefix{},
 			loopback:     nic.Flags&net.FlagLoopback != 0,
 			noCarrier:    nic.Flags&net.FlagRunning == 0,
 			hostOnly:     slices.ContainsFunc(hostOnlyPrefixes, func(p string) bool { return strings.HasPrefix(nic.Name, p) }),
@@ -42,7 +43,7 @@ func readDevices() ([]device, error) {
 		}
 		for _, addr := range addrs {
 			if prefix, err := netip.ParsePrefix(addr.String()); err == nil {
-				d.addrs = append(d.addrs, prefix.Addr().Unmap())
+				d.addrs, d.subnets[prefix.Addr().Unmap()] = append(d.addrs, prefix.Addr().Unmap()), prefix
 			}
 		}
 		devices = append(devices, d)

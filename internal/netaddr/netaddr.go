@@ -13,6 +13,7 @@ import (
 type device struct {
 	name         string
 	addrs        []netip.Addr
+	subnets      map[netip.Addr]netip.Prefix
 	loopback     bool
 	noCarrier    bool
 	hostOnly     bool // a bridge or tunnel that usually leads to containers, not to other hosts
@@ -69,6 +70,38 @@ func choose(devices []device, filter string) ([]netip.Addr, error) {
 		return nil, fmt.Errorf("--interface %q matches no address of this host, which has %s", filter, describe(devices))
 	}
 	return chosen, nil
+}
+
+// Rails returns the places, among offered addresses, of those that could carry a ring at once: one for each interface
+// that is as fast as the first, and on a subnet of its own. It returns none unless there are several.
+func Rails(offered []netip.Addr) []int {
+	devices, _ := readDevices() // the addresses came from the same list
+	return rails(devices, offered)
+}
+
+func rails(devices []device, offered []netip.Addr) (places []int) {
+	var used []device
+	var subnets []netip.Prefix
+	for place, addr := range offered {
+		at := slices.IndexFunc(devices, func(d device) bool { return slices.Contains(d.addrs, addr) })
+		if at < 0 {
+			continue
+		}
+		d := devices[at]
+		if place > 0 && len(used) == 0 {
+			break
+		}
+		isLike := len(used) == 0 || (d.speed() == used[0].speed() && d.infiniBand == used[0].infiniBand && !d.hostOnly)
+		// The kernel sends all packets for one subnet through one interface.
+		isKnown := slices.ContainsFunc(used, func(other device) bool { return other.name == d.name }) || slices.ContainsFunc(subnets, d.subnets[addr].Overlaps)
+		if isLike && !isKnown && !d.noCarrier && d.speed() > 0 {
+			places, used, subnets = append(places, place), append(used, d), append(subnets, d.subnets[addr])
+		}
+	}
+	if len(places) < 2 {
+		return nil
+	}
+	return places
 }
 
 func compareDevices(a, b device) int {

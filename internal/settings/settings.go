@@ -18,27 +18,31 @@ import (
 
 // Settings is shared by the trainers and the daemon of a job. The table describes each field.
 type Settings struct {
-	DeadAfter    time.Duration `msgpack:"dead_after"`
-	Timeout      time.Duration `msgpack:"timeout"`
-	StartTimeout time.Duration `msgpack:"start_timeout"`
-	Interface    string        `msgpack:"interface"`
-	PortRange    PortRange     `msgpack:"port_range"`
-	Secret       string        `msgpack:"secret"`
-	SecretFile   string        `msgpack:"secret_file"`
-	Join         string        `msgpack:"join"`
-	Job          string        `msgpack:"job"`
-	NodeName     string        `msgpack:"node_name"`
-	Encrypt      bool          `msgpack:"encrypt"`
-	RoundOnce    bool          `msgpack:"round_once"`
-	MinRanks     int           `msgpack:"min_ranks"`
-	Streams      int           `msgpack:"streams"`
-	LogLevel     string        `msgpack:"log_level"`
-	LogFormat    string        `msgpack:"log_format"`
-	Trace        string        `msgpack:"trace"`
-	Metrics      string        `msgpack:"metrics"`
-	Binary       string        `msgpack:"binary"`
-	GPUPath      string        `msgpack:"gpu_path"`
-	Devices      string        `msgpack:"devices"`
+	DeadAfter        time.Duration `msgpack:"dead_after"`
+	Timeout          time.Duration `msgpack:"timeout"`
+	StartTimeout     time.Duration `msgpack:"start_timeout"`
+	Interface        string        `msgpack:"interface"`
+	PortRange        PortRange     `msgpack:"port_range"`
+	Secret           string        `msgpack:"secret"`
+	SecretFile       string        `msgpack:"secret_file"`
+	Join             string        `msgpack:"join"`
+	Job              string        `msgpack:"job"`
+	NodeName         string        `msgpack:"node_name"`
+	Encrypt          bool          `msgpack:"encrypt"`
+	RoundOnce        bool          `msgpack:"round_once"`
+	MinRanks         int           `msgpack:"min_ranks"`
+	Streams          int           `msgpack:"streams"`
+	LogLevel         string        `msgpack:"log_level"`
+	LogFormat        string        `msgpack:"log_format"`
+	Trace            string        `msgpack:"trace"`
+	Metrics          string        `msgpack:"metrics"`
+	Binary           string        `msgpack:"binary"`
+	GPUPath          string        `msgpack:"gpu_path"`
+	Devices          string        `msgpack:"devices"`
+	Transport        string        `msgpack:"transport"`
+	RDMADevice       string        `msgpack:"rdma_device"`
+	RDMAGIDIndex     int           `msgpack:"rdma_gid_index"`
+	RDMATrafficClass int           `msgpack:"rdma_traffic_class"`
 	// These are read by the Python package alone.
 	ReplaceBackend bool `msgpack:"replace_backend"`
 	CallSites      bool `msgpack:"call_sites"`
@@ -94,6 +98,9 @@ func (s Settings) Validate() error {
 		if err := row.value.validate(); err != nil {
 			problems = append(problems, row.blame(Variable(row.name), row.value.String(), err))
 		}
+	}
+	if s.Encrypt && s.Transport == "rdma" {
+		problems = append(problems, errors.New("--encrypt means TCP, so it cannot go with --transport rdma"))
 	}
 	return errors.Join(problems...)
 }

@@ -1,6 +1,9 @@
 package settings
 
-import "time"
+import (
+	"math"
+	"time"
+)
 
 const (
 	// MaxStreams bounds the sockets of one ring link.
@@ -47,6 +50,14 @@ func (s *Settings) table() []row {
 			usage: "go on after a loss while this many ranks are left (0: a loss is an error)"},
 		{name: "streams", value: count(&s.Streams, MaxStreams),
 			usage: "connections to each peer for large tensors, at most 8 (0: by the node's cores)"},
+		{name: "transport", value: choice(&s.Transport, "auto", "rdma", "tcp"),
+			usage: "`transport` between nodes: auto takes RDMA where it works, rdma fails where it does not, or tcp"},
+		{name: "rdma-device", value: text(&s.RDMADevice, nil),
+			usage: "`list` of the RDMA devices or ports to use, such as mlx5_0,mlx5_1:1; ^ excludes"},
+		{name: "rdma-gid-index", value: number(&s.RDMAGIDIndex, -1, math.MaxUint8),
+			usage: "entry of each RDMA port's GID table to use (-1: find it)"},
+		{name: "rdma-traffic-class", value: count(&s.RDMATrafficClass, math.MaxUint8),
+			usage: "traffic class of RoCE packets, which is four times the DSCP"},
 		{name: "log-level", value: choice(&s.LogLevel, "warn", "debug", "info", "error"),
 			usage: "`level`: debug, info, warn or error"},
 		{name: "log-format", value: choice(&s.LogFormat, "text", "json"),

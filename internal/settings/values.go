@@ -76,10 +76,13 @@ func boolean(target *bool) value {
 	return field[bool]{target, false, "bool", strconv.ParseBool, func(bool) error { return nil }}
 }
 
-func count(target *int, limit int) value {
-	return field[int]{target, 0, "int", strconv.Atoi, func(n int) error {
-		if n < 0 || n > limit {
-			return fmt.Errorf("want a number from 0 to %d", limit)
+func count(target *int, limit int) value { return number(target, 0, limit) }
+
+// number has the lowest as its default.
+func number(target *int, lowest, highest int) value {
+	return field[int]{target, lowest, "int", strconv.Atoi, func(n int) error {
+		if n < lowest || n > highest {
+			return fmt.Errorf("want a number from %d to %d", lowest, highest)
 		}
 		return nil
 	}}

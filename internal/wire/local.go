@@ -18,8 +18,9 @@ type Request struct {
 	Epoch   int      `msgpack:"epoch"`
 	Raise   *Fault   `msgpack:"raise"`
 	Recover *Recover `msgpack:"recover"`
-	// Link and Broken are about the links of that epoch.
+	// Link, Route and Broken are about the links of that epoch.
 	Link   *LinkRequest `msgpack:"link"`
+	Route  *LinkRoute   `msgpack:"route"`
 	Broken *LinkFault   `msgpack:"broken"`
 	Leave  *Leave       `msgpack:"leave"`
 	// Label names the group for people.
@@ -124,6 +125,8 @@ type Epoch struct {
 	Place   int `msgpack:"place"`
 	// Drivers has the local rank that runs each lane, or Daemon.
 	Drivers []int `msgpack:"drivers"`
+	// RDMA is nil on a node that keeps to TCP.
+	RDMA *RDMA `msgpack:"rdma"`
 }
 
 // Daemon stands in place of a local rank.

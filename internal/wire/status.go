@@ -84,6 +84,9 @@ type LinkReport struct {
 	Peer     int    `msgpack:"peer"`
 	Sent     uint64 `msgpack:"sent"`
 	Received uint64 `msgpack:"received"`
+	// Transport is "rdma", "tcp" or "rdma+tcp", and Devices lists this node's ports and interfaces that carry it.
+	Transport string   `msgpack:"transport,omitempty"`
+	Devices   []string `msgpack:"devices,omitempty"`
 	// Address is the peer's end of one of the sockets, RoundTrip the shortest that TCP has seen on any, and
 	// Retransmitted counts their repeated segments.
 	Address       string        `msgpack:"address"`

@@ -66,6 +66,10 @@ func (k keeper) Broken(id wire.LinkID, seq uint64, err error) {
 	k.session.send(wire.Request{Epoch: k.epoch, Broken: new(lane.Fault(id, seq, err))})
 }
 
+func (k keeper) Routed(route wire.LinkRoute) {
+	k.session.send(wire.Request{Epoch: k.epoch, Route: &route})
+}
+
 // held returns room for the node's one copy of an elastic call's result. The caller holds e.holding.
 func (e *epoch) held(bytes int) ([]byte, error) {
 	if e.window == nil {

@@ -10,8 +10,8 @@ import (
 type direct struct{ verdictOnly }
 
 func (c *Call) mayBeDirect() bool {
-	// A node's pieces lie apart in the caller's memory, unless it has only one.
-	return c.direct && c.Plan.Bulk() && c.Plan.Mode == plan.Direct && c.Device == nil && (c.Plan.Pieces == 1 || c.Topology.Busiest == 1)
+	// A node's pieces lie apart in the caller's memory, unless it has only one. An RDMA card reads only the window.
+	return c.direct && c.Plan.Bulk() && !c.links.UsesRDMA() && c.Plan.Mode == plan.Direct && c.Device == nil && (c.Plan.Pieces == 1 || c.Topology.Busiest == 1)
 }
 
 // MayIssue waits for the verdict, before which no output may be written.

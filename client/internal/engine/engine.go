@@ -114,7 +114,7 @@ func New(config Config) (*Engine, error) {
 		OneNode: topology.Nodes() == 1, PeerPath: config.PeerPath, Log: config.Log, View: e.latestView,
 		post: mail.New(layout, topology, rank, window, links), borrower: heap.Borrower{Heap: config.Heap}, sources: make([][]byte, topology.Locals())}
 	e.changed.L, e.view, e.slotFree = &e.mu, e.latest, make([]uint64, window.Slots)
-	e.openNetwork(links, config.Epoch.Drivers)
+	e.openNetwork(links, config.Epoch)
 	e.timer = time.AfterFunc(Forever, e.takeOver)
 	if window.Traced.Load() != 0 {
 		e.spans = window.Spans(local)

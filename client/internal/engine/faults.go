@@ -123,6 +123,7 @@ func (e *Engine) fail(err error) {
 	e.calls, e.begun, e.messages = queue.Queue[*Call]{}, 0, nil
 	e.issued, e.posted, e.reduced, e.collected = e.released, e.released, e.released, e.released
 	e.recallLoans(pending)
+	e.links.EndRDMA()
 	ctx, cancel := context.WithTimeout(context.Background(), settleWithin)
 	defer cancel()
 	for _, c := range pending {

@@ -5,6 +5,7 @@ import (
 
 	"github.com/ringd/ringd/client/internal/heap"
 	"github.com/ringd/ringd/client/internal/mail"
+	"github.com/ringd/ringd/internal/data/link"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/data/shm"
 	"github.com/ringd/ringd/internal/wire"
@@ -29,6 +30,7 @@ type Member struct {
 
 	// direct says that this rank is alone on its node, and runs all its lanes.
 	direct   bool
+	links    *link.Set
 	post     *mail.Post
 	borrower heap.Borrower
 	// sources has room for an operand from each local rank.

@@ -3,23 +3,30 @@ package engine
 import (
 	"github.com/ringd/ringd/internal/data/lane"
 	"github.com/ringd/ringd/internal/data/link"
+	"github.com/ringd/ringd/internal/data/rdma"
+	"github.com/ringd/ringd/internal/data/rdma/verbs"
 	"github.com/ringd/ringd/internal/data/shm"
+	"github.com/ringd/ringd/internal/wire"
 	"github.com/ringd/ringd/ring"
 )
 
-// network is the links that this rank has borrowed, and the lanes that it runs over them.
+// network is the lanes that this rank runs over its links.
 type network struct {
-	links *link.Set
 	lanes []*lane.Lane
 	// drivers has the local rank that runs each lane, or wire.Daemon.
 	drivers []int
 }
 
-func (e *Engine) openNetwork(links *link.Set, drivers []int) {
+func (e *Engine) openNetwork(links *link.Set, given *wire.Epoch) {
 	e.links = links
 	if e.OneNode {
 		return
 	}
+	if given.RDMA != nil {
+		links.UseRDMA(rdma.Config{RDMA: *given.RDMA, Layout: e.Layout, Node: e.Topology.Self, Local: e.Local, Window: e.Window.Boards(),
+			Sealed: &e.Window.Sealed.Uint64, Counters: &e.Self.Links, Open: verbs.Open})
+	}
+	drivers := given.Drivers
 	e.drivers = drivers
 	for index, driver := range drivers {
 		if driver == e.Local {

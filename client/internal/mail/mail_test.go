@@ -31,6 +31,8 @@ type keeper struct {
 	rank int
 }
 
+func (k keeper) Routed(wire.LinkRoute) {}
+
 func (k keeper) Broken(wire.LinkID, uint64, error) {}
 
 func (k keeper) Ask(id wire.LinkID, _ int) {

@@ -5,6 +5,7 @@ import (
 	"github.com/ringd/ringd/internal/data/link"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/data/shm"
+	"github.com/ringd/ringd/ring"
 )
 
 // longestPacket lets an offer or its answer in between the packets of a long transfer.
@@ -13,10 +14,16 @@ const longestPacket = 1 << 20
 // stream is the channel to a rank on another node.
 type stream struct {
 	link *link.Link
+	// carrier is nil until the link has one, which is either a lender or rdma.
+	carrier link.Carrier
+	lender  ring.Lender
+	rdma    ring.RDMALink
 	// loads and stores are what a device's data passes through. All of a rank's streams share them.
 	loads, stores *staging
 	// put and taken count the bytes of the present packets: with the header of one, and without that of the other.
 	put, taken int
+	// confirming says that all of a packet has been put.
+	confirming bool
 	// ahead holds bytes that have left the link: a header, and what came with it.
 	ahead  []byte
 	room   [shm.PacketBytes + eagerBytes]byte
@@ -41,9 +48,35 @@ func onLink(err error) error {
 	return linkError{err}
 }
 
-func (s *stream) Put(packet *shm.Packet, data buffer.Buffer) (Outcome, error) {
+func (s *stream) isOpen() bool {
+	if s.carrier == nil {
+		s.carrier = s.link.Carrier()
+		s.lender, _ = s.carrier.(ring.Lender)
+		s.rdma, _ = s.carrier.(ring.RDMALink)
+	}
+	return s.carrier != nil
+}
+
+// Put is done only once the packet would outlive this rank.
+func (s *stream) Put(packet *shm.Packet, data buffer.Buffer) (result Outcome, err error) {
+	if !s.isOpen() {
+		return Blocked, nil
+	}
+	if !s.confirming {
+		if result, err = s.write(packet, data); result != Done || s.rdma == nil {
+			return result, err
+		}
+	}
+	left, err := s.rdma.Unconfirmed()
+	if s.confirming = left > 0; s.confirming {
+		return min(result, Moved), onLink(err)
+	}
+	return Done, nil
+}
+
+func (s *stream) write(packet *shm.Packet, data buffer.Buffer) (Outcome, error) {
 	packet.Length = uint32(min(data.Len(), longestPacket))
-	packet.Lent = packet.Total > plan.LendBytes && data.Len() > 0 && !data.OnDevice()
+	packet.Lent = s.lender != nil && packet.Total > plan.LendBytes && data.Len() > 0 && !data.OnDevice()
 	header, sent := packet.Bytes()[min(s.put, shm.PacketBytes):], max(s.put-shm.PacketBytes, 0)
 	rest := data.Slice(sent, int(packet.Length)-sent)
 	payload := rest.Bytes()
@@ -56,10 +89,10 @@ func (s *stream) Put(packet *shm.Packet, data buffer.Buffer) (Outcome, error) {
 	var n int
 	var err error
 	if packet.Lent {
-		n, err = s.link.Lend(header, payload)
+		n, err = s.lender.Lend(header, payload)
 	} else {
 		s.vector = [2][]byte{header, payload}
-		n, err = s.link.Send(s.vector[:])
+		n, err = s.carrier.Send(s.vector[:])
 		s.vector[1] = nil
 	}
 	if rest.OnDevice() {
@@ -101,12 +134,15 @@ func (s *stream) load(data buffer.Buffer) ([]byte, error) {
 
 func (s *stream) receive(into []byte) (int, error) {
 	s.vector[0] = into
-	n, err := s.link.Receive(s.vector[:1])
+	n, err := s.carrier.Receive(s.vector[:1])
 	s.vector[0] = nil
 	return n, onLink(err)
 }
 
 func (s *stream) Peek(packet *shm.Packet) (bool, error) {
+	if !s.isOpen() {
+		return false, nil
+	}
 	for len(s.ahead) < shm.PacketBytes {
 		n, err := s.receive(s.room[len(s.ahead):])
 		if n == 0 {
@@ -168,7 +204,10 @@ func (s *stream) store(into buffer.Buffer) (int, error) {
 
 // Drained is also true of a packet whose sender died in the middle of it.
 func (s *stream) Drained() bool {
+	if s.carrier == nil {
+		return s.link.Drained()
+	}
 	var packet shm.Packet
 	whole := copy(packet.Bytes(), s.ahead) == shm.PacketBytes && s.taken+len(s.ahead)-shm.PacketBytes >= int(packet.Length)
-	return s.link.Drained() && !whole && s.stores.user != s
+	return s.carrier.Drained() && !whole && s.stores.user != s
 }

@@ -63,7 +63,8 @@ func (p *Path) Gauge() {
 // sample reports whether more samples are wanted.
 func (p *Path) sample() bool {
 	found := map[int]samples{}
-	p.visitSockets(func(peer, fd int, info *unix.TCPInfo) {
+	p.visitSockets(func(c *connection, fd int, info *unix.TCPInfo) {
+		peer := c.node
 		// Up to two segments may only be waiting for a delayed acknowledgement.
 		holds := func(bytes int) uint64 {
 			if bytes > 2*int(info.Snd_mss) {
@@ -72,7 +73,8 @@ func (p *Path) sample() bool {
 			return 0
 		}
 		now := found[peer]
-		now.queued |= holds(link.Queued(fd, unix.SIOCOUTQNSD) + deviceQueueBytes(fd))
+		// A card is given only what the peer has room for.
+		now.queued |= holds(link.Queued(fd, unix.SIOCOUTQNSD) + deviceQueueBytes(fd) + int(p.links[c.key].route.unconfirmed()))
 		now.unacknowledged |= holds(undelivered(fd))
 		now.unread |= holds(link.Queued(fd, unix.SIOCINQ))
 		now.windowClosed += info.Rwnd_limited
@@ -105,18 +107,21 @@ func deviceQueueBytes(fd int) int {
 
 // Links reports the traffic so far, by peer. It must not overlap with Close.
 func (p *Path) Links() []wire.LinkReport {
-	sockets := map[int]wire.LinkReport{}
-	p.visitSockets(func(peer, fd int, info *unix.TCPInfo) {
-		link := sockets[peer]
+	links := map[int]*wire.LinkReport{}
+	to := func(peer int) *wire.LinkReport {
+		if links[peer] == nil {
+			links[peer] = &wire.LinkReport{Peer: peer, Quiet: math.MaxInt64}
+		}
+		return links[peer]
+	}
+	p.visitSockets(func(c *connection, fd int, info *unix.TCPInfo) {
+		link := to(c.node)
 		link.Retransmitted += uint64(info.Total_retrans)
 		link.Undelivered += uint64(undelivered(fd))
-		if quiet := time.Duration(info.Last_data_recv) * time.Millisecond; link.Address == "" || quiet < link.Quiet {
-			link.Quiet = quiet
-		}
+		link.Quiet = min(link.Quiet, time.Duration(info.Last_data_recv)*time.Millisecond)
 		if trip := time.Duration(min(info.Min_rtt, info.Rtt)) * time.Microsecond; link.Address == "" || trip < link.RoundTrip {
 			link.Address, link.RoundTrip = peerAddress(fd), trip
 		}
-		sockets[peer] = link
 	})
 	p.gauge.mu.Lock()
 	defer p.gauge.mu.Unlock()
@@ -126,30 +131,29 @@ func (p *Path) Links() []wire.LinkReport {
 	for c := range p.connections {
 		totals[c.node] = totals[c.node].plus(c.traffic())
 	}
-	opening := map[int]bool{}
-	for d := range p.dials {
-		totals[d.node], opening[d.node] = totals[d.node].plus(traffic{}), true
-	}
-	var links []wire.LinkReport
-	for _, peer := range slices.Sorted(maps.Keys(totals)) {
-		link, sampled := sockets[peer], p.gauge.byPeer[peer]
-		link.Peer, link.Sent, link.Received = peer, totals[peer].sent, totals[peer].received
-		if link.Opening = opening[peer]; link.Address == "" {
-			link.Quiet = math.MaxInt64
-		}
+	for peer, total := range totals {
+		link, sampled := to(peer), p.gauge.byPeer[peer]
+		link.Sent, link.Received = total.sent, total.received
 		link.Samples, link.Queued, link.Unacknowledged, link.Unread = sampled.taken, sampled.queued, sampled.unacknowledged, sampled.unread
-		links = append(links, link)
 	}
-	return links
+	for d := range p.dials {
+		to(d.node).Opening = true
+	}
+	p.addRoutes(links)
+	var reports []wire.LinkReport
+	for _, peer := range slices.Sorted(maps.Keys(links)) {
+		reports = append(reports, *links[peer])
+	}
+	return reports
 }
 
 // visitSockets shows each open TCP socket.
-func (p *Path) visitSockets(visit func(peer, fd int, info *unix.TCPInfo)) {
+func (p *Path) visitSockets(visit func(c *connection, fd int, info *unix.TCPInfo)) {
 	p.Pool.mu.Lock()
 	defer p.Pool.mu.Unlock()
 	for c := range p.connections {
 		info := c.info()
-		c.withSocket(func(fd int) { visit(c.node, fd, &info) })
+		c.withSocket(func(fd int) { visit(c, fd, &info) })
 	}
 }
 

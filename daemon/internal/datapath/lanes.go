@@ -8,6 +8,8 @@ import (
 
 	"github.com/ringd/ringd/internal/data/lane"
 	"github.com/ringd/ringd/internal/data/link"
+	"github.com/ringd/ringd/internal/data/rdma"
+	"github.com/ringd/ringd/internal/data/rdma/verbs"
 	"github.com/ringd/ringd/internal/data/shm"
 	"github.com/ringd/ringd/internal/wire"
 )
@@ -21,11 +23,18 @@ type ownLane struct {
 	path  *Path
 	bell  *shm.Bell
 	links *link.Set
+	// counters is nil without RDMA.
+	counters *[shm.MaxLinks]shm.LinkCounters
 }
 
 func (p *Path) startLane(index int) *ownLane {
 	l := &ownLane{path: p, bell: &p.Window.Lanes[index].Bell}
 	l.links = link.NewSet(l)
+	if p.RDMA != nil {
+		l.counters = new([shm.MaxLinks]shm.LinkCounters)
+		l.links.UseRDMA(rdma.Config{RDMA: *p.RDMA, Layout: p.Layout, Node: p.Topology.Self, Window: p.Window.Boards(),
+			Sealed: &p.Window.Sealed.Uint64, Counters: l.counters, Open: verbs.Open})
+	}
 	l.Lane = lane.New(p.Window, p.Topology, index, p.Mark, l.links.Network(index))
 	p.running.Go(l.run)
 	return l
@@ -69,9 +78,13 @@ func (l *ownLane) wake() {
 	l.links.Interrupt()
 }
 
-// Ask and Broken implement link.Keeper.
+// Ask, Routed and Broken implement link.Keeper.
 func (l *ownLane) Ask(id wire.LinkID, number int) {
 	l.path.Ask(wire.Daemon, wire.LinkRequest{ID: id, Number: number})
+}
+
+func (l *ownLane) Routed(route wire.LinkRoute) {
+	l.path.routed(wire.Daemon, route, l.path.RDMA, l.counters)
 }
 
 func (l *ownLane) Broken(id wire.LinkID, seq uint64, err error) {

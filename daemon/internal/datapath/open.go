@@ -32,6 +32,14 @@ type Label struct {
 	Number int `msgpack:"number"`
 }
 
+// Rail spreads links over a peer's interfaces: large chunks by their lane, and mail by its sender.
+func (l Label) Rail() int {
+	if l.Lane == wire.Mail {
+		return l.From
+	}
+	return max(l.Lane-1, 0)
+}
+
 // key names a link on this node. Its owner is a local rank, or wire.Daemon.
 type key struct {
 	owner int
@@ -42,6 +50,7 @@ type linkState struct {
 	// opened counts the connections so far, and dialling is one more than the number of one that is being dialled.
 	opened, dialling int
 	connections      []*connection
+	route            route
 }
 
 // NodeOf returns the node at the other end of a link, which may be this one, or -1 if there is no such link.
@@ -155,6 +164,9 @@ func (p *Path) judge(node int, label Label) (k key, answer byte) {
 func (p *Path) open(k key, node, number int, conn net.Conn) {
 	news, state := wire.LinkNews{ID: k.id, Number: number, State: wire.LinkOpen}, p.state(k)
 	state.opened = max(state.opened, number+1)
+	if state.route.counters == nil {
+		state.route.device = interfaceOf(conn)
+	}
 	kept, err := transport.NewLink(conn)
 	var lent *os.File
 	if err == nil {

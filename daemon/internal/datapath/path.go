@@ -32,11 +32,17 @@ type Config struct {
 	Dial func(ctx context.Context, node int, label Label) (net.Conn, error)
 	// Broken hears from the daemon's lanes, and of a limit that the daemon has met.
 	Broken func(wire.LinkFault)
+	// RDMA is for the daemon's lanes, and nil on a node that keeps to TCP. FellBack hears of any link that has taken TCP instead.
+	RDMA     *wire.RDMA
+	Layout   *wire.Layout
+	FellBack func(node int, why string)
 }
 
 // Borrower is a process that links are lent to.
 type Borrower struct {
 	Pid int
+	// RDMA is what the process has been given.
+	RDMA *wire.RDMA
 	// Lend takes over the socket, which is nil unless the news is of an open connection. It does not block.
 	Lend func(wire.LinkNews, *os.File)
 }
@@ -84,6 +90,9 @@ func (p *Path) Limit(seq uint64) {
 // Seal keeps the node from sending anything more, even if a rank that was given up for dead wakes.
 func (p *Path) Seal() {
 	p.Limit(0)
+	if p.RDMA != nil {
+		p.Window.Sealed.Store(1)
+	}
 	p.Pool.mu.Lock()
 	defer p.Pool.mu.Unlock()
 	p.sealed = true

@@ -32,6 +32,8 @@ func (e *end) Ask(id wire.LinkID, number int) {
 	e.Path.Ask(0, wire.LinkRequest{ID: id, Number: number})
 }
 
+func (e *end) Routed(wire.LinkRoute) {}
+
 func (e *end) Broken(_ wire.LinkID, _ uint64, err error) { e.failed = append(e.failed, err) }
 
 // newEnds connects nodes over loopback. Each keeps at most some connections open.

@@ -78,12 +78,13 @@ type Pool struct {
 	mu          sync.Mutex
 	connections map[*connection]bool
 	// most is how many the daemon keeps open.
-	most int
+	most  int
+	ports map[string]portState
 }
 
 // NewPool is told whether connections have a tunnel, which costs the daemon two more descriptors.
 func NewPool(encrypted bool) *Pool {
-	p := &Pool{connections: map[*connection]bool{}, most: descriptorLimit(0) / 4}
+	p := &Pool{connections: map[*connection]bool{}, most: descriptorLimit(0) / 4, ports: map[string]portState{}}
 	if encrypted {
 		p.most /= 3
 	}

@@ -29,6 +29,8 @@ type Stuck struct {
 	Node int
 	// Opening says that it has no connection yet.
 	Opening bool
+	// Port is set if the reason is that this RDMA port of its is down.
+	Port string
 }
 
 // probeOften has the kernel ask an idle or full peer whether it is there, and try again soon after an outage. It gives
@@ -55,7 +57,7 @@ func (p *Path) Watch(now, limit time.Duration) (stuck []Stuck) {
 			d.since = now
 		}
 		if now-d.since >= limit*time.Duration(min((p.Topology.Nodes()-1)/nodesPerLimit+1, mostLimits)) {
-			stuck, d.since = append(stuck, Stuck{d.node, true}), now
+			stuck, d.since = append(stuck, Stuck{Node: d.node, Opening: true}), now
 		}
 	}
 	p.dialled = false
@@ -65,6 +67,12 @@ func (p *Path) Watch(now, limit time.Duration) (stuck []Stuck) {
 		}
 		if c.seen.look(c.info(), now) >= limit {
 			stuck, c.seen.at = append(stuck, Stuck{Node: c.node}), now
+		}
+	}
+	// This comes before the writes over the port give up, since they cannot tell which end is at fault.
+	for k, state := range p.links {
+		if r := &state.route; r.counters != nil && !r.down && p.Pool.downFor(r.port, now, limit/16) >= limit*5/8 {
+			stuck, r.down = append(stuck, Stuck{Node: p.NodeOf(k.id), Port: r.device}), true
 		}
 	}
 	return stuck

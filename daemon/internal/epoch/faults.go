@@ -67,6 +67,13 @@ func (m *Machine) LinkStuck(node int, opening bool) {
 	}})
 }
 
+// PortDown hears that the RDMA port which carries a link to a node has been down for most of DeadAfter.
+func (m *Machine) PortDown(node int, port string) {
+	m.investigate(node, fmt.Sprintf("port %s of %s is down", port, m.host()), func() bool {
+		return !m.ended && !m.gone(node) && m.state.Faults.Ending() == nil
+	})
+}
+
 // Corrupted hears that the window holds what no correct process wrote.
 func (m *Machine) Corrupted(how string) {
 	m.raise(wire.Fault{Cause: wire.Corrupt, Host: m.host(), Message: fmt.Sprintf("on %s, %s", m.host(), how)})

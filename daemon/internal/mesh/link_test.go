@@ -59,7 +59,7 @@ func TestMessagesCallsAndStreams(t *testing.T) {
 				t.Error("an oversized call succeeded")
 			}
 
-			conn := must(from.Stream(within(t, patience), b.Self(), []byte("label")))
+			conn := must(from.Stream(within(t, patience), b.Self(), 0, []byte("label")))
 			if got := must(io.ReadAll(conn)); string(got) != "label" {
 				t.Errorf("the stream says %q", got)
 			}

@@ -20,6 +20,7 @@ import (
 	"time"
 
 	"github.com/ringd/ringd/daemon/internal/liveness"
+	"github.com/ringd/ringd/internal/netaddr"
 	"github.com/ringd/ringd/internal/wire"
 	"github.com/ringd/ringd/transport"
 )
@@ -50,7 +51,7 @@ type Config struct {
 	Seeds             []string
 	Host, Interface   string
 	PortLow, PortHigh int
-	Encrypt           bool
+	Encrypt, RDMA     bool
 	DeadAfter         time.Duration
 	// Nodes scales the gossip timers; 0 if unknown.
 	Nodes int
@@ -132,7 +133,7 @@ func (m *Mesh) start(seeds []seed) (err error) {
 	var random [8]byte
 	rand.Read(random[:])
 	m.self, err = fitNode(wire.Node{Boot: max(binary.LittleEndian.Uint64(random[:]), 1), Host: m.config.Host, Addrs: m.sockets.offered(),
-		Machine: machine()})
+		Machine: machine(), Rails: netaddr.Rails(m.sockets.addrs), RDMA: m.config.RDMA})
 	if err != nil {
 		return err
 	}
@@ -212,8 +213,11 @@ func isGone(err error) bool {
 }
 
 // Stream returns a fresh connection, whose other end goes to the node's OnStream. It rides out
-// outages until ctx ends, and fails at once if the node is gone.
-func (m *Mesh) Stream(ctx context.Context, to wire.Node, label []byte) (net.Conn, error) {
+// outages until ctx ends, and fails at once if the node is gone. It first tries one of the node's rails.
+func (m *Mesh) Stream(ctx context.Context, to wire.Node, rail int, label []byte) (net.Conn, error) {
+	if rails := min(len(to.Rails), len(m.self.Rails)); rails > 1 {
+		to.First = to.Rails[rail%rails]
+	}
 	conn, err := m.reach(ctx, to, append([]byte{purposeStream}, label...)...)
 	if err == nil {
 		return conn, nil

@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/http"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -101,6 +102,9 @@ func (status collector) Collect(out chan<- prometheus.Metric) {
 			}
 			for _, report := range node.Links {
 				link := of.with("peer", layout.Nodes[report.Peer].Host).with("peer_place", strconv.Itoa(report.Peer))
+				if report.Transport != "" {
+					link.with("transport", report.Transport).with("devices", strings.Join(report.Devices, ",")).gauge("ringd_link_info", "What carries the bytes to the peer.", 1)
+				}
 				link.counter("ringd_link_sent_bytes_total", "Bytes sent to the peer.", float64(report.Sent))
 				link.counter("ringd_link_received_bytes_total", "Bytes received from the peer.", float64(report.Received))
 				link.counter("ringd_link_retransmitted_segments_total", "TCP segments sent to the peer again.", float64(report.Retransmitted))

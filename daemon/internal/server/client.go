@@ -218,6 +218,8 @@ func (g *group) handle(c *client, request *wire.Request) {
 		g.tell(func() { g.machine.Raised(c.local, *request.Raise) })
 	case request.Link != nil && g.path != nil:
 		g.path.Ask(c.local, *request.Link)
+	case request.Route != nil && g.path != nil:
+		g.path.Routed(c.local, *request.Route)
 	case request.Broken != nil && g.path != nil:
 		g.tell(func() { g.broken(c.local, *request.Broken) })
 	case request.Recover != nil:

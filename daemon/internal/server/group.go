@@ -155,7 +155,8 @@ func (g *group) open(clients []*client) error {
 			return err
 		}
 		g.path = datapath.Start(datapath.Config{Topology: g.topology, Window: g.window, Pool: g.server.pool, CPUs: cpus,
-			Mark: g.layout.Mark(), Drivers: drivers, Borrowers: g.borrowers(), Dial: g.dial,
+			Mark: g.layout.Mark(), Drivers: drivers, Borrowers: g.borrowers(cpus), Dial: g.dial,
+			RDMA: g.rdmaFor(cpus, cpus), Layout: g.layout, FellBack: g.fellBack,
 			Broken: func(fault wire.LinkFault) { g.tellUnlocked(func() { g.broken(wire.Daemon, fault) }) }})
 	}
 	// A rank that had its place would wait for those that were refused theirs, so all get one or none.
@@ -177,6 +178,9 @@ func (g *group) open(clients []*client) error {
 	for i, c := range clients {
 		given := &wire.Epoch{Layout: *g.layout, Rank: g.topology.Ranks[g.topology.Self][c.local], HeapRange: c.heapRange, Cores: c.cpus.Count(), Drivers: drivers}
 		given.Place, given.Sharers = g.share(c, clients)
+		if g.path != nil {
+			given.RDMA = g.path.Borrowers[c.local].RDMA
+		}
 		c.push(wire.Reply{Epoch: given}, files[i]...)
 	}
 	return nil

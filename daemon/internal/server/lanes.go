@@ -18,6 +18,7 @@ import (
 	"github.com/ringd/ringd/daemon/internal/epoch"
 	"github.com/ringd/ringd/internal/data/shm"
 	"github.com/ringd/ringd/internal/process"
+	"github.com/ringd/ringd/internal/settings"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -56,14 +57,15 @@ func (g *group) share(c *client, clients []*client) (place, sharers int) {
 }
 
 // lanes is how many this node would like a group to have. Large chunks get a lane for each spare core, or else for
-// every two ranks that have a core.
+// every two ranks that have a core, and as many for each rail.
 func (s *Server) lanes(clients []*client, subgroup bool) int {
 	cpus := processors(clients)
 	streams := min(cpus.Count(), len(clients)) / 2
 	if !subgroup {
 		streams = max(streams, cpus.Count()-len(clients))
 	}
-	streams = cmp.Or(s.settings.Streams, min(streams, mostStreams))
+	rails := min(s.rails(), settings.MaxStreams)
+	streams = cmp.Or(s.settings.Streams, max(min(streams, mostStreams)/rails, 1)*rails)
 	if streams <= 1 {
 		return 1
 	}
@@ -104,11 +106,11 @@ func (g *group) reserveThreads(drivers []int) error {
 	return nil
 }
 
-func (g *group) borrowers() (borrowers []datapath.Borrower) {
+func (g *group) borrowers(cpus unix.CPUSet) (borrowers []datapath.Borrower) {
 	for _, c := range g.clients {
 		borrower := datapath.Borrower{Lend: func(_ wire.LinkNews, socket *os.File) { wire.CloseFiles([]*os.File{socket}) }}
 		if c != nil {
-			borrower = datapath.Borrower{Pid: c.conn.Pid, Lend: func(news wire.LinkNews, socket *os.File) {
+			borrower = datapath.Borrower{Pid: c.conn.Pid, RDMA: g.rdmaFor(cpus, c.cpus), Lend: func(news wire.LinkNews, socket *os.File) {
 				news.Epoch = g.layout.Epoch
 				if socket == nil {
 					c.push(wire.Reply{Link: &news})
@@ -127,7 +129,7 @@ func (g *group) dial(ctx context.Context, node int, link datapath.Label) (net.Co
 	if err != nil {
 		return nil, err
 	}
-	return g.server.mesh.Stream(ctx, g.layout.Nodes[node], label)
+	return g.server.mesh.Stream(ctx, g.layout.Nodes[node], link.Rail(), label)
 }
 
 // broken hears from whoever runs a link: a local rank, or wire.Daemon.

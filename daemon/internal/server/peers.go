@@ -51,7 +51,7 @@ func (s *Server) openMesh(nodes int) (err error) {
 	}
 	s.mesh, err = mesh.Open(mesh.Config{Alias: alias, JobID: s.job.ID, Secret: s.job.Secret, Seeds: s.job.Seeds, Host: s.local.Host,
 		Interface: s.settings.Interface, PortLow: s.settings.PortRange.Low, PortHigh: s.settings.PortRange.High,
-		Encrypt: s.settings.Encrypt, DeadAfter: s.settings.DeadAfter, Nodes: nodes, Log: s.log,
+		Encrypt: s.settings.Encrypt, RDMA: s.offersRDMA(), DeadAfter: s.settings.DeadAfter, Nodes: nodes, Log: s.log,
 		OnMessage: s.onMessage, OnCall: s.onCall, OnStream: s.onStream})
 	return err
 }

@@ -47,6 +47,7 @@ type Server struct {
 	local wire.Node
 	// announcement and pool have locks of their own.
 	pool         *datapath.Pool
+	fabric       fabric
 	announcement announcement
 	// changed asks Serve to look whether the daemon is still needed.
 	changed chan struct{}
@@ -92,7 +93,7 @@ func New(j job.Job, s settings.Settings, standing bool) *Server {
 		changed: make(chan struct{}, 1), clients: map[uint64]*client{}, formations: map[groupName]*formation{},
 		leading: map[groupName]*leading{}, groups: map[uint64]*group{}, heaps: map[string]*heap{},
 		exits: map[int]exit{}, earlyExits: map[string]earlyExit{}, traces: map[string]*launchTrace{}}
-	server.pool = datapath.NewPool(s.Encrypt)
+	server.pool, server.fabric.said = datapath.NewPool(s.Encrypt), map[string]bool{}
 	var logTo io.Writer = &server.logRelay
 	if standing {
 		logTo = os.Stderr
@@ -201,7 +202,11 @@ func (s *Server) tick(now time.Duration, ticks int) {
 		g.tell(func() { g.machine.Tick(now) })
 		if g.path != nil && g.ctx.Err() == nil {
 			for _, stuck := range g.path.Watch(now, s.settings.DeadAfter) {
-				g.tell(func() { g.machine.LinkStuck(stuck.Node, stuck.Opening) })
+				if stuck.Port != "" {
+					g.tell(func() { g.machine.PortDown(stuck.Node, stuck.Port) })
+				} else {
+					g.tell(func() { g.machine.LinkStuck(stuck.Node, stuck.Opening) })
+				}
 			}
 		}
 	}

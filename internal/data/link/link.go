@@ -3,6 +3,7 @@
 // A Link is one stream of bytes each way, which one connection after another carries. The daemons may end a
 // connection at any moment, to save descriptors, by shutting its sending side down. Whatever it has accepted still
 // arrives. Whoever then has more to say asks for the next, on which each end first says how many bytes it has sent.
+// Where both nodes have RDMA, that stream only serves to set a queue pair up, which then is the link's Carrier.
 package link
 
 import (
@@ -14,6 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/ringd/ringd/internal/data/rdma"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -38,6 +40,10 @@ type Link struct {
 	events int16
 	quiet  bool
 	lender
+	// carrier is the link itself, or rdma, or nil during the negotiation.
+	carrier     Carrier
+	rdma        *rdmaLink
+	negotiation *rdma.Negotiation
 }
 
 type connection struct {
@@ -110,7 +116,19 @@ func (l *Link) wrote(n int, err error) (int, error) {
 }
 
 // Receive implements ring.Link. It returns an error only once all that came before it has been read.
-func (l *Link) Receive(buffers [][]byte) (n int, err error) {
+func (l *Link) Receive(buffers [][]byte) (int, error) {
+	if n := l.take(buffers); n > 0 {
+		return n, nil
+	}
+	l.events |= unix.POLLIN
+	// A lane's data must come. If the connection has ended for a worse reason, asking for another finds that out.
+	if len(l.unread) == 0 && l.ID.Lane != wire.Mail {
+		l.ask()
+	}
+	return 0, l.err
+}
+
+func (l *Link) take(buffers [][]byte) (n int) {
 	for _, buffer := range buffers {
 		if len(l.stash) == 0 {
 			break
@@ -121,15 +139,7 @@ func (l *Link) Receive(buffers [][]byte) (n int, err error) {
 	if n == 0 && !l.quiet {
 		l.stash, n = nil, l.read(buffers)
 	}
-	if n > 0 {
-		return n, nil
-	}
-	l.events |= unix.POLLIN
-	// A lane's data must come. If the connection has ended for a worse reason, asking for another finds that out.
-	if len(l.unread) == 0 && l.ID.Lane != wire.Mail {
-		l.ask()
-	}
-	return 0, l.err
+	return n
 }
 
 func (l *Link) read(buffers [][]byte) (n int) {

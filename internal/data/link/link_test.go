@@ -16,6 +16,8 @@ type requests []wire.LinkRequest
 func (r *requests) Ask(id wire.LinkID, number int) {
 	*r = append(*r, wire.LinkRequest{ID: id, Number: number})
 }
+func (*requests) Routed(wire.LinkRoute) {}
+
 func (*requests) Broken(wire.LinkID, uint64, error) {}
 
 // connect gives a link a connection, and returns its other end.

@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/ringd/ringd/internal/data/rdma"
 	"github.com/ringd/ringd/internal/wire"
 	"github.com/ringd/ringd/ring"
 )
@@ -18,12 +19,14 @@ import (
 // maxAsking bounds the connections that a set waits for, so that an all-to-all dials a few partners at a time.
 const maxAsking = 16
 
-// Keeper is the daemon's side of a Set. Neither method waits for an answer.
+// Keeper is the daemon's side of a Set. No method waits for an answer.
 type Keeper interface {
 	// Ask asks for a link's connection with a number.
 	Ask(id wire.LinkID, number int)
 	// Broken says that a call cannot go on over a link.
 	Broken(id wire.LinkID, seq uint64, err error)
+	// Routed says what a link of a set that may use RDMA has settled on.
+	Routed(wire.LinkRoute)
 }
 
 // Set is the links of one owner in one epoch. It belongs to one goroutine at a time, except for Give and Interrupt.
@@ -35,6 +38,8 @@ type Set struct {
 	Mail   []*Link
 	asking int
 	polled []unix.PollFd
+	// adapter is nil on a node without RDMA.
+	adapter *rdma.Adapter
 
 	hasNews atomic.Bool
 	// mu guards the rest.
@@ -60,6 +65,9 @@ func (s *Set) Link(id wire.LinkID) *Link {
 	if l == nil {
 		l = &Link{ID: id, set: s}
 		s.byID[id], s.links = l, append(s.links, l)
+		if s.adapter == nil {
+			l.carrier = l
+		}
 		if id.Lane == wire.Mail {
 			s.Mail = append(s.Mail, l)
 		}
@@ -82,7 +90,9 @@ type network struct {
 	lane int
 }
 
-func (n network) Link(node int) ring.Link { return n.set.Link(wire.LinkID{Lane: n.lane, Peer: node}) }
+func (n network) Link(node int) ring.Link {
+	return n.set.Link(wire.LinkID{Lane: n.lane, Peer: node}).Carrier()
+}
 
 func (n network) Broken(node int, seq uint64, err error) {
 	n.set.Broken(wire.LinkID{Lane: n.lane, Peer: node}, seq, err)
@@ -130,7 +140,9 @@ func (s *Set) Tend() {
 		case wire.LinkOpen:
 			l.adopt(d.Number, d.fd)
 		case wire.LinkEnded:
-			l.empty(d.Number)
+			if l.empty(d.Number); l.rdma != nil {
+				l.rdma.hearGoodbye()
+			}
 		case wire.LinkLeft:
 			l.err = cmp.Or(l.err, ErrLeft)
 		default:
@@ -149,15 +161,18 @@ func (s *Set) PollMail() {
 	}
 	s.polled = s.polled[:0]
 	for _, l := range s.Mail {
-		if l.readable() {
+		if l.readable() && l.rdma == nil {
 			s.polled = append(s.polled, unix.PollFd{Fd: int32(l.unread[0].Fd), Events: unix.POLLIN})
 		}
+	}
+	if len(s.polled) == 0 {
+		return
 	}
 	_, _, errno := unix.RawSyscall6(unix.SYS_PPOLL, uintptr(unsafe.Pointer(unsafe.SliceData(s.polled))), uintptr(len(s.polled)),
 		uintptr(unsafe.Pointer(new(unix.Timespec))), 0, 0, 0)
 	found := s.polled
 	for _, l := range s.Mail {
-		if l.readable() {
+		if l.readable() && l.rdma == nil {
 			l.quiet, found = errno == 0 && found[0].Revents == 0, found[1:]
 		}
 	}
@@ -169,9 +184,12 @@ func (s *Set) Rearm() {
 	for _, l := range s.links {
 		l.events = 0
 	}
+	if s.adapter != nil {
+		s.adapter.Arm()
+	}
 }
 
-// Blocked reports whether a socket has lacked data or room since Rearm.
+// Blocked reports whether a link has lacked data or room since Rearm.
 func (s *Set) Blocked() bool {
 	s.polled = s.polled[:0]
 	for _, l := range s.links {
@@ -181,6 +199,12 @@ func (s *Set) Blocked() bool {
 		if l.events&unix.POLLOUT != 0 && l.writer != nil {
 			s.polled = append(s.polled, unix.PollFd{Fd: int32(l.writer.Fd), Events: unix.POLLOUT})
 		}
+		if l.rdma != nil && l.rdma.InFlight() && l.rdma.hearGoodbye() {
+			s.Interrupt()
+		}
+	}
+	if s.adapter != nil {
+		s.polled = s.adapter.Awaited(s.polled)
 	}
 	return len(s.polled) > 0
 }
@@ -188,8 +212,12 @@ func (s *Set) Blocked() bool {
 // events holds spare eventfds, so that a set has one only while it sleeps.
 var events = make(chan int, 4)
 
-// Wait sleeps until a socket that Blocked has found is ready, the time has passed, or Interrupt has been called.
+// Wait sleeps until a link that Blocked has found is ready, the time has passed, or Interrupt has been called.
 func (s *Set) Wait(limit time.Duration) {
+	if s.adapter != nil {
+		limit = min(limit, s.adapter.LongestSleep())
+		defer func() { s.adapter.Woke(s.polled) }()
+	}
 	var event int
 	select {
 	case event = <-events:
@@ -238,6 +266,7 @@ func (s *Set) Close() {
 	s.closed = true
 	s.mu.Unlock()
 	s.Tend()
+	s.EndRDMA()
 	for _, l := range s.links {
 		l.close()
 	}

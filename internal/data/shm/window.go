@@ -22,6 +22,8 @@ const (
 	Cells = 32
 	// History is how many recent signatures a rank keeps. It exceeds the calls that may be in flight.
 	History = 2 * Cells
+	// MaxLinks bounds the links of one process that take RDMA.
+	MaxLinks = 256
 )
 
 // Counter is a flag on a cache line of its own.
@@ -81,7 +83,11 @@ type Rank struct {
 	// Scratch holds small results on their way to a device.
 	Scratch [Cells][plan.SmallBytes]byte
 	GPU     GPU
+	Links   [MaxLinks]LinkCounters
 }
+
+// LinkCounters shows the daemon the bytes of a link whose sockets do not carry them.
+type LinkCounters struct{ Sent, Confirmed, Received atomic.Uint64 }
 
 // Progress is how the daemon follows a rank.
 type Progress struct {
@@ -123,6 +129,8 @@ type Common struct {
 	GPUAnnounced Counter
 	// Traced asks the ranks for spans. The daemon sets it before they get the window.
 	Traced Counter
+	// Sealed is the daemon's word that the node must send nothing more. It cannot shut a rank's queue pair down.
+	Sealed Counter
 }
 
 // Window is one group's shared memory on one node, for one epoch. Its size does not depend on any tensor.
@@ -195,6 +203,11 @@ func (w *Window) Board(step uint64, small bool, slot, bytes int) []byte {
 		return w.Results[step%Cells].data[:bytes]
 	}
 	return w.Slot(w.layout.locals, slot, bytes)
+}
+
+// Boards is the memory of all boards but the small ones, for a network card to pin.
+func (w *Window) Boards() []byte {
+	return w.memory[w.layout.cursors-w.Slots*w.layout.chunkBytes : w.layout.cursors]
 }
 
 // Memory is all of the window that tensors pass through, for a device to pin.

@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/ringd/ringd/internal/data/rdma"
 	"github.com/ringd/ringd/internal/gpu"
 	"github.com/ringd/ringd/internal/gpu/gpubind"
 	"github.com/ringd/ringd/internal/job"
@@ -27,6 +28,9 @@ type Facts struct {
 	// Addresses are those that the node offers, best first.
 	Addresses    []string
 	AddressError string
+	// RDMA describes the ports that the node would use, and NoRDMA says why there is none.
+	RDMA   []string
+	NoRDMA string
 	// Secret says where it came from. Nodes with the same secret have the same Fingerprint.
 	Secret, Fingerprint string
 	CPUs                []int
@@ -53,6 +57,7 @@ func Examine(id job.Identity, j job.Job, s settings.Settings) Facts {
 	}
 	if !j.OneNode {
 		f.findAddresses(s)
+		f.findPorts(s)
 	}
 	f.findSecret(id, j, s)
 	f.findCPUs()
@@ -68,6 +73,24 @@ func (f *Facts) findAddresses(s settings.Settings) {
 	}
 	for _, address := range addresses {
 		f.Addresses = append(f.Addresses, address.String())
+	}
+}
+
+func (f *Facts) findPorts(s settings.Settings) {
+	if s.Transport == "tcp" || s.Encrypt {
+		f.NoRDMA = "is set to TCP"
+		return
+	}
+	found := rdma.System.Inventory(rdma.Choice{Devices: s.RDMADevice, GIDIndex: s.RDMAGIDIndex})
+	for _, port := range found.Ports(unix.CPUSet{}, unix.CPUSet{}) {
+		layer := "RoCE"
+		if port.InfiniBand {
+			layer = "InfiniBand"
+		}
+		f.RDMA = append(f.RDMA, fmt.Sprintf("%v (%s, %d Gbit/s, GID %d in %s)", port, layer, port.Gigabits, port.GIDIndex, port.Subnet))
+	}
+	if len(f.RDMA) == 0 {
+		f.NoRDMA = found.Lack()
 	}
 }
 

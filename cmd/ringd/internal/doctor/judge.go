@@ -1,7 +1,9 @@
 package doctor
 
 import (
+	"cmp"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 
@@ -67,6 +69,7 @@ func (f *Findings) judgeNodes(nodes []node) {
 				"put ringd run before the container's command")
 		}
 	}
+	f.judgePorts(nodes)
 	for _, n := range nodes {
 		f.judgeCPUs(n)
 	}
@@ -178,4 +181,17 @@ func peerObstacle(owners []Facts) (obstacle, remedy string) {
 		}
 	}
 	return "", ""
+}
+
+// judgePorts says once what holds for many nodes.
+func (f *Findings) judgePorts(nodes []node) {
+	hosts := map[string][]string{}
+	for _, n := range nodes {
+		if text := cmp.Or(strings.Join(n[0].RDMA, ", "), n[0].NoRDMA); text != "" {
+			hosts[text] = append(hosts[text], n.host())
+		}
+	}
+	for _, text := range slices.Sorted(maps.Keys(hosts)) {
+		f.fact("rdma", "%s: %s", wire.HostList(hosts[text]), text)
+	}
 }

@@ -3,9 +3,11 @@ package doctor
 import (
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/ringd/ringd/cmd/ringd/internal/top"
+	"github.com/ringd/ringd/internal/wire"
 )
 
 const (
@@ -20,6 +22,9 @@ const (
 type Link struct {
 	// Address is the next node's, as this one is connected to it.
 	Address string
+	// Transport and Devices are as in a wire.LinkReport.
+	Transport string
+	Devices   []string
 	// Latency is the time of a barrier between the two.
 	Latency        time.Duration
 	BytesPerSecond float64
@@ -53,7 +58,11 @@ func (f *Findings) judgeLinks(nodes []node) {
 			continue
 		}
 		name := n.host() + " -> " + next
-		f.fact("link", "%s (%s): latency %s, bandwidth %s", name, link.Address, top.Latency(link.Latency), top.Rate(link.BytesPerSecond))
+		f.fact("link", "%s (%s): latency %s, bandwidth %s, over %s", name, link.Address, top.Latency(link.Latency), top.Rate(link.BytesPerSecond),
+			wire.Via(link.Transport, link.Devices))
+		if strings.Contains(link.Transport, "tcp") && len(n[0].RDMA) > 0 {
+			f.warn(n.host(), "a link takes TCP, although the node has an active RDMA port", `see the daemon's line that starts with "using TCP, not RDMA"`)
+		}
 		remedy := fmt.Sprintf("if %s is on the wrong network, set --interface; else have the link checked, and meanwhile run with --exclude=%s", link.Address, n.host())
 		switch {
 		case link.BytesPerSecond*outlier < typicalRate:

@@ -85,7 +85,8 @@ func describeGroup(status *wire.GroupStatus) Group {
 	for _, report := range status.Reports {
 		group.Nodes[report.Node].Answered = true
 		for _, link := range report.Links {
-			group.Links = append(group.Links, Link{From: layout.Nodes[report.Node].Host, To: layout.Nodes[link.Peer].Host, Bytes: link.Sent})
+			group.Links = append(group.Links, Link{From: layout.Nodes[report.Node].Host, To: layout.Nodes[link.Peer].Host, Bytes: link.Sent,
+				Transport: link.Transport, Devices: append([]string{}, link.Devices...)})
 		}
 	}
 	for _, wait := range survey.Waits() {

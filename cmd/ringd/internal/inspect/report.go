@@ -104,6 +104,9 @@ type Link struct {
 	From  string `json:"from"`
 	To    string `json:"to"`
 	Bytes uint64 `json:"bytes"`
+	// Transport is empty while the link is being opened. Devices are those of From.
+	Transport string   `json:"transport"`
+	Devices   []string `json:"devices"`
 }
 
 // Wait is some ranks waiting for others.

@@ -2,6 +2,7 @@ package inspect
 
 import (
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"text/tabwriter"
@@ -148,6 +149,25 @@ func (g Group) write(line func(...string), job string) {
 			}
 			line(fmt.Sprint(place), node.Host, wire.Ranges(ranks[at]), state, at.last, at.pending)
 		}
+	}
+	g.writeLinks(line)
+}
+
+// writeLinks counts the links that go the same way, and names a few of each kind.
+func (g Group) writeLinks(line func(...string)) {
+	const mostNamed = 3
+	names := map[string][]string{}
+	for _, link := range g.Links {
+		if via := wire.Via(link.Transport, link.Devices); via != "" {
+			names[via] = append(names[via], link.From+" -> "+link.To)
+		}
+	}
+	for _, via := range slices.Sorted(maps.Keys(names)) {
+		text := strings.Join(names[via][:min(len(names[via]), mostNamed)], ", ")
+		if more := len(names[via]) - mostNamed; more > 0 {
+			text += fmt.Sprintf(" and %d more", more)
+		}
+		line("links over " + via + ": " + text)
 	}
 }
 

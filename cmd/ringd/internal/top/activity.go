@@ -47,6 +47,7 @@ type link struct {
 	// These are shares of the time. heldBack is the one in which the link itself kept data waiting.
 	queued, unacknowledged, heldBack float64
 	roundTrip                        time.Duration
+	via                              string
 }
 
 // measure compares two surveys of one epoch. A launch's own group also stands for the subgroups that it is given.
@@ -115,7 +116,10 @@ func (a *activity) measureLinks(then, now wire.NodeReport, unread map[direction]
 	earlier := index(then.Links, func(l wire.LinkReport) int { return l.Peer })
 	for _, report := range now.Links {
 		was := earlier[report.Peer]
-		l := link{bytesPerSecond: growth(was.Sent, report.Sent) / (now.Clock - then.Clock).Seconds(), roundTrip: report.RoundTrip}
+		l := link{bytesPerSecond: growth(was.Sent, report.Sent) / (now.Clock - then.Clock).Seconds(), via: wire.Via(report.Transport, report.Devices)}
+		if report.Transport != "rdma" { // only TCP measures it
+			l.roundTrip = report.RoundTrip
+		}
 		if samples := growth(was.Samples, report.Samples); samples >= fewestSamples {
 			l.queued = growth(was.Queued, report.Queued) / samples
 			l.unacknowledged = growth(was.Unacknowledged, report.Unacknowledged) / samples

@@ -83,26 +83,35 @@ func (a *activity) arrow(way direction) string {
 func (a *activity) next(node int) direction { return direction{node, (node + 1) % len(a.layout.Nodes)} }
 
 // linkHeading and linkCells leave out what a narrow terminal has no room for.
-func linkHeading(name string, width int) string { return linkColumns(name, "BACKLOG", "RTT", width) }
+func linkHeading(name string, width int) string {
+	return linkColumns(name, "BACKLOG", "RTT", "VIA", width)
+}
 
 func (a *activity) linkCells(way direction, width int) string {
 	l, carries := a.links[way]
 	if !carries {
-		return linkColumns("-", "-", "-", width)
+		return linkColumns("-", "-", "-", "-", width)
 	}
 	backlog := percent(l.heldBack)
 	if slices.Contains(a.slowLinks, way) {
 		backlog = "*" + backlog
 	}
-	return linkColumns(Rate(l.bytesPerSecond), backlog, Latency(l.roundTrip), width)
+	roundTrip := "-"
+	if l.roundTrip > 0 {
+		roundTrip = Latency(l.roundTrip)
+	}
+	return linkColumns(Rate(l.bytesPerSecond), backlog, roundTrip, l.via, width)
 }
 
-func linkColumns(rate, backlog, roundTrip string, width int) string {
-	const roomy = 60
-	if width < roomy {
+func linkColumns(rate, backlog, roundTrip, via string, width int) string {
+	const roomy, wide = 60, 80
+	switch {
+	case width < roomy:
 		return fmt.Sprintf("%10s", rate)
+	case width < wide:
+		return fmt.Sprintf("%10s %7s %7s", rate, backlog, roundTrip)
 	}
-	return fmt.Sprintf("%10s %7s %7s", rate, backlog, roundTrip)
+	return fmt.Sprintf("%10s %7s %7s %s", rate, backlog, roundTrip, fit(via, min(width/5-2, 32)))
 }
 
 // ring has a row for each node, with its link to the next. Ranks that do not fit go on further rows.
