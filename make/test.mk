@@ -26,7 +26,7 @@ quick: test-tools ## Run the packages' own tests, the faults on one machine and 
 test-tools:
 	@scripts/fetch-tool gotestsum
 
-go-test: test-tools ## Run the Go, C, launcher, fault and installation tests, with the race detector
+go-test: test-tools ## Run the Go, C, launcher, fault, RDMA and installation tests, with the race detector
 	@$(call with,Open MPI 5 with MPICH 5 and Apptainer,scripts/fetch-tool ompi5 && scripts/fetch-tool mpich5 && scripts/fetch-tool apptainer,true)
 	go build -race ./...
 	$(GO_TEST) -race ./...

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net"
 	"net/netip"
+	"os"
 	"time"
 
 	"github.com/ringd/ringd/internal/netaddr"
@@ -17,6 +18,8 @@ const (
 	// is not moved to a slower network.
 	connectStagger = 150 * time.Millisecond
 	answerStagger  = 600 * time.Millisecond
+	// railStagger stands for both after a rail, since a link that passes its rail over shares another for the whole epoch.
+	railStagger = 2 * time.Second
 
 	// Attempts are short and grow, since a fresh SYN ends an outage sooner than TCP's back-off does.
 	firstConnectTimeout = 250 * time.Millisecond
@@ -84,6 +87,12 @@ func (e *Endpoint) race(ctx context.Context, to wire.Node) (*Conn, netip.AddrPor
 	next := time.NewTimer(0)
 	defer next.Stop()
 
+	stagger := func(index int, usual time.Duration) time.Duration {
+		if index == 0 && addrs[0] == railOf(to) {
+			return railStagger
+		}
+		return usual
+	}
 	started, absent := 0, 0
 	for finished := 0; finished < len(addrs); {
 		select {
@@ -93,8 +102,8 @@ func (e *Endpoint) race(ctx context.Context, to wire.Node) (*Conn, netip.AddrPor
 			if started < len(addrs) {
 				failure.errs[started] = errNoAnswer
 				go e.pursue(ctx, to.Boot, addrs[started], started, news)
+				next.Reset(stagger(started, connectStagger))
 				started++
-				next.Reset(connectStagger)
 			}
 		case p := <-news:
 			if p.conn != nil {
@@ -102,12 +111,14 @@ func (e *Endpoint) race(ctx context.Context, to wire.Node) (*Conn, netip.AddrPor
 			}
 			if p.err == nil {
 				if failure.errs[p.index] == errNoAnswer {
-					next.Reset(answerStagger)
+					next.Reset(stagger(p.index, answerStagger))
 				}
 				continue
 			}
 			failure.errs[p.index] = p.err
-			next.Reset(0)
+			if started > 1 || addrs[0] != railOf(to) || !os.IsTimeout(p.err) {
+				next.Reset(0)
+			}
 			if p.final {
 				finished++
 			}

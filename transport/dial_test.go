@@ -42,6 +42,26 @@ func TestDialPassesWrongAddressesAndRemembersTheRightOne(t *testing.T) {
 	}
 }
 
+func TestARailIsTriedFirstUntilItFails(t *testing.T) {
+	a, b := start(t, nil), start(t, nil)
+	rail := listen(t)
+	go b.Serve(rail, func(conn *Conn) { discard(conn) })
+	node := b.node
+	node.Addrs = []string{b.node.Addrs[0], rail.Addr().String()}
+	must(a.dial(t, node))
+	node.First = 1
+	if got := must(a.dial(t, node)).RemoteAddr().String(); got != node.Addrs[1] {
+		t.Errorf("dialled %s", got)
+	}
+	if err := rail.Close(); err != nil {
+		t.Fatal(err)
+	}
+	must(a.dial(t, node))
+	if addrs, _ := a.book.candidates(node); addrs[0].String() != node.Addrs[0] {
+		t.Errorf("the next dial would try %v", addrs)
+	}
+}
+
 func TestARefusalBesideSilenceIsNotDeath(t *testing.T) {
 	refusing, silent := closedAddr(t), impostor(t, nil)
 	ctx, cancel := context.WithTimeout(t.Context(), time.Second)

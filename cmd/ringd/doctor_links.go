@@ -122,7 +122,7 @@ func measureLink(ctx context.Context, comm *client.Comm, ranks []int, sockets []
 
 func measureBandwidth(ctx context.Context, pair *client.Comm) (bytesPerSecond float64, err error) {
 	data := make([]byte, mostBytes)
-	for bytes := fewestBytes; ; bytes *= 2 {
+	for bytes, repeated := fewestBytes, false; ; {
 		for i := 0; i < bytes; i += 4096 {
 			data[i] = 1 // page faults are not the link's
 		}
@@ -138,8 +138,13 @@ func measureBandwidth(ctx context.Context, pair *client.Comm) (bytesPerSecond fl
 		if err := client.AllReduce(ctx, pair, took, client.Max); err != nil {
 			return 0, err
 		}
-		if elapsed := time.Duration(took[0]); elapsed >= longEnough || bytes == mostBytes {
+		switch elapsed := time.Duration(took[0]); {
+		case repeated:
 			return float64(bytes) / elapsed.Seconds(), nil
+		case elapsed >= longEnough || bytes == mostBytes:
+			repeated = true // this one may have had to open a lane's link
+		default:
+			bytes *= 2
 		}
 	}
 }

@@ -81,3 +81,28 @@ func TestDefaultRoutes(t *testing.T) {
 		t.Errorf("got %v", got)
 	}
 }
+
+func TestRailsAreLikeInterfacesInSubnetsOfTheirOwn(t *testing.T) {
+	nic := func(name string, megabits int, prefixes ...string) device {
+		d := device{name: name, megabits: megabits, subnets: map[netip.Addr]netip.Prefix{}}
+		for _, text := range prefixes {
+			prefix := netip.MustParsePrefix(text)
+			d.addrs, d.subnets[prefix.Addr()] = append(d.addrs, prefix.Addr()), prefix
+		}
+		return d
+	}
+	first := nic("a", 25000, "10.1.0.1/24", "10.9.0.1/24")
+	for name, test := range map[string]struct {
+		devices []device
+		want    []int
+	}{
+		"alike":         {[]device{first, nic("b", 25000, "10.2.0.1/24"), nic("c", 1000, "10.3.0.1/24")}, []int{0, 2}},
+		"one subnet":    {[]device{first, nic("b", 25000, "10.1.0.2/24")}, nil},
+		"unknown speed": {[]device{nic("a", 0, "10.1.0.1/24"), nic("b", 0, "10.2.0.1/24")}, nil},
+	} {
+		offered, err := choose(test.devices, "")
+		if got := rails(test.devices, offered); err != nil || !slices.Equal(got, test.want) {
+			t.Errorf("%s: %v of %v: %v", name, got, offered, err)
+		}
+	}
+}

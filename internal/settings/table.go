@@ -49,7 +49,7 @@ func (s *Settings) table() []row {
 		{name: "min-ranks", value: count(&s.MinRanks, MaxRanks),
 			usage: "go on after a loss while this many ranks are left (0: a loss is an error)"},
 		{name: "streams", value: count(&s.Streams, MaxStreams),
-			usage: "connections to each peer for large tensors, at most 8 (0: by the node's cores)"},
+			usage: "connections to each peer for large tensors, at most 8 (0: by the node's cores and ports)"},
 		{name: "transport", value: choice(&s.Transport, "auto", "rdma", "tcp"),
 			usage: "`transport` between nodes: auto takes RDMA where it works, rdma fails where it does not, or tcp"},
 		{name: "rdma-device", value: text(&s.RDMADevice, nil),

@@ -19,7 +19,7 @@ import (
 const (
 	nodes = 3
 	// patience only ends a test that hangs. The guests' processors are emulated.
-	patience = 5 * time.Minute
+	patience = 3 * time.Minute
 )
 
 func TestMain(m *testing.M) { os.Exit(testbed.Main(m)) }
@@ -48,7 +48,9 @@ func boot(t *testing.T) *guests {
 			t.Error(result)
 		}
 	})
-	g.everywhere(t, "ibv_devinfo -d rxe1")
+	// A program in the guest's memory never waits for the host's files.
+	g.everywhere(t, fmt.Sprintf("ibv_devinfo -d rxe1; cp %s /run/ringd; cp %s /run/puppet", g.ringd, g.puppet))
+	g.ringd, g.puppet = "/run/ringd", "/run/puppet"
 	return g
 }
 
@@ -85,8 +87,14 @@ func (g *guests) shell(t *testing.T, node int, script string) string {
 
 func (g *guests) everywhere(t *testing.T, script string) {
 	t.Helper()
+	var results []func() agent.Result
 	for node := range nodes {
-		g.shell(t, node, script)
+		results = append(results, g.start(t, node, agent.Job{Script: script}))
+	}
+	for node, wait := range results {
+		if result := wait(); result.Error != "" {
+			t.Fatalf("node%d: %s: %+v", node, script, result)
+		}
 	}
 }
 
@@ -188,7 +196,7 @@ func (l *launch) end() (logs []string) {
 // status is asked of the job's daemon on the first node.
 func (l *launch) status(flags string) string {
 	l.t.Helper()
-	return l.shell(l.t, 0, fmt.Sprintf("%s status --job %s %s", l.ringd, l.name, flags))
+	return l.shell(l.t, 0, fmt.Sprintf("%s status %s %s", l.ringd, l.name, flags))
 }
 
 // expect fails unless a text has all the parts.

@@ -59,7 +59,7 @@ func (g *guests) everyCall(t *testing.T) {
 		t.Errorf("%d bytes have gone over TCP", sent)
 	}
 	expect(t, l.status(""), "links over rdma rxe1:1,rxe2:1: ")
-	expect(t, l.status("--json"), `"transport": "rdma"`, `"rxe2:1"`)
+	expect(t, l.status("--json"), `"transport":"rdma"`, `"rxe2:1"`)
 	expect(t, g.shell(t, 1, `exec 3<>/dev/tcp/127.0.0.1/9400; printf 'GET /metrics HTTP/1.0\r\n\r\n' >&3; cat <&3`),
 		`ringd_link_info{devices="rxe1:1,rxe2:1"`, `transport="rdma"`)
 	if logs := strings.Join(l.end(), ""); logs != "" {
@@ -101,7 +101,7 @@ func (g *guests) outlivePorts(t *testing.T) {
 	g.shell(t, 2, "ip link set eth1 down")
 	goesOn(1, "port rxe1:1 of node2 is down", "links over rdma rxe2:1: ")
 	g.shell(t, 2, "tc qdisc add dev eth2 root netem loss 100%")
-	goesOn(2, "node2 broke (RDMA from rxe2:1 to rxe2:1: no answer for 15s)", "links over tcp eth0: ", "links over rdma")
+	goesOn(2, "node2 broke (RDMA from node", "'s rxe2:1: no answer for 15s)", "links over tcp eth0: ", "links over rdma")
 	l.succeed("Halt", puppet.Order{}, 0)
 	l.check(training())
 	expect(t, l.end()[2], fellBack, "rxe2:1 from rxe2:1: ")

@@ -12,6 +12,8 @@ import (
 	"github.com/ringd/ringd/internal/data/kernel"
 	"github.com/ringd/ringd/internal/data/link"
 	"github.com/ringd/ringd/internal/data/plan"
+	"github.com/ringd/ringd/internal/data/rdma"
+	"github.com/ringd/ringd/internal/data/rdma/rdmatest"
 	"github.com/ringd/ringd/internal/data/shm"
 	"github.com/ringd/ringd/internal/testbed/fixture"
 	"github.com/ringd/ringd/internal/wire"
@@ -24,6 +26,8 @@ type group struct {
 	links []*link.Set
 	// linked holds the pairs of ranks that have a connection.
 	linked map[[2]int]bool
+	// fabric is nil unless the links take RDMA.
+	fabric *rdmatest.Fabric
 }
 
 type keeper struct {
@@ -48,13 +52,19 @@ func (g *group) give(rank, partner int, socket *os.File) {
 	g.links[rank].Give(wire.LinkNews{ID: wire.LinkID{Lane: wire.Mail, Peer: partner}, State: wire.LinkOpen}, socket)
 }
 
-func newGroup(t testing.TB) *group {
-	g, layout := &group{TB: t, linked: map[[2]int]bool{}}, fixture.Layout(2, 1)
+func newGroup(t testing.TB) *group { return newGroupOn(t, nil) }
+
+func newGroupOn(t testing.TB, fabric *rdmatest.Fabric) *group {
+	g, layout := &group{TB: t, linked: map[[2]int]bool{}, fabric: fabric}, fixture.Layout(2, 1)
 	for node := range 2 {
 		topology := fixture.Topology(t, layout, node)
 		window, _ := fixture.Window(t, topology)
 		for _, rank := range topology.Ranks[node] {
 			g.links = append(g.links, link.NewSet(keeper{g, rank}))
+			if layout.Nodes[node].RDMA = fabric != nil; fabric != nil {
+				g.links[rank].UseRDMA(rdma.Config{RDMA: wire.RDMA{Ports: []wire.Port{rdmatest.Port("a", "")}, Required: true}, Layout: layout, Node: node,
+					Sealed: &window.Sealed.Uint64, Counters: &window.Ranks[topology.LocalOf[rank]].Links, Open: fabric.Open})
+			}
 			g.posts = append(g.posts, New(layout, topology, rank, window, g.links[rank]))
 			t.Cleanup(g.links[rank].Close)
 		}
@@ -64,7 +74,10 @@ func newGroup(t testing.TB) *group {
 
 // settle advances some ranks until nothing moves, or one finds a fault.
 func (g *group) settle(ranks ...int) *wire.Fault {
-	for idle := 0; idle < 3; idle++ {
+	for idle := 0; idle < 8; idle++ {
+		if g.fabric != nil && g.fabric.Step() {
+			idle = 0
+		}
 		for _, rank := range ranks {
 			g.links[rank].Tend()
 			if moved, fault := g.posts[rank].Advance(); fault != nil {
@@ -85,9 +98,28 @@ func (g *group) start(rank int, kind plan.Kind, partner int, tag int64, data []b
 	return t
 }
 
+func TestAReceiveEndsOnlyOnceItsAnswerWouldOutliveIt(t *testing.T) {
+	g := newGroupOn(t, rdmatest.New(t, rand.New(rand.NewPCG(1, 0))))
+	send, receive := g.start(0, plan.Send, 2, 0, []byte{7}), g.start(2, plan.Receive, 0, 0, []byte{0})
+	for !receive.Done() {
+		g.fabric.Step()
+		for _, rank := range []int{0, 2} {
+			g.links[rank].Tend()
+			if _, fault := g.posts[rank].Advance(); fault != nil {
+				t.Fatal(fault)
+			}
+		}
+	}
+	g.links[2].Close()
+	if g.mustSettle(t, 0); !send.Done() {
+		t.Error("the send has not ended")
+	}
+}
+
 func TestMessagesWithOneTagMatchInOrderWhoeverComesFirst(t *testing.T) {
 	for seed := range uint64(20) {
-		random, g := rand.New(rand.NewPCG(seed, 0)), newGroup(t)
+		random := rand.New(rand.NewPCG(seed, 0))
+		g := newGroupOn(t, []*rdmatest.Fabric{nil, rdmatest.New(t, random)}[seed%2])
 		var sends, receives []func()
 		var transfers []*Transfer
 		var sent, got [][]byte

@@ -66,6 +66,16 @@ func (p *Path) routed(owner int, settled wire.LinkRoute, given *wire.RDMA, count
 	}
 }
 
+// DownPort returns the RDMA port of an owner's link if that is down, and otherwise "".
+func (p *Path) DownPort(owner int, id wire.LinkID) string {
+	p.Pool.mu.Lock()
+	defer p.Pool.mu.Unlock()
+	if state := p.links[key{owner, id}]; state != nil && state.route.counters != nil && !rdma.System.IsActive(state.route.port) {
+		return state.route.device
+	}
+	return ""
+}
+
 // addRoutes completes the report on a peer. The caller holds the pool's lock.
 func (p *Path) addRoutes(links map[int]*wire.LinkReport) {
 	for k, state := range p.links {

@@ -67,9 +67,12 @@ func (m *Machine) LinkStuck(node int, opening bool) {
 	}})
 }
 
+// DownPort is the reason of a link whose port is down.
+func DownPort(port, host string) string { return fmt.Sprintf("port %s of %s is down", port, host) }
+
 // PortDown hears that the RDMA port which carries a link to a node has been down for most of DeadAfter.
 func (m *Machine) PortDown(node int, port string) {
-	m.investigate(node, fmt.Sprintf("port %s of %s is down", port, m.host()), func() bool {
+	m.investigate(node, DownPort(port, m.host()), func() bool {
 		return !m.ended && !m.gone(node) && m.state.Faults.Ending() == nil
 	})
 }

@@ -135,6 +135,9 @@ func (g *group) dial(ctx context.Context, node int, link datapath.Label) (net.Co
 // broken hears from whoever runs a link: a local rank, or wire.Daemon.
 func (g *group) broken(owner int, fault wire.LinkFault) {
 	node, how := g.path.NodeOf(fault.ID), wire.Printable(fault.How)
+	if port := g.path.DownPort(owner, fault.ID); port != "" && fault.Cause == wire.LinkBroken {
+		how = epoch.DownPort(port, g.server.local.Host)
+	}
 	switch {
 	case g.ctx.Err() != nil || node < 0:
 	case fault.Cause == wire.Exhausted && owner == wire.Daemon:

@@ -37,7 +37,8 @@ func (f *formation) register() {
 		}
 		ctx, cancel := context.WithCancel(context.Background())
 		f.interrupt = cancel
-		registration, leader, err := f.registration(), f.knownLeader(), f.prepareNetwork()
+		err := f.prepareNetwork() // the registration counts the rails that this finds
+		registration, leader := f.registration(), f.knownLeader()
 		if err != nil {
 			f.fail(f.cannot("open its port", err))
 			f.end()

@@ -295,7 +295,7 @@ func TestWritesThatGetNoAnswerTimeOut(t *testing.T) {
 	c.Silent["a1"], c.nodes[0].adapter.DeadAfter = true, 20*time.Millisecond
 	c.barrier(1)
 	c.until(func() bool { return len(c.errors()) > 0 })
-	if got := c.errors()[0].Error(); got != "RDMA from a0:1 to a1:1: no answer for 20ms" {
+	if got := c.errors()[0].Error(); got != "RDMA from node0's a0:1 to node1's a1:1: no answer for 20ms" {
 		t.Error(got)
 	}
 }

@@ -176,12 +176,13 @@ func (a *Adapter) use(name string, withWindow bool) (*device, error) {
 	return d, nil
 }
 
-func (a *Adapter) connect(s *openStream, ours, theirs wire.Port, peer offer) error {
+func (a *Adapter) connect(s *openStream, node int, ports pair, peer offer) error {
 	if bytes := peer.Inbox.Bytes; bytes != laneInboxBytes && bytes != mailInboxBytes {
 		return errors.New("the other end has offered what no ringd does")
 	}
-	s.peer, s.room, s.receives, s.route = peer.Inbox, peer.Inbox.Bytes, Depth, fmt.Sprintf("%v to %v", ours, theirs)
-	return s.qp.Connect(Path{Address: peer.Address, Port: theirs, TrafficClass: a.TrafficClass, Patience: a.DeadAfter})
+	s.peer, s.room, s.receives = peer.Inbox, peer.Inbox.Bytes, Depth
+	s.route = fmt.Sprintf("%s's %v to %s's %v", a.Layout.Nodes[a.Node].Host, ports.ours, a.Layout.Nodes[node].Host, ports.theirs)
+	return s.qp.Connect(Path{Address: peer.Address, Port: ports.theirs, TrafficClass: a.TrafficClass, Patience: a.DeadAfter})
 }
 
 // close destroys the queue pair before its memory.

@@ -165,7 +165,7 @@ func (n *Negotiation) compose() (_ *message, err error) {
 		return &message{Offer: &offer{n.candidate.qp.Address(), n.candidate.where, n.challenge}}, nil
 	case roundReady:
 		n.test = binary.LittleEndian.AppendUint64(nil, n.offered.Challenge)
-		return &message{}, a.connect(n.candidate, n.pairs[0].ours, n.pairs[0].theirs, n.offered)
+		return &message{}, a.connect(n.candidate, n.peer, n.pairs[0], n.offered)
 	}
 	return n.prove()
 }

@@ -67,7 +67,7 @@ func TestStatusSaysWhatBecameOfARank(t *testing.T) {
 
 func TestTheJSONKeepsItsFieldsAndIsNullOnlyForTheUnknown(t *testing.T) {
 	group := wire.GroupStatus{Layout: wire.Layout{Group: 0xab, Job: "job", Epoch: 1}, Faults: wire.Faults{{Cause: wire.Timeout, Message: "late"}},
-		Reports: []wire.NodeReport{{Links: []wire.LinkReport{{Peer: 1, Sent: 9}},
+		Reports: []wire.NodeReport{{Links: []wire.LinkReport{{Peer: 1, Sent: 9, Transport: "tcp"}},
 			Ranks: []wire.RankReport{{Pid: 42, Pending: &plan.Signature{Kind: plan.Barrier}, Stalled: time.Second, Waited: 2 * time.Second}}}}}
 	group.Layout.Seat(5, wire.Node{Boot: 1, Host: "a"}, 0)
 	group.Layout.Seat(7, wire.Node{Boot: 2, Host: "b"}, 0)
@@ -81,7 +81,7 @@ func TestTheJSONKeepsItsFieldsAndIsNullOnlyForTheUnknown(t *testing.T) {
 			`"ranks":[{"rank":5,"host":"a","state":"calling","pid":42,"last_call":null,` +
 			`"pending_call":{"kind":"barrier","number":1,"description":"barrier #1"},"stalled_seconds":1,"waited_seconds":2},` +
 			`{"rank":7,"host":"b","state":"unknown","pid":null,"last_call":null,"pending_call":null,"stalled_seconds":null,"waited_seconds":null}],` +
-			`"links":[{"from":"a","to":"b","bytes":9}],"waits":[{"call":"barrier #1","waiting":[5],"missing":[7],"seconds":1,"message":"text"}],` +
+			`"links":[{"from":"a","to":"b","bytes":9,"transport":"tcp","devices":[]}],"waits":[{"call":"barrier #1","waiting":[5],"missing":[7],"seconds":1,"message":"text"}],` +
 			`"fault":` + fault + `}],"last_fault":` + fault + `}],"silent_daemons":[]}`: report,
 	} {
 		if got, err := json.Marshal(report); string(got) != want {

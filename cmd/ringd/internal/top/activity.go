@@ -30,6 +30,7 @@ type activity struct {
 	// waiting is each rank's share of the time spent waiting for others, where that is known.
 	waiting        map[int]float64
 	links          map[direction]link
+	longestVia     int
 	callsPerSecond float64
 	hung           []diagnose.Wait
 	// findings say where the waits of a launch that hangs end.
@@ -126,7 +127,7 @@ func (a *activity) measureLinks(then, now wire.NodeReport, unread map[direction]
 			unread[direction{report.Peer, now.Node}] = growth(was.Unread, report.Unread) / samples
 		}
 		if l.bytesPerSecond > 0 || l.unacknowledged > 0 {
-			a.links[direction{now.Node, report.Peer}] = l
+			a.links[direction{now.Node, report.Peer}], a.longestVia = l, max(a.longestVia, len(l.via))
 		}
 	}
 }

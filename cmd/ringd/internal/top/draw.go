@@ -83,14 +83,14 @@ func (a *activity) arrow(way direction) string {
 func (a *activity) next(node int) direction { return direction{node, (node + 1) % len(a.layout.Nodes)} }
 
 // linkHeading and linkCells leave out what a narrow terminal has no room for.
-func linkHeading(name string, width int) string {
-	return linkColumns(name, "BACKLOG", "RTT", "VIA", width)
+func (a *activity) linkHeading(name string, width int) string {
+	return a.linkColumns(name, "BACKLOG", "RTT", "VIA", width)
 }
 
 func (a *activity) linkCells(way direction, width int) string {
 	l, carries := a.links[way]
 	if !carries {
-		return linkColumns("-", "-", "-", "-", width)
+		return a.linkColumns("-", "-", "-", "-", width)
 	}
 	backlog := percent(l.heldBack)
 	if slices.Contains(a.slowLinks, way) {
@@ -100,10 +100,10 @@ func (a *activity) linkCells(way direction, width int) string {
 	if l.roundTrip > 0 {
 		roundTrip = Latency(l.roundTrip)
 	}
-	return linkColumns(Rate(l.bytesPerSecond), backlog, roundTrip, l.via, width)
+	return a.linkColumns(Rate(l.bytesPerSecond), backlog, roundTrip, l.via, width)
 }
 
-func linkColumns(rate, backlog, roundTrip, via string, width int) string {
+func (a *activity) linkColumns(rate, backlog, roundTrip, via string, width int) string {
 	const roomy, wide = 60, 80
 	switch {
 	case width < roomy:
@@ -111,7 +111,7 @@ func linkColumns(rate, backlog, roundTrip, via string, width int) string {
 	case width < wide:
 		return fmt.Sprintf("%10s %7s %7s", rate, backlog, roundTrip)
 	}
-	return fmt.Sprintf("%10s %7s %7s %s", rate, backlog, roundTrip, fit(via, min(width/5-2, 32)))
+	return fmt.Sprintf("%10s %7s %7s %s", rate, backlog, roundTrip, fit(via, min(max(a.longestVia, len("VIA")), width/4)))
 }
 
 // ring has a row for each node, with its link to the next. Ranks that do not fit go on further rows.
@@ -127,7 +127,7 @@ func (a *activity) ring(width int) table {
 		}
 		return fit(host, hostWidth) + " " + link + " "
 	}
-	t := table{heading: start("RING", linkHeading("TO NEXT", width)) + " RANK:WAIT"}
+	t := table{heading: start("RING", a.linkHeading("TO NEXT", width)) + " RANK:WAIT"}
 	for node, own := range ranks {
 		lead := start(a.layout.Nodes[node].Host, a.linkCells(a.next(node), width))
 		current := row{text: lead}
@@ -169,7 +169,7 @@ func (a *activity) otherLinks(width int) table {
 	for _, way := range ways {
 		nameWidth = max(nameWidth, min(len(a.arrow(way)), width*2/3))
 	}
-	t := table{heading: fit(heading, nameWidth) + " " + linkHeading("RATE", width)}
+	t := table{heading: fit(heading, nameWidth) + " " + a.linkHeading("RATE", width)}
 	for _, way := range ways {
 		r := row{text: fit(a.arrow(way), nameWidth) + " " + a.linkCells(way, width)}
 		if slices.Contains(a.slowLinks, way) {

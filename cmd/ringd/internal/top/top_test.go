@@ -18,7 +18,8 @@ func ring(nodes int, seconds uint64) wire.GroupStatus {
 		group.Layout.Seat(10+node, wire.Node{Boot: uint64(1 + node), Host: fmt.Sprint("n", node)}, 0)
 		group.Reports = append(group.Reports, wire.NodeReport{Node: node, Clock: age + time.Duration(node)*time.Hour,
 			Ranks: []wire.RankReport{{Rank: node, Finished: 15 * seconds, Waited: age * 9 / 10}},
-			Links: []wire.LinkReport{{Peer: (node + 1) % nodes, Sent: 81e6 * seconds, Samples: 100 * seconds, RoundTrip: 5 * time.Microsecond},
+			Links: []wire.LinkReport{{Peer: (node + 1) % nodes, Sent: 81e6 * seconds, Samples: 100 * seconds, RoundTrip: 5 * time.Microsecond,
+				Transport: "tcp", Devices: []string{"eth0"}},
 				{Peer: (node + nodes - 1) % nodes, Samples: 100 * seconds}}})
 	}
 	return group
@@ -39,15 +40,16 @@ func (v *View) frame(width, height int) (lines []string) {
 func TestAFrameShowsRatesAndMarksWhatItNames(t *testing.T) {
 	after := ring(3, 2)
 	after.Reports[1].Ranks[0].Waited, after.Reports[2].Links[0].Queued = time.Second, 120
+	after.Reports[0].Links[0].Transport, after.Reports[0].Links[0].Devices = "rdma", []string{"mlx5_0:1"}
 	const want = `ringd top: job
 ranks 3, nodes 3, epoch 0, 15.0 calls/s, 243 MB/s between nodes
 straggler: rank 11 (n1); the others wait 90% of the time
 slow link: n2 -> n0 at 81 MB/s, backed up 60% of the time
 
-RING    TO NEXT BACKLOG     RTT  RANK:WAIT
-n0      81 MB/s      0%    5 us  10:90%
-n1      81 MB/s      0%    5 us  11:50%*
-n2      81 MB/s    *60%    5 us  12:90%
+RING    TO NEXT BACKLOG     RTT VIA            RANK:WAIT
+n0      81 MB/s      0%       - rdma mlx5_0:1  10:90%
+n1      81 MB/s      0%    5 us tcp eth0       11:50%*
+n2      81 MB/s    *60%    5 us tcp eth0       12:90%
 `
 	if got := new(View).see(ring(3, 0)).see(after).Text(); got != want {
 		t.Errorf("\n%s\nwant:\n%s", got, want)
