@@ -100,8 +100,8 @@ func (b *addressBook) candidates(node wire.Node) ([]netip.AddrPort, record) {
 
 // railOf returns the address that a node is to be dialled at first, if any.
 func railOf(node wire.Node) (addr netip.AddrPort) {
-	if node.First > 0 && node.First < len(node.Addrs) {
-		addr, _ = netip.ParseAddrPort(node.Addrs[node.First]) // a bad one is no candidate
+	if node.First > 0 && node.First <= len(node.Addrs) {
+		addr, _ = netip.ParseAddrPort(node.Addrs[node.First-1]) // a bad one is no candidate
 	}
 	return unmap(addr)
 }

@@ -49,7 +49,7 @@ func TestARailIsTriedFirstUntilItFails(t *testing.T) {
 	node := b.node
 	node.Addrs = []string{b.node.Addrs[0], rail.Addr().String()}
 	must(a.dial(t, node))
-	node.First = 1
+	node.First = 2
 	if got := must(a.dial(t, node)).RemoteAddr().String(); got != node.Addrs[1] {
 		t.Errorf("dialled %s", got)
 	}

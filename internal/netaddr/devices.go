@@ -1,6 +1,7 @@
 package netaddr
 
 import (
+	"fmt"
 	"net"
 	"net/netip"
 	"os"
@@ -20,6 +21,8 @@ func readDevices() ([]device, error) {
 		return nil, err
 	}
 	routed := defaultRoutes(readHint("/proc/net/route"), readHint("/proc/net/ipv6_route"))
+	var cpus unix.CPUSet
+	_ = unix.SchedGetaffinity(0, &cpus) // without them, no card is near
 	var devices []device
 	for _, nic := range interfaces {
 		if nic.Flags&net.FlagUp == 0 {
@@ -35,6 +38,7 @@ func readDevices() ([]device, error) {
 			loopback:     nic.Flags&net.FlagLoopback != 0,
 			noCarrier:    nic.Flags&net.FlagRunning == 0,
 			hostOnly:     slices.ContainsFunc(hostOnlyPrefixes, func(p string) bool { return strings.HasPrefix(nic.Name, p) }),
+			near:         IsNear(readHint(filepath.Join("/sys/class/net", nic.Name, "device/local_cpulist")), cpus),
 			defaultRoute: routed[nic.Name],
 			infiniBand:   readHint(filepath.Join("/sys/class/net", nic.Name, "type")) == strconv.Itoa(unix.ARPHRD_INFINIBAND),
 		}
@@ -49,6 +53,20 @@ func readDevices() ([]device, error) {
 		devices = append(devices, d)
 	}
 	return devices, nil
+}
+
+// IsNear reports whether a card's local_cpulist has any of some processors.
+func IsNear(list string, cpus unix.CPUSet) bool {
+	for span := range strings.SplitSeq(list, ",") {
+		first, last := -1, -1
+		_, _ = fmt.Sscanf(span, "%d-%d", &first, &last) // a span may be one number, and a virtual device has none
+		for cpu := first; cpu >= 0 && cpu <= max(first, last); cpu++ {
+			if cpus.IsSet(cpu) {
+				return true
+			}
+		}
+	}
+	return false
 }
 
 // readHint returns "" for a file that cannot be read: hints only affect the order of addresses.

@@ -19,7 +19,8 @@ type device struct {
 	hostOnly     bool // a bridge or tunnel that usually leads to containers, not to other hosts
 	defaultRoute bool
 	infiniBand   bool
-	megabits     int // 0 where the driver does not say
+	near         bool // on a NUMA node of this process
+	megabits     int  // 0 where the driver does not say
 }
 
 // Local returns this host's usable addresses, best first; there may be none.
@@ -73,7 +74,7 @@ func choose(devices []device, filter string) ([]netip.Addr, error) {
 }
 
 // Rails returns the places, among offered addresses, of those that could carry a ring at once: one for each interface
-// that is as fast as the first, and on a subnet of its own. It returns none unless there are several.
+// that is as fast as the first, and on a subnet of its own. Near ones come first. It returns none unless there are several.
 func Rails(offered []netip.Addr) []int {
 	devices, _ := readDevices() // the addresses came from the same list
 	return rails(devices, offered)
@@ -81,6 +82,7 @@ func Rails(offered []netip.Addr) []int {
 
 func rails(devices []device, offered []netip.Addr) (places []int) {
 	var used []device
+	near := map[int]bool{}
 	var subnets []netip.Prefix
 	for place, addr := range offered {
 		at := slices.IndexFunc(devices, func(d device) bool { return slices.Contains(d.addrs, addr) })
@@ -96,11 +98,13 @@ func rails(devices []device, offered []netip.Addr) (places []int) {
 		isKnown := slices.ContainsFunc(used, func(other device) bool { return other.name == d.name }) || slices.ContainsFunc(subnets, d.subnets[addr].Overlaps)
 		if isLike && !isKnown && !d.noCarrier && d.speed() > 0 {
 			places, used, subnets = append(places, place), append(used, d), append(subnets, d.subnets[addr])
+			near[place] = d.near
 		}
 	}
 	if len(places) < 2 {
 		return nil
 	}
+	slices.SortStableFunc(places, func(a, b int) int { return trueLast(!near[a], !near[b]) })
 	return places
 }
 

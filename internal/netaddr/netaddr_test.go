@@ -92,11 +92,14 @@ func TestRailsAreLikeInterfacesInSubnetsOfTheirOwn(t *testing.T) {
 		return d
 	}
 	first := nic("a", 25000, "10.1.0.1/24", "10.9.0.1/24")
+	near := nic("b", 25000, "10.2.0.1/24")
+	near.near = true
 	for name, test := range map[string]struct {
 		devices []device
 		want    []int
 	}{
 		"alike":         {[]device{first, nic("b", 25000, "10.2.0.1/24"), nic("c", 1000, "10.3.0.1/24")}, []int{0, 2}},
+		"one is near":   {[]device{first, near}, []int{2, 0}},
 		"one subnet":    {[]device{first, nic("b", 25000, "10.1.0.2/24")}, nil},
 		"unknown speed": {[]device{nic("a", 0, "10.1.0.1/24"), nic("b", 0, "10.2.0.1/24")}, nil},
 	} {

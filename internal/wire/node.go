@@ -11,7 +11,7 @@ type Node struct {
 	Machine uint32 `msgpack:"machine"`
 	// Rails indexes an address of each interface that is as fast as the first, where there are several.
 	Rails []int `msgpack:"rails,omitempty"`
-	// First, if not zero, indexes the address that a dial should try before the one that has worked.
+	// First, if not zero, counts from 1 to the address that a dial should try before the one that has worked.
 	First int `msgpack:"-"`
 	// RDMA says that its links start with a negotiation, if the other end's do too.
 	RDMA bool `msgpack:"rdma,omitempty"`

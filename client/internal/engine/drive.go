@@ -187,7 +187,9 @@ func (e *Engine) attend() {
 	if closed {
 		e.fail(errs.ErrClosed)
 	}
-	e.end(stop)
+	if e.end(stop); e.view.Faults.Ending() != nil && e.finished >= e.limit && !e.busy() {
+		e.links.EndRDMA() // no call is left to fail, which would do it
+	}
 }
 
 // accept numbers a call and queues it.

@@ -62,6 +62,9 @@ func (l *ownLane) advance() bool {
 
 // sleep waits for the network alone while steps are running, since no step depends on a later one.
 func (l *ownLane) sleep() {
+	if l.counters != nil && l.Spent() {
+		l.links.EndRDMA()
+	}
 	rings := l.bell.Arm(shm.Everyone)
 	l.links.Rearm()
 	switch {

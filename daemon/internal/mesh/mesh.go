@@ -29,7 +29,9 @@ const (
 	defaultDeadAfter = 10 * time.Second
 	// closeGrace is how long Close waits for what only a peer or a handler can finish.
 	closeGrace = 250 * time.Millisecond
-	pollPeriod = 2 * time.Millisecond
+	// patienceForRails leaves a dial the time to pass a dead rail over, before its link counts as stuck.
+	patienceForRails = 5 * time.Second
+	pollPeriod       = 2 * time.Millisecond
 )
 
 // The first byte of a connection's greeting says what it is for.
@@ -215,8 +217,8 @@ func isGone(err error) bool {
 // Stream returns a fresh connection, whose other end goes to the node's OnStream. It rides out
 // outages until ctx ends, and fails at once if the node is gone. It first tries one of the node's rails.
 func (m *Mesh) Stream(ctx context.Context, to wire.Node, rail int, label []byte) (net.Conn, error) {
-	if rails := min(len(to.Rails), len(m.self.Rails)); rails > 1 {
-		to.First = to.Rails[rail%rails]
+	if rails := min(len(to.Rails), len(m.self.Rails)); rails > 1 && m.config.DeadAfter >= patienceForRails {
+		to.First = 1 + to.Rails[rail%rails]
 	}
 	conn, err := m.reach(ctx, to, append([]byte{purposeStream}, label...)...)
 	if err == nil {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 	"sync/atomic"
 
 	"github.com/ringd/ringd/internal/data/kernel"
@@ -46,6 +47,11 @@ func New(window *shm.Window, topology *plan.Topology, index int, mark uint64, ne
 
 // Limit stops the lane from starting the calls from seq on. It never rises.
 func (l *Lane) Limit(seq uint64) { l.limit.Store(min(seq, l.limit.Load())) }
+
+// Spent reports whether all calls before the limit have finished.
+func (l *Lane) Spent() bool {
+	return slices.ContainsFunc(l.window.Ranks, func(rank *shm.Rank) bool { return rank.Finished.Load() >= l.limit.Load() })
+}
 
 // Advance moves what can be moved without blocking, and reports whether anything did.
 func (l *Lane) Advance() bool {

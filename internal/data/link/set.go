@@ -77,7 +77,7 @@ func (s *Set) Link(id wire.LinkID) *Link {
 
 // Broken tells the keeper of a link's error.
 func (s *Set) Broken(id wire.LinkID, seq uint64, err error) {
-	if !errors.Is(err, ErrLeft) {
+	if !errors.Is(err, ErrLeft) && !errors.Is(err, rdma.ErrEnded) {
 		s.keeper.Broken(id, seq, err)
 	}
 }

@@ -46,6 +46,9 @@ type Adapter struct {
 	streams []*openStream
 	proved  int
 	closed  bool
+	// windows counts the devices that have registered it.
+	windows       int
+	releaseWindow func()
 }
 
 type device struct {
@@ -163,9 +166,18 @@ func (a *Adapter) use(name string, withWindow bool) (*device, error) {
 	if d.users++; !withWindow || d.window != nil {
 		return d, nil
 	}
-	release, err := reserve(0, len(a.Window))
-	if err != nil {
-		return d, err
+	// Its pages count once, however many cards have them.
+	if a.windows == 0 {
+		var err error
+		if a.releaseWindow, err = reserve(0, len(a.Window)); err != nil {
+			return d, err
+		}
+	}
+	a.windows++
+	release := func() {
+		if a.windows--; a.windows == 0 {
+			a.releaseWindow()
+		}
 	}
 	region, err := d.Register(a.Window, false)
 	if err != nil {
@@ -190,7 +202,7 @@ func (a *Adapter) close(s *openStream) {
 	for _, undo := range slices.Backward(s.undo) {
 		undo()
 	}
-	s.inbox, s.outbox, s.consumed, s.undo, s.err = nil, Piece{}, s.arrived, nil, cmp.Or(s.err, errClosed)
+	s.inbox, s.outbox, s.consumed, s.undo, s.err = nil, Piece{}, s.arrived, nil, cmp.Or(s.err, ErrEnded)
 	a.streams = slices.DeleteFunc(a.streams, func(other *openStream) bool { return other == s })
 	d := s.device
 	if s.device = nil; d == nil {

@@ -38,6 +38,8 @@ type Address struct {
 	Packet uint32 `msgpack:"packet"`
 	MTU    uint32 `msgpack:"mtu"`
 	LID    uint16 `msgpack:"lid"`
+	// Global says that the port takes only packets with a GID, as a virtual one does.
+	Global bool `msgpack:"global"`
 }
 
 // Path is the way to the other end's queue pair.

@@ -1,6 +1,7 @@
 package rdma
 
 import (
+	"bytes"
 	"cmp"
 	"encoding/binary"
 	"errors"
@@ -24,8 +25,10 @@ const (
 
 const (
 	maxMessageBytes = 16 << 10
-	// probeShare is the part of --dead-after that a test write is given.
-	probeShare = 10
+	// probeShare is the part of --dead-after that a test write is given, in which the card repeats a lost one.
+	probeShare = 4
+	// testBytes fill packets of the largest size, which a switch may drop.
+	testBytes = 8 << 10
 )
 
 type message struct {
@@ -83,7 +86,7 @@ func (a *Adapter) Negotiate(id wire.LinkID, tcp ring.Link) *Negotiation {
 func (n *Negotiation) Advance() (bool, error) {
 	for !n.done {
 		if n.adapter.closed {
-			return false, errClosed
+			return false, ErrEnded
 		}
 		heard := n.hear()
 		if err := cmp.Or(n.say(), heard); err != nil || n.ours == nil || n.theirs == nil || len(n.unsent) > 0 {
@@ -164,10 +167,14 @@ func (n *Negotiation) compose() (_ *message, err error) {
 		n.challenge = rand.Uint64()
 		return &message{Offer: &offer{n.candidate.qp.Address(), n.candidate.where, n.challenge}}, nil
 	case roundReady:
-		n.test = binary.LittleEndian.AppendUint64(nil, n.offered.Challenge)
+		n.test = testWrite(n.offered.Challenge)
 		return &message{}, a.connect(n.candidate, n.peer, n.pairs[0], n.offered)
 	}
 	return n.prove()
+}
+
+func testWrite(challenge uint64) []byte {
+	return bytes.Repeat(binary.LittleEndian.AppendUint64(nil, challenge), testBytes/8)
 }
 
 func (n *Negotiation) prove() (*message, error) {
@@ -179,17 +186,19 @@ func (n *Negotiation) prove() (*message, error) {
 		sent, _ := s.Send([][]byte{n.test}) // the stream keeps its error
 		n.test = n.test[sent:]
 	}
+	s.poll()
+	s.lacking = true
 	view, _ := s.View()
 	unconfirmed, _ := s.Unconfirmed()
 	switch {
 	case s.err != nil:
 		return nil, fmt.Errorf("a test write failed: %w", errors.Unwrap(s.err))
-	case len(view) < 8 || len(n.test) > 0 || unconfirmed > 0:
+	case len(view) < testBytes || len(n.test) > 0 || unconfirmed > 0:
 		return nil, nil
-	case binary.LittleEndian.Uint64(view) != n.challenge:
+	case !bytes.Equal(view, testWrite(n.challenge)):
 		return nil, errors.New("a test write arrived damaged")
 	}
-	s.Consume(8)
+	s.Consume(testBytes)
 	return &message{}, nil
 }
 

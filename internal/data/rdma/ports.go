@@ -14,6 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/ringd/ringd/internal/netaddr"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -190,16 +191,7 @@ func (i *Inventory) Ports(group, owner unix.CPUSet) []wire.Port {
 }
 
 func (i *Inventory) isNear(port wire.Port, cpus unix.CPUSet) bool {
-	for span := range strings.SplitSeq(i.cpus[port.Device], ",") {
-		first, last := -1, -1
-		_, _ = fmt.Sscanf(span, "%d-%d", &first, &last) // a span may be one number, and a virtual device has none
-		for cpu := first; cpu >= 0 && cpu <= max(first, last); cpu++ {
-			if cpus.IsSet(cpu) {
-				return true
-			}
-		}
-	}
-	return false
+	return netaddr.IsNear(i.cpus[port.Device], cpus)
 }
 
 // Rails counts the ports that are as fast as the fastest.

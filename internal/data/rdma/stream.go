@@ -31,7 +31,8 @@ const (
 	longestGap = 250 * time.Millisecond
 )
 
-var errClosed = errors.New("the epoch has ended")
+// ErrEnded is the error of a stream that its owner has closed.
+var ErrEnded = errors.New("the epoch has ended")
 
 // Stream implements ring.RDMALink. Its positions count bytes since it was opened.
 type Stream struct {

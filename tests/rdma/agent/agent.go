@@ -91,7 +91,8 @@ func accept(listener net.Listener) (*rpc.Client, error) {
 	if err != nil {
 		return nil, err
 	}
-	return rpc.NewClient(conn), binary.Read(conn, binary.LittleEndian, new(int32))
+	err = binary.Read(conn, binary.LittleEndian, new(int32)) // the puppet's rank
+	return rpc.NewClient(conn), err
 }
 
 func (j Job) do(connect func() (*rpc.Client, error), result *Result) error {

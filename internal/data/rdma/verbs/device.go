@@ -29,6 +29,7 @@ func Open(name string) (rdma.Device, error) {
 		return nil, err
 	}
 	if err := l.try("ibv_alloc_pd", func() bool { d.domain = l.allocateDomain(d.context); return d.domain != 0 }); err != nil {
+		l.forget(name)
 		return nil, err
 	}
 	if err := l.try("ibv_create_comp_channel", func() bool { d.events = l.createChannel(d.context); return d.events != nil }); err != nil {

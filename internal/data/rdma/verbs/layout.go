@@ -10,6 +10,7 @@ const (
 	stateInit, stateReceiving, stateSending      = 1, 2, 3
 	opcodeWriteWithImmediate                     = 1
 	sendSignaled, sendInline                     = 2, 8
+	portNeedsGID                                 = 1
 	completionOfReceive                          = 128
 	hasState, hasAccess, hasPKey, hasPort        = 1, 1 << 3, 1 << 4, 1 << 5
 	hasPath, hasMTU, hasTimeout, hasRetries      = 1 << 7, 1 << 8, 1 << 9, 1 << 10
@@ -44,12 +45,14 @@ type queuePairHead struct {
 }
 
 type portAttributes struct {
-	_   [2]uint32
-	mtu uint32 `c:"active_mtu"`
-	_   [11]uint16
-	lid uint16 `c:"lid"`
+	_     [2]uint32
+	mtu   uint32 `c:"active_mtu"`
+	_     [11]uint16
+	lid   uint16 `c:"lid"`
+	_     [11]uint8
+	flags uint8 `c:"flags"`
 	// Later releases append fields.
-	_ [92]byte
+	_ [80]byte
 }
 
 type initAttributes struct {

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"runtime"
 	"sync"
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/ebitengine/purego"
@@ -40,6 +41,8 @@ type library struct {
 	prepareFork      func() int32
 	errno            func() *int32
 
+	// timeouts counts those in a row, when connecting.
+	timeouts atomic.Int32
 	// mu guards contexts, which stay open for the life of the process.
 	mu       sync.Mutex
 	contexts map[string]*context
@@ -109,6 +112,13 @@ func (l *library) context(name string) (*context, error) {
 		}
 	}
 	return nil, fmt.Errorf("%s does not list the device; it needs /dev/infiniband, and the card's provider (ibverbs-providers)", soname)
+}
+
+// forget has a device opened anew, as it must be after a reset of the card. Others may still use the old context.
+func (l *library) forget(name string) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	delete(l.contexts, name)
 }
 
 // pinning serializes the changes of the limit.

@@ -8,6 +8,7 @@ import (
 	"unsafe"
 
 	"github.com/ebitengine/purego"
+	"golang.org/x/sys/unix"
 
 	"github.com/ringd/ringd/internal/data/rdma"
 	"github.com/ringd/ringd/internal/wire"
@@ -60,7 +61,8 @@ func (d *device) NewQueuePair(port wire.Port) (rdma.QueuePair, error) {
 		return nil, err
 	}
 	q.inline = int(wanted.inlineBytes)
-	q.address = rdma.Address{Number: q.head.number, Packet: rand.Uint32N(1 << 24), MTU: found.mtu, LID: found.lid}
+	q.address = rdma.Address{Number: q.head.number, Packet: rand.Uint32N(1 << 24), MTU: found.mtu, LID: found.lid,
+		Global: found.flags&portNeedsGID != 0 || found.lid == 0 || q.port.GIDIndex != 0}
 	q.request = sendRequest{pieces: uintptr(unsafe.Pointer(&q.pieces)), opcode: opcodeWriteWithImmediate}
 	for i := range len(q.receives) - 1 {
 		q.receives[i].next = uintptr(unsafe.Pointer(&q.receives[i+1]))
@@ -82,13 +84,23 @@ func (q *queuePair) Connect(path rdma.Path) error {
 	const hopLimit, rnrTimer = 255, 12
 	receiving := attributes{state: stateReceiving, mtu: min(q.address.MTU, path.MTU), peerNumber: path.Number, receivePacket: path.Packet,
 		peerLID: path.LID, pathPort: uint8(q.port.Number), rnrTimer: rnrTimer}
-	// Within an InfiniBand subnet the LID is enough. A port that has none is virtual, and needs its GID.
-	if !q.port.InfiniBand || q.port.Subnet != path.Port.Subnet || path.LID == 0 || q.port.GIDIndex != 0 {
+	// Within an InfiniBand subnet the LID is enough.
+	if !q.port.InfiniBand || q.port.Subnet != path.Port.Subnet || q.address.Global || path.Global {
 		receiving.isGlobal, receiving.peerGID, receiving.gidIndex = 1, path.Port.GID, uint8(q.port.GIDIndex)
 		receiving.hopLimit, receiving.trafficClass = hopLimit, uint8(path.TrafficClass)
 	}
-	if err := q.modify(&receiving, hasPath|hasMTU|hasPeerNumber|hasReceivePacket|hasMaxPeerReads|hasRNRTimer); err != nil {
-		return err
+	// On RoCE this looks the peer's hardware address up, which can time out while a large job starts. If it does so again
+	// and again, there is no route, and each further try would only cost a second.
+	const mostTimeouts = 3
+	for {
+		err := q.modify(&receiving, hasPath|hasMTU|hasPeerNumber|hasReceivePacket|hasMaxPeerReads|hasRNRTimer)
+		if err == nil {
+			q.device.timeouts.Store(0)
+			break
+		}
+		if !errors.Is(err, unix.ETIMEDOUT) || q.device.timeouts.Add(1) > mostTimeouts {
+			return err
+		}
 	}
 	return q.modify(&attributes{state: stateSending, sendPacket: q.address.Packet, timeout: timeoutFor(path.Patience), retries: mostRetries, rnrRetries: mostRetries},
 		hasTimeout|hasRetries|hasRNRRetries|hasSendPacket|hasMaxReads)
