@@ -157,7 +157,7 @@ func (g *guests) noDevice(t *testing.T) {
 	l := g.launch(t, onePerNode, "", nil)
 	l.succeed("Call", large)
 	l.succeed("Work", puppet.Order{Seed: 5, Count: 5})
-	expect(t, l.status(""), "links over rdma rxe1:1,rxe2:1: node0 -> node1", "links over tcp eth0: ")
+	expect(t, l.status(""), "links over rdma rxe1:1: node0 -> node1", "links over tcp eth0: ")
 	logs := l.end()
 	if strings.Count(logs[0], fellBack+": node2 has no RDMA device") != 1 || logs[2] != "" {
 		t.Errorf("%q", logs)
