@@ -8,6 +8,8 @@ PYTHON ?= python3
 # The newest torch runs all tests. These run the short set: the oldest that is supported, and each side of a change in torch's API.
 OLDER_TORCH ?= 2.6 2.11 2.13 2.14
 SHORT_SET := $(addprefix client/python/tests/test_,collectives.py torch_features.py training.py) client/python/tests/test_stalls.py::test_a_mesh_blames_only_the_rank_that_hangs
+# The releases before 2.14 make groups in another way, so one of them runs all tests of watching.
+test-torch-2.11: SHORT_SET += client/python/tests/test_watch.py
 UV_INSTALL = '$(VENV)/bin/uv' pip install -q --python
 
 .PHONY: venv python-test older-torch-test python-lint wheel

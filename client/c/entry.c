@@ -81,8 +81,23 @@ ringd_status_t ringd_comm_set_timeout(ringd_comm_t comm, int64_t timeout_ms) { E
 
 ringd_status_t ringd_comm_set_label(ringd_comm_t comm, const char *label) { ENTER(goSetLabel(COMM, (char *)label)); }
 
-/* For the Python package of the same release, and no part of the API. */
+/* These four are for the Python package of the same release, and no part of the API. */
 ringd_status_t ringd_private_adopt_python(const char *described) { ENTER(goAdoptPython((char *)described)); }
+
+#define WATCHED .kind = kind, .count = count, .dtype = dtype, .op = op, .root = root, .tag = tag, .comm = COMM
+
+ringd_status_t ringd_private_compare(int kind, size_t count, int dtype, int op, int root, int64_t tag, ringd_comm_t comm,
+                                     const ringd_options_t *options) {
+    ENTER(goCompare(&(struct call){WATCHED, .options = options}, 0));
+}
+
+ringd_status_t ringd_private_compare_behind(int kind, size_t count, int dtype, int op, int root, int64_t tag, ringd_comm_t comm) {
+    ENTER(goCompare(&(struct call){WATCHED}, 1));
+}
+
+ringd_status_t ringd_private_follow(ringd_comm_t comm, int awaits, int64_t waited_ms, int *uncompared) {
+    ENTER(goFollow(COMM, awaits, waited_ms, uncompared));
+}
 
 ringd_status_t ringd_comm_abort(ringd_comm_t comm, const char *reason) { ENTER(goAbort(COMM, (char *)reason)); }
 

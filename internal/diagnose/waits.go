@@ -60,6 +60,22 @@ func (s *Survey) Waits() (waits []Wait) {
 			waits = s.add(waits, call, wire.AwaitsMail, []int{report.Rank}, s.partners(&report))
 		}
 	}
+	return s.addBackend(waits)
+}
+
+const inBackend = "a call that its backend has launched"
+
+// addBackend adds the ranks whose calls are all agreed, and that a watched backend holds up nevertheless.
+func (s *Survey) addBackend(waits []Wait) []Wait {
+	held := func(r *wire.RankReport) bool {
+		return r.InBackend && r.Pending == nil && r.Mail == nil && !r.Recovering && r.Stopped == 0
+	}
+	before, missing := len(waits), slices.Concat(s.stopped, s.Silent)
+	if waits = s.add(waits, inBackend, 0, s.where(held), missing); len(waits) > before && len(missing) == 0 {
+		wait := waits[before]
+		wait.Reason, wait.Blocked = "that backend, or for a GPU", nil
+		waits[before] = wait.worded()
+	}
 	return waits
 }
 
@@ -148,7 +164,7 @@ func (s *Survey) Standstill(limit time.Duration) *wire.Fault {
 		return nil
 	}
 	for _, wait := range s.Waits() {
-		if len(wait.Missing) == 0 && wait.Call != "Recover" {
+		if len(wait.Missing) == 0 && wait.Call != "Recover" && wait.Call != inBackend {
 			return &wire.Fault{Cause: wire.Corrupt, Message: fmt.Sprintf("%s cannot finish for %s, although no rank is missing and no link has "+
 				"moved anything for %v: some process has overwritten shared memory, or ringd has a bug", wait.Where, wire.RankList(wait.Waiting), limit)}
 		}

@@ -72,6 +72,7 @@ func (p Place) do(action string, work func() error) error {
 	if err := cu.PushCurrentCtx(p.context); err != nil {
 		return failure(p.Info(), action, err)
 	}
+	defer restoreCaptures(spareCaptures())
 	err := work()
 	if popErr := popContext(); err == nil {
 		err = popErr

@@ -26,12 +26,19 @@ static CUresult pop_context(void) {
 	return cuCtxPopCurrent(&popped);
 }
 
+// Without a driver that knows captures there is none to break.
+static CUstreamCaptureMode exchange_capture_mode(CUstreamCaptureMode mode) {
+	cuThreadExchangeStreamCaptureMode(&mode);
+	return mode;
+}
+
 static CUresult query_event(uintptr_t event) { return cuEventQuery((CUevent)event); }
 
 static CUresult check_not_capturing(uintptr_t stream) {
 	CUstreamCaptureStatus status;
 	CUresult result = cuStreamIsCapturing((CUstream)stream, &status);
-	if (result == CUDA_SUCCESS && status != CU_STREAM_CAPTURE_STATUS_NONE) {
+	// The default stream has no state of its own while a stream that it waits for is capturing.
+	if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT || (result == CUDA_SUCCESS && status != CU_STREAM_CAPTURE_STATUS_NONE)) {
 		return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
 	}
 	return result;
@@ -112,6 +119,13 @@ func pointerPlace(p Ptr) (Place, error) {
 }
 
 func popContext() error { return check(C.pop_context()) }
+
+// spareCaptures keeps this thread's calls from breaking a graph that any thread is capturing, until restoreCaptures.
+func spareCaptures() C.CUstreamCaptureMode {
+	return C.exchange_capture_mode(C.CU_STREAM_CAPTURE_MODE_RELAXED)
+}
+
+func restoreCaptures(mode C.CUstreamCaptureMode) { C.exchange_capture_mode(mode) }
 
 func eventPassed(event cu.Event) (bool, error) {
 	result := C.query_event(C.uintptr_t(unwrap(event)))

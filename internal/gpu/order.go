@@ -5,6 +5,7 @@ package gpu
 import (
 	"errors"
 	"fmt"
+	"sync"
 
 	"gorgonia.org/cu"
 )
@@ -16,9 +17,10 @@ type Stream uintptr
 var ErrBadStream = errors.New("unusable stream")
 
 // Fence is a point in a caller's stream. The host polls it, so that no side stream is ever stuck behind the
-// caller's work. It is for one goroutine at a time.
+// caller's work.
 type Fence struct {
 	place Place
+	mu    sync.Mutex
 	// event is zero once the fence has passed or been discarded.
 	event cu.Event
 }
@@ -52,6 +54,8 @@ func (p Place) Follow(caller Stream) (*Fence, error) {
 
 // Passed reports whether the stream has got to the fence, which then holds nothing more.
 func (f *Fence) Passed() (passed bool, err error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
 	if f.event == (cu.Event{}) {
 		return true, nil
 	}
@@ -66,6 +70,8 @@ func (f *Fence) Passed() (passed bool, err error) {
 
 // Discard gives up a fence that will not be polled again. It waits for nothing, and may be repeated.
 func (f *Fence) Discard() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
 	if f.event != (cu.Event{}) {
 		_ = f.place.do("release an event", f.destroy) // fails only in a ruined context
 	}

@@ -14,10 +14,12 @@ import (
 )
 
 // A pin is a range of host memory that the GPU can reach with no help from the CPU. A copy to any
-// other memory blocks until the stream gets to it, so Load and Store refuse that.
+// other memory blocks until the stream gets to it, so Load and Store refuse that unless it has been allowed.
 type pin struct {
 	host  []byte
 	owned bool // we mapped it
+	// refused is set for memory that the driver would not pin.
+	refused bool
 }
 
 type hostRange struct{ start, end uintptr }
@@ -37,6 +39,13 @@ var registered = struct {
 // on a page, and stay mapped until Unpin or Close. Several Devices may pin the very same range.
 func (d *Device) Pin(host []byte) error {
 	return d.do("pin host memory", func() error { return d.addPin(pin{host: host}) })
+}
+
+// AllowUnpinned stands in for a Pin that has failed. Copies of that memory are slower, and block.
+func (d *Device) AllowUnpinned(host []byte) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.pins = append(d.pins, pin{host: host, refused: true})
 }
 
 // AllocHost returns private pinned memory, which lasts until Unpin or Close.
@@ -86,6 +95,9 @@ func (d *Device) addPin(p pin) error {
 }
 
 func (p pin) release() (err error) {
+	if p.refused {
+		return nil
+	}
 	span := rangeOf(p.host)
 	registered.Lock()
 	defer registered.Unlock()

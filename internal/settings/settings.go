@@ -44,8 +44,10 @@ type Settings struct {
 	RDMAGIDIndex     int           `msgpack:"rdma_gid_index"`
 	RDMATrafficClass int           `msgpack:"rdma_traffic_class"`
 	// These are read by the Python package alone.
-	ReplaceBackend bool `msgpack:"replace_backend"`
-	CallSites      bool `msgpack:"call_sites"`
+	ReplaceBackend bool   `msgpack:"replace_backend"`
+	Watch          bool   `msgpack:"watch"`
+	WatchCompare   string `msgpack:"watch_compare"`
+	CallSites      bool   `msgpack:"call_sites"`
 }
 
 // Host is this node's name in messages.

@@ -74,6 +74,10 @@ func (s *Settings) table() []row {
 			usage: "`list` of the GPUs that a node's ranks take in turn, such as 1,3"},
 		{name: "replace-backend", value: boolean(&s.ReplaceBackend),
 			usage: "give ringd to a PyTorch program that asks for Gloo, MPI or no backend"},
+		{name: "watch", value: boolean(&s.Watch),
+			usage: "let a PyTorch program keep NCCL or Gloo, and give it ringd's faults and diagnosis"},
+		{name: "watch-compare", value: choice(&s.WatchCompare, "before", "behind"),
+			usage: "`when` the ranks compare a watched call: before its launch, or behind it"},
 		{name: "call-sites", value: boolean(&s.CallSites),
 			usage: "note the line of Python that starts each asynchronous collective, for a mismatch to show"},
 	}

@@ -14,7 +14,7 @@ import (
 
 const (
 	// Version changes whenever a message, a frame or the shared-memory layout does.
-	Version = 6
+	Version = 7
 	// MaxMessage bounds one encoded control message.
 	MaxMessage = 4 << 20
 

@@ -67,6 +67,8 @@ type RankReport struct {
 	// Inert is how long nothing has worked on the rank's pending calls.
 	Inert  time.Duration `msgpack:"inert"`
 	Awaits Awaits        `msgpack:"awaits"`
+	// InBackend says that a watched backend is holding a call up.
+	InBackend bool `msgpack:"in_backend,omitempty"`
 }
 
 // Awaits says what holds a rank's program up. A program with only asynchronous calls pending may be anywhere else.

@@ -142,6 +142,7 @@ PARTS: tuple[Part, ...] = (
     TorchScript("torch", tables.against_gloo, "torch_collectives.py", ("1x2", "2x1", "2x2"), (8, 4 * KIB, 256 * KIB, 4 * MIB, 25 * MIB)),
     TorchScript("steps", tables.training_steps, "torch_steps.py", ("1x2", "2x1")),
     TorchScript("shaped-steps", tables.training_steps, "torch_steps.py", ("2x1",), shaped=True),
+    TorchScript("watch", tables.watching, "torch_watch.py", ("1x2", "2x1")),
     Census("startup", daemons.startup, ("3x2",), uses_srun=True),
     Census("scale", daemons.scale, ("64x1", "256x1")),
     Census("footprint", daemons.footprint, ("2x2",)),

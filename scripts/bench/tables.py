@@ -103,3 +103,12 @@ def training_steps(results: Results) -> str:
         alone, gloo, ours = times = [(results.cell(layout, f"{row}/{name}", 0) or 0) / 1000 for name in names]
         rows.append([show_layout(layout), row, *map(show_number, times), show_ratio(ratio(ours - alone, gloo - alone))])
     return table(["Layout", "ms per step", *names, "Exposed time, ringd ÷ Gloo"], rows, labels=2)
+
+
+def watching(results: Results) -> str:
+    rows = []
+    for layout, row in itertools.product(results.layouts, rows_of(results)):
+        plain, *watched = (results.cell(layout, f"{row}/{name}", 0) or 0 for name in ("plain", "before", "behind"))
+        added = [f"{time / plain - 1:+.1%}" if "step" in row else f"{time - plain:+.1f}" for time in watched]
+        rows.append([show_layout(layout), row, show_number(plain), *added])
+    return table(["Layout", "µs", "Not watched", "Compared before", "Compared behind"], rows, labels=2)

@@ -10,7 +10,7 @@ from pathlib import Path
 import layouts
 from steps import HERE, LIB, RINGD, Steps
 
-BUDGET_SECONDS = 480
+BUDGET_SECONDS = 510
 TARGET_BYTES = 25 << 20
 
 # Microseconds by contender and size.
@@ -47,7 +47,7 @@ def report(times: Times, ranks: int, gpus: int) -> None:
             verdict = "met" if ratio > factor else "MISSED"
             print(f"At 25 MiB, {fast} has {ratio:.2f} times the speed of {slow}. The target is {factor}: {verdict}.")
     if gpus == 1:
-        print("The ranks took turns on one GPU, which says little about the peer path's speed.")
+        print("The ranks took turns on one GPU, which says little about the peer path's speed, and NCCL went over loopback.")
 
 
 def check_gpus(steps: Steps, rehearse: bool) -> None:
@@ -55,28 +55,48 @@ def check_gpus(steps: Steps, rehearse: bool) -> None:
     if not gpus and not rehearse:
         sys.exit("PyTorch sees no GPU. Check nvidia-smi, CUDA_VISIBLE_DEVICES and this PyTorch's build; --cpu needs no GPU")
     ranks, device = min(max(gpus, 2), 8), "cpu" if rehearse else "cuda"
+    other = "gloo" if rehearse else "nccl"
 
-    def job(name: str, task: str, path: str, *, nodes: int = 1, backend: str = "ringd") -> str:
-        launch = [RINGD, "run", "-n", str(max(ranks, 2 * nodes)), "--nodes", str(nodes), "--"]
-        taken = f"path={path}" if device == "cuda" and backend == "ringd" else ""
-        settings = {"RINGD_GPU_PATH": path, "RINGD_LOG_LEVEL": "info", "RINGD_TIMEOUT": "60s", "OMP_NUM_THREADS": "1"}
-        return steps.run(name, [*launch, sys.executable, str(HERE / "rank.py"), task, device, backend, path], 0.2, taken, **settings)
+    def launch(name: str, script: list[str], expect: str, nodes: int = 1, may_fail: bool = False, **variables: str) -> str:
+        command = [RINGD, "run", "-n", str(max(ranks, 2 * nodes)), "--nodes", str(nodes), "--", sys.executable, str(HERE / script[0])]
+        settings = {"RINGD_LOG_LEVEL": "info", "RINGD_TIMEOUT": "30s", "OMP_NUM_THREADS": "1"}
+        return steps.run(name, command + script[1:], 0.12, expect, settings | variables, may_fail)
 
-    tests = ["-test.v", *(["-test.skip", "Beyond32Bits"] if rehearse else [])]
-    steps.run("driver and kernels", [str(LIB / "gpu.test"), *tests], 0.25, "--- PASS", RINGD_TEST_GPU="real")
-    job("torch, staged", "train", "staged")
-    job("torch, peer", "train", "peer")
+    def own(name: str, task: str, path: str, nodes: int = 1, **variables: str) -> str:
+        taken = f"path={path}" if device == "cuda" else ""
+        return launch(name, ["rank.py", task, device, "ringd", path], taken, nodes, False, RINGD_GPU_PATH=path, **variables)
+
+    def watched(name: str, task: str) -> str:
+        return launch(f"watched {other}, {name}", ["rank.py", task, device, other, "watched"], "group formed", RINGD_WATCH="1")
+
+    def fault(task: str, backend: str) -> None:
+        name, watch = (f"{backend}, {task}", "0") if backend == "ringd" else (f"watched {backend}, {task}", "1")
+        launch(name, ["faults.py", task, device, backend], "THE FAULT WAS NAMED", may_fail=task != "mismatch", RINGD_WATCH=watch)
+
+    def go_tests(name: str, program: str, share: float) -> None:
+        skip = ["-test.skip", "Beyond32Bits"] if rehearse else []
+        steps.run(name, [str(LIB / program), "-test.v", *skip], share, "--- PASS", {"RINGD_TEST_GPU": "real"})
+
+    watched("training", "train")
+    for task in "mismatch", "kill", "abort":
+        fault(task, other)
+    go_tests("driver and kernels", "gpu.test", 0.15)
+    own("staged, training", "train", "staged")
+    own("peer, training", "train", "peer")
+    timings = [watched("timing", "time"), own("staged, timing", "time", "staged"), own("peer, timing", "time", "peer")]
     times: Times = {}
-    for path in ("staged", "peer"):
-        for line in job(f"timing, {path}", "time", path).splitlines():
-            if line.startswith("TIME "):
-                name, size, microseconds = json.loads(line.removeprefix("TIME "))
-                times.setdefault(name, {})[size] = microseconds
-    job("torch, peer, two nodes", "train", "peer", nodes=2)
-    if gpus > 1 or rehearse:
-        job("torch, mixed backends", "train", "staged", backend="cpu:gloo,cuda:ringd" if rehearse else "cpu:ringd,cuda:nccl")
-    steps.run("collectives and faults", [str(LIB / "device.test"), *tests], 0.4, "--- PASS", RINGD_TEST_GPU="real")
+    for line in "\n".join(timings).splitlines():
+        if line.startswith("TIME "):
+            name, size, microseconds = json.loads(line.removeprefix("TIME "))
+            times.setdefault(name, {})[size] = microseconds
     report(times, ranks, gpus)
+    watched("FSDP2 and a capture", "extras")
+    for path in "staged", "peer":
+        own(f"{path}, FSDP2 and a capture", "extras", path, PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True")
+    fault("kill", "ringd")
+    own("peer, two nodes", "train", "peer", nodes=2)
+    launch("mixed backends", ["rank.py", "train", device, "cpu:gloo,cuda:ringd" if rehearse else "cpu:ringd,cuda:nccl", "mixed"], "")
+    go_tests("collectives and faults", "device.test", 0.3)
 
 
 def main() -> None:

@@ -1,8 +1,9 @@
-"""One rank of a job that check.py starts. Usage: rank.py train|time cuda|cpu BACKEND staged|peer"""
+"""One rank of a job that check.py starts. Usage: rank.py train|extras|time cuda|cpu BACKEND NAME"""
 
 import contextlib
 import functools
 import json
+import os
 import statistics
 import sys
 import time
@@ -13,6 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import ringd
@@ -62,9 +65,11 @@ def check_collectives(device: torch.device, rank: int, size: int) -> None:
     work: Any = dist.all_reduce(late(own), async_op=True)
     doubled = work.get_future().then(lambda future: late(future.value()[0] * 2))
     expect("a callback's result", doubled.wait(), 2 * total)
-    work = dist.all_gather(pieces := [torch.empty_like(own).T for _ in range(size)], late(own), async_op=True)
+    # Only ringd takes outputs with strides.
+    pieces = [torch.empty_like(own).T if dist.get_backend() == "ringd" else torch.empty_like(own) for _ in range(size)]
+    work = dist.all_gather(pieces, late(own), async_op=True)
     work.get_future().wait()
-    expect("all-gather into strided tensors", torch.stack(pieces), everyone)
+    expect("all-gather", torch.stack(pieces), everyone)
     dist.broadcast(data := late(own), size - 1)
     expect("broadcast", data, everyone[-1])
     dist.reduce_scatter(data := torch.empty_like(own), list(late(everyone)))
@@ -83,16 +88,20 @@ def new_model(device: torch.device) -> nn.Module:
     return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, 1)).to(device)
 
 
-def train(model: nn.Module, device: torch.device, ranks: Sequence[int]) -> Tensor:
-    """Returns how far each weight has moved."""
-    start = nn.utils.parameters_to_vector(model.parameters()).detach()
+def run_steps(model: nn.Module, device: torch.device, ranks: Sequence[int]) -> None:
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
     for step in range(6):
         rows = torch.cat([torch.randn(16, WIDTH, generator=torch.Generator().manual_seed(100 * step + rank)) for rank in ranks]).to(device)
         optimizer.zero_grad()
         (model(rows) - rows[:, :1]).square().mean().backward()
         optimizer.step()
-    return nn.utils.parameters_to_vector(model.parameters()).detach() - start
+
+
+def train(model: nn.Module, device: torch.device, ranks: Sequence[int]) -> Tensor:
+    """Returns how far each weight has moved."""
+    first = nn.utils.parameters_to_vector(model.parameters()).detach()
+    run_steps(model, device, ranks)
+    return nn.utils.parameters_to_vector(model.parameters()).detach() - first
 
 
 def check_training(device: torch.device, rank: int, size: int) -> None:
@@ -113,53 +122,104 @@ def check_training(device: torch.device, rank: int, size: int) -> None:
         expect("rank 0's weights", got, first)
 
 
+def check_fsdp2(device: torch.device, rank: int, size: int) -> None:
+    def weights_after(model: nn.Module, ranks: Sequence[int]) -> Tensor:
+        run_steps(model, device, ranks)
+        return torch.cat([getattr(weight, "full_tensor", weight.detach)().detach().flatten() for weight in model.parameters()])
+
+    model, mesh = new_model(device), init_device_mesh(device.type, (size,))
+    for part in (*(layer for layer in model.children() if isinstance(layer, nn.Linear)), model):
+        fully_shard(part, mesh=mesh)
+    torch.testing.assert_close(weights_after(model, [rank]), weights_after(new_model(device), range(size)), rtol=1e-3, atol=1e-4)
+
+
+def check_capture(device: torch.device, rank: int, size: int) -> None:
+    """Rank 0 captures a graph while its call waits for the others, and so while ringd asks the driver about events."""
+    data, counter, graph = torch.ones(WIDTH, device=device), torch.zeros(1, device=device), torch.cuda.CUDAGraph()
+    synchronize(device)
+    if rank > 0:
+        time.sleep(0.3)
+    work: Any = dist.all_reduce(late(data), async_op=True)
+    # torch.cuda.graph would first wait for the whole device.
+    with torch.cuda.stream(torch.cuda.Stream(device)):
+        graph.capture_begin()
+        counter += 1
+        time.sleep(0.6)
+        graph.capture_end()
+    work.wait()
+    graph.replay()
+    expect("a call beside a capture", work.result()[0], size * data)
+    expect("the graph", counter, torch.ones_like(counter))
+
+
 def microseconds(call: Callable[[], object], device: torch.device, repeats: int) -> float:
     """The median, over some batches, of the slowest rank's mean."""
     batches = torch.zeros(6, dtype=torch.float64)
     for batch in range(len(batches)):
         dist.barrier()
+        synchronize(device)
         started = time.perf_counter()
         for _ in range(repeats):
             call()
             synchronize(device)
         batches[batch] = (time.perf_counter() - started) / repeats * 1e6
-    dist.all_reduce(batches, dist.ReduceOp.MAX)
+    dist.all_reduce(batches := batches.to(device), dist.ReduceOp.MAX)
     return float(statistics.median(batches[1:].tolist()))
+
+
+def all_reduce(data: Tensor, group: Any) -> None:
+    group.allreduce([data]).wait()
 
 
 def contenders(data: Tensor, groups: dict[str, Any]) -> Iterator[tuple[str, Callable[[], object]]]:
     for name, group in groups.items():
-        yield name, functools.partial(dist.all_reduce, data, group=group)
+        yield name, functools.partial(all_reduce, data, group or dist.group.WORLD)
     if "staged" in groups:
         host = torch.empty(data.shape, pin_memory=data.is_cuda)
         yield "pinned copy", lambda: data.copy_(host.copy_(data, non_blocking=True), non_blocking=True)
 
 
-def time_all_reduce(device: torch.device, rank: int, size: int, path: str) -> None:
-    groups: dict[str, Any] = {path: None}
-    if "staged" in groups:
+def time_all_reduce(device: torch.device, rank: int, name: str) -> None:
+    groups: dict[str, Any] = {name: None}
+    if name == "staged":
         groups["gloo"] = dist.new_group(backend="gloo")
-        if size <= torch.cuda.device_count() and dist.is_nccl_available():
-            groups["nccl"] = dist.new_group(backend="nccl")
+    elif name == "watched":
+        os.environ["RINGD_WATCH_COMPARE"] = "behind"
+        groups["behind"] = dist.new_group()
+        groups["unwatched"] = vars(dist.new_group())["_stock"]
     for nbytes in SIZES:
-        for name, call in contenders(torch.zeros(nbytes // 4, device=device), groups):
+        for contender, call in contenders(torch.zeros(nbytes // 4, device=device), groups):
             taken = microseconds(call, device, max(1, min(20, (64 << 20) // nbytes)))
             if rank == 0:
-                sys.stdout.write(f"\nTIME {json.dumps([name, nbytes, taken])}\n")
+                sys.stdout.write(f"\nTIME {json.dumps([contender, nbytes, taken])}\n")
                 sys.stdout.flush()
 
 
-def main(task: str, device_type: str, backend: str, path: str) -> None:
+def start(device_type: str, backend: str) -> tuple[torch.device, int, int]:
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    if "nccl" in backend and size > torch.cuda.device_count():
+        # NCCL refuses two ranks on one GPU, unless they seem to be on two hosts.
+        os.environ |= {"NCCL_HOSTID": f"rank{rank}", "NCCL_IB_DISABLE": "1"}
     dist.init_process_group(backend)
-    rank, size = dist.get_rank(), dist.get_world_size()
-    dist.barrier()
-    dist.all_reduce(torch.ones(WIDTH))
-    assert not contexts(), f"import, init, barrier and a CPU tensor made a context on GPUs {contexts()}"
+    if backend == "ringd":
+        dist.barrier()
+        dist.all_reduce(torch.ones(WIDTH))
+        assert not contexts(), f"import, init, barrier and a CPU tensor made a context on GPUs {contexts()}"
     device = ringd.device(local_rank=rank) if device_type == "cuda" else torch.device("cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    return device, rank, size
+
+
+def main(task: str, device_type: str, backend: str, name: str) -> None:
+    device, rank, size = start(device_type, backend)
     if task == "time":
-        time_all_reduce(device, rank, size, path)
+        time_all_reduce(device, rank, name)
+    elif task == "extras":
+        check_collectives(device, rank, size)
+        check_fsdp2(device, rank, size)
+        if device.type == "cuda":
+            check_capture(device, rank, size)
     else:
         check_collectives(device, rank, size)
         check_training(device, rank, size)

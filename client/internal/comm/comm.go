@@ -95,6 +95,9 @@ func (r Request) Wait(limit time.Duration) (ended bool, err error) {
 	return r.plain.Wait(limit)
 }
 
+// Refusal is the error of a call that has never started, and otherwise nil.
+func (r Request) Refusal() error { return r.plain.Refusal() }
+
 // Contributors is known for an asynchronous collective of an elastic group that has succeeded, and nil otherwise.
 func (r Request) Contributors() []int {
 	if ended, err := r.Wait(0); r.elastic == nil || !ended || err != nil {
@@ -117,6 +120,9 @@ func (c *Comm) TryQuick(spec *engine.Spec, patience time.Duration) bool {
 	running := c.current.Load().engine
 	return c.elastic == nil && running.OneNode && patience != engine.Async && running.TryQuick(spec, patience)
 }
+
+// Engine is the present epoch's.
+func (c *Comm) Engine() *engine.Engine { return c.current.Load().engine }
 
 // Run makes a call and waits for it.
 func (c *Comm) Run(ctx context.Context, spec *engine.Spec) error {

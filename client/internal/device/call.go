@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync/atomic"
 	"time"
 
 	"github.com/ringd/ringd/client/internal/buffer"
@@ -21,6 +22,9 @@ type Call struct {
 	// fence is nil if err is set.
 	fence *gpu.Fence
 	err   error
+	// asking is set while a goroutine asks the driver about the fence. passed or broken is its answer.
+	asking, passed atomic.Bool
+	broken         atomic.Pointer[error]
 	// port is set once the call is ready.
 	*port
 }
@@ -81,22 +85,43 @@ func (d *Call) Ready(m *engine.Member) (bool, error) {
 	if d.err != nil {
 		return false, d.err
 	}
-	passed, err := d.fence.Passed()
+	passed, err := d.hasPassed()
 	if err == nil {
 		d.port, err = window.open(d.place).poll()
+	}
+	if d.port != nil && d.unpinned != nil {
+		announce(m, notPinned, d.unpinned.Error())
 	}
 	return window.note(passed && d.port != nil), err
 }
 
+// hasPassed leaves the driver to another goroutine, for the reason that a port does.
+func (d *Call) hasPassed() (bool, error) {
+	if err := d.broken.Load(); err != nil {
+		return false, *err
+	}
+	if !d.passed.Load() && !d.asking.Swap(true) {
+		go func() {
+			defer d.asking.Store(false)
+			if passed, err := d.fence.Passed(); err != nil {
+				d.broken.Store(&err)
+			} else {
+				d.passed.Store(passed)
+			}
+		}()
+	}
+	return d.passed.Load(), nil
+}
+
 func (d *Call) Settle(ctx context.Context) {
 	if d.port != nil {
-		_ = d.drain(ctx) // the call has its error
+		_ = d.settle(ctx) // the call has its error
 	}
 }
 
 func (d *Call) Discard() {
-	if d.err == nil {
-		d.fence.Discard()
+	if d.err == nil && !d.passed.Load() {
+		go d.fence.Discard()
 	}
 }
 
@@ -111,5 +136,5 @@ func (d *Call) StoreHeld(ctx context.Context, out buffer.Buffer, held []byte, pi
 		return opened.err
 	}
 	opened.port.Store(out.Address(), held[:out.Len()])
-	return opened.port.drain(ctx)
+	return opened.port.settle(ctx)
 }

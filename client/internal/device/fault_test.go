@@ -70,7 +70,7 @@ func TestDriverErrorsNameTheRankAndTheGPU(t *testing.T) {
 			function   string
 			skip, call int
 		}{
-			{"cuEventCreate", 0, sum}, {"cuStreamCreateWithPriority", 1, sum}, {"cuMemHostRegister", 0, message}, {"cuEventQuery", 0, message},
+			{"cuEventCreate", 0, sum}, {"cuStreamCreateWithPriority", 1, sum}, {"cuEventQuery", 0, message},
 			{"cuLaunchKernel", 2, sum}, {"cuMemcpyDtoDAsync", 3, sum}, {"cuMemcpyDtoHAsync", 2, sum}, {"cuMemcpyHtoDAsync", 2, sum},
 			{"cuMemcpyDtoHAsync", 1, exchange}, {"cuMemcpyHtoDAsync", 1, exchange}, {"cuEventRecord", 3, message},
 		} {
@@ -189,5 +189,36 @@ func TestAHungGPUTimesOutAndCloses(t *testing.T) {
 		must(t, r.comm.Close())
 		thaw()
 		wantResources(t, before)
+	})
+}
+
+func TestADriverThatBlocksKeepsNoCallFromItsDeadline(t *testing.T) {
+	testdriver.SkipIfReal(t)
+	job{layout: "2"}.run(t, func(r *rank) {
+		allReduce[float32](r.useGPU(), large, client.Sum, true).check(r)
+		tensor := upload(r, 0, make([]float32, large))
+		if r.id == 0 {
+			wantFault(r, r.comm.Barrier(r.ctx), client.Canceled, "rank 1")
+			return
+		}
+		ctx, cancel := context.WithCancel(r.ctx)
+		resume := r.Stall(r.stream)
+		request := cuda.StartAllReduce(ctx, r.comm, tensor, tensor, client.Sum, cuda.Stream(r.stream))
+		release := testdriver.Block(t)
+		settle()
+		cancel()
+		wantFault(r, request.Wait(), client.Canceled, "rank 1")
+		release()
+		resume()
+	})
+}
+
+func TestMemoryThatCannotBePinnedIsCopiedAllTheSame(t *testing.T) {
+	testdriver.SkipIfReal(t)
+	job{layout: "2+1", logs: logged(map[string]int{"could not be pinned": 2})}.run(t, func(r *rank) {
+		testdriver.Fail(r.useGPU().T, "cuMemHostRegister", 0, outOfMemory)
+		for _, call := range everyCall(r, large) {
+			call.check(r)
+		}
 	})
 }

@@ -3,7 +3,6 @@
 package device
 
 import (
-	"context"
 	"time"
 
 	"github.com/ringd/ringd/client/internal/engine"
@@ -85,7 +84,7 @@ func (p *pins) Close(unmap func() error) error {
 		}
 		for _, o := range p.ports {
 			if <-o.done; o.err == nil {
-				_ = o.port.gpu.Close(context.Background()) // fails only in a ruined context, which the calls have reported
+				o.port.close()
 			}
 		}
 		closed <- unmap()

@@ -149,6 +149,34 @@ func TestABusyStreamHoldsUpNoOtherCall(t *testing.T) {
 	})
 }
 
+func TestAPendingCallBreaksNoCapture(t *testing.T) {
+	job{layout: "2"}.run(t, func(r *rank) {
+		allReduce[float32](r.useGPU(), 1, client.Sum, true).check(r)
+		tensor, capturing := upload(r, 0, []float32{1}), r.NewStream()
+		resume := r.Stall(r.stream)
+		request := cuda.StartAllReduce(r.ctx, r.comm, tensor, tensor, client.Sum, cuda.Stream(r.stream))
+		r.Capture(capturing, settle)
+		resume()
+		must(t, request.Wait())
+		wantSame(r, "sum", download(r, tensor), []float32{2})
+	})
+}
+
+func TestGPUsOnOneNodeCopyWideChunks(t *testing.T) {
+	testdriver.SkipIfReal(t)
+	job{layout: "3"}.run(t, func(r *rank) {
+		tensor := upload(r.useGPU(), 0, values[float32](r, large))
+		before := testdriver.Count(t, "copies")
+		must(t, cuda.StartAllReduce(r.ctx, r.comm, tensor, tensor, client.Sum, 0).Wait())
+		if copies := testdriver.Count(t, "copies") - before; copies != 2*(4*large>>20+1) {
+			t.Errorf("%d copies", copies)
+		}
+		// One rank on the host keeps all to narrow ones, and the bits are the same.
+		r.onHost = r.id == 1
+		allReduce[float32](r, large, client.Sum, true).check(r)
+	})
+}
+
 func TestManyCallsInFlight(t *testing.T) {
 	for name, env := range map[string][]string{"staged": nil, "peer": {peerPath}} {
 		for _, layout := range []string{"3", "2+2"} {
@@ -253,13 +281,13 @@ func TestBadArgumentsAreRefused(t *testing.T) {
 		refused(floats{Ptr: tensor.Ptr + 65, Len: 2}, 0, "not aligned")
 		refused(floats{Ptr: tensor.Ptr + 4, Len: 2}, 0, "overlap")
 		r.Capture(r.stream, func() { refused(tensor, r.stream, "CUDA graph") })
+		blocking := r.NewBlockingStream()
+		r.Capture(blocking, func() { refused(tensor, 0, "CUDA graph") })
 		if !testdriver.Real() {
 			other := testdriver.NewTrainer(t, 1)
 			refused(floats{Ptr: uintptr(other.Alloc(8)), Len: 2}, 0, "the output on GPU 1")
 			refused(tensor, other.NewStream(), "the tensor's own GPU")
-			if events := testdriver.Count(t, "events"); events != 0 {
-				t.Errorf("refused calls left %d events", events)
-			}
+			wantResources(t, [6]int{0: resources(t)[0], 1: resources(t)[1], 3: resources(t)[3]}) // so no event
 		}
 		allReduce[float32](r, 2, client.Sum, true).check(r)
 	})

@@ -63,7 +63,7 @@ func (c *Call) reset() {
 func (c *Call) message() *mail.Transfer {
 	t := &c.transfer
 	t.Kind, t.DType, t.Name, t.Partner, t.Tag, t.Data = c.Kind, c.DType, c, c.Root, c.Tag, c.In
-	if c.Kind == plan.Receive {
+	if t.Declared = int(min(c.Count, plan.MaxCount)) * c.DType.Size(); c.Kind == plan.Receive {
 		t.Data = c.Out
 	}
 	if c.Device != nil {
@@ -79,6 +79,9 @@ func (c *Call) trace(failed uint64) {
 	}
 	span := shm.Span{Call: c.Signature, Start: c.submitted, End: shm.NodeClock(), Failed: failed,
 		Bytes: uint64(max(c.In.Len()+buffer.Total(c.InPieces), c.Out.Len()+buffer.Total(c.OutPieces)))}
+	if c.Watched {
+		span.Bytes = c.Count * uint64(c.DType.Size())
+	}
 	if c.Kind >= plan.Send {
 		span.Call = plan.Signature{Kind: c.Kind, DType: c.DType, Seq: uint64(c.Tag), Root: int32(c.transfer.Partner)}
 	}

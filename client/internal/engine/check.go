@@ -18,7 +18,7 @@ func (s *Spec) Check(rank, size int) (int, error) {
 		return 0, nil
 	}
 	op := kernel.Sum
-	if s.Kind.Reduces() {
+	if s.Kind.Reduces() && !s.Watched {
 		op = s.Op
 	}
 	if err := kernel.Check(s.DType, op); err != nil {
@@ -26,6 +26,9 @@ func (s *Spec) Check(rank, size int) (int, error) {
 	}
 	if (s.Root < 0 || s.Root >= size) && (s.Kind != plan.Receive || s.Root != AnySource) {
 		return 0, errs.Invalid(s.Kind, "there is no rank %d in a group of %d", s.Root, size)
+	}
+	if s.Watched {
+		return int(min(s.Count, plan.MaxCount)), nil
 	}
 	element := s.DType.Size()
 	if (s.In.Len()|s.Out.Len())&(element-1) != 0 {

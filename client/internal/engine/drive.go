@@ -17,7 +17,7 @@ const (
 	// nap is how late a sleeping call may notice that its context has ended. A long wait's naps grow to longestNap.
 	nap, longestNap = 20 * time.Millisecond, 100 * time.Millisecond
 	// deviceNap replaces it while a device copy is pending, since a device rings no bell.
-	deviceNap = 200 * time.Microsecond
+	deviceNap = 100 * time.Microsecond
 	// checkEvery is how many moves a busy driver makes between looks at contexts and clocks.
 	checkEvery = 64
 )
@@ -215,6 +215,9 @@ func (e *Engine) accept(c *Call) {
 // sign writes the signature of a collective, without the arguments that its kind ignores.
 func (e *Engine) sign(s *plan.Signature, spec *Spec, count int, seq uint64) {
 	s.Seq, s.Count, s.Kind, s.DType, s.Flags, s.Op, s.Root = seq, uint64(count), spec.Kind, spec.DType, e.flags, 0, 0
+	if spec.Watched {
+		s.Flags |= plan.Watched
+	}
 	if spec.Kind.Reduces() {
 		s.Op = spec.Op
 	}

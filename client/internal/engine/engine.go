@@ -108,6 +108,9 @@ func New(config Config) (*Engine, error) {
 		return nil, err
 	}
 	local, links := topology.LocalOf[rank], link.NewSet(config.Keeper)
+	if topology.Locals() > 1 {
+		window.Claim(local)
+	}
 	e := &Engine{flags: config.Flags, timeout: config.Timeout, raise: config.Raise, work: make(chan struct{}, 1),
 		viewed: make(chan struct{}, 1), latest: &wire.View{}, limit: math.MaxUint64}
 	e.Member = Member{Layout: layout, Topology: topology, Window: window, Self: window.Ranks[local], Rank: rank, Local: local,

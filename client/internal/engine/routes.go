@@ -26,6 +26,8 @@ type Route interface {
 
 func routeFor(c *Call) Route {
 	switch {
+	case c.Watched:
+		return verdictOnly{}
 	case c.Kind.Mailed():
 		return exchange{}
 	case c.Signature.Count == 0:

@@ -28,6 +28,9 @@ type Spec struct {
 	InCounts, OutCounts []int
 	// Source, if set, receives the rank that a received message came from.
 	Source *int
+	// Watched says that another backend carries the call, which has no buffers here. Count is then its elements.
+	Watched bool
+	Count   uint64
 	// Site is where the program made the call, or Unnoted. It is nil for a call whose caller stays there until it ends.
 	Site *string
 }

@@ -77,7 +77,7 @@ func (p *Post) begin(t *Transfer) *wire.Fault {
 		if t.Data.Len() <= eagerBytes && !t.Data.OnDevice() {
 			eager = t.Data
 		}
-		p.enqueue(t, t.Partner, shm.Packet{Kind: shm.Offer, Tag: t.Tag, ID: t.id, Total: uint64(t.Data.Len())}, eager)
+		p.enqueue(t, t.Partner, shm.Packet{Kind: shm.Offer, Tag: t.Tag, ID: t.id, Total: uint64(t.bytes())}, eager)
 		return nil
 	}
 	index := slices.IndexFunc(p.offers, func(o offer) bool { return t.wants(&o.packet) })
@@ -88,6 +88,8 @@ func (p *Post) begin(t *Transfer) *wire.Fault {
 	p.offers = slices.Delete(p.offers, index, index+1)
 	return p.match(t, &early.packet, early.data)
 }
+
+func (t *Transfer) bytes() int { return t.Data.Len() + t.Declared }
 
 func (t *Transfer) wants(offer *shm.Packet) bool {
 	return t.Kind == plan.Receive && t.state == unmatched && t.Tag == offer.Tag && (t.Partner == AnySource || t.Partner == int(offer.From))
@@ -109,8 +111,8 @@ func (p *Post) offered(packet *shm.Packet, eager []byte) *wire.Fault {
 
 func (p *Post) match(t *Transfer, offer *shm.Packet, eager []byte) *wire.Fault {
 	t.Partner = int(offer.From)
-	if offer.DType != t.DType || offer.Total != uint64(t.Data.Len()) {
-		return p.mismatch(fmt.Sprintf("send with tag %d", t.Tag), offer, t.Data.Len(), t.DType)
+	if offer.DType != t.DType || offer.Total != uint64(t.bytes()) {
+		return p.mismatch(fmt.Sprintf("send with tag %d", t.Tag), offer, t.bytes(), t.DType)
 	}
 	// A device can copy only from a mailbox, so it asks for eager data again.
 	t.state, t.id, t.missing = matched, offer.ID, t.Data.Len()-copy(t.Data.Bytes(), eager)

@@ -28,6 +28,8 @@ type Transfer struct {
 	Partner int
 	Tag     int64
 	Data    buffer.Buffer
+	// Declared stands in for the length of Data, where another backend carries that.
+	Declared int
 	// Ready, if set, is polled until the transfer may touch Data.
 	Ready func() (bool, error)
 

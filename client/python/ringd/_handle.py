@@ -78,6 +78,8 @@ class Handle:
         # Run once no call is pending any more: after close, and after a scope has recovered.
         self.after_close: list[Callable[[], None]] = []
         self.after_scope: list[Callable[[], None]] = []
+        # Run before a scope recovers.
+        self.before_scope: list[Callable[[], None]] = []
         self._pid = os.getpid()
         self._waiting, self._quick = _library.waiting(), _library.quick()
         self._all_reduce, self._converted_comm = _library.unconverted("all_reduce"), c_void_p.from_param(comm)

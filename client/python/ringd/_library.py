@@ -114,6 +114,9 @@ _ARGUMENTS = {
     "recv": "pniilppp",
     "last_error": "",
     "private_adopt_python": "s",
+    "private_compare": "iniiilpp",
+    "private_compare_behind": "iniiilp",
+    "private_follow": "pilp",
 }
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from ringd import _library, _relay
 from ringd._errors import Error, Fault
 from ringd._handle import Handle
-from ringd._torch.lookup import backend_of, default_group
+from ringd._torch.lookup import default_group, handle_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -25,7 +25,10 @@ def scope(group: "Comm | ProcessGroup | None" = None) -> AbstractContextManager[
     Entering and leaving are collective. A rank that raised keeps its exception. The others raise the same class
     if it is already imported, else RemoteError. The group is torch's default one, or this process's only one.
     """
-    return _Scope(_handle_of(group))
+    handle = _handle_of(group)
+    if handle.parent is not None and any(member.before_scope for member in handle.family()):
+        raise ValueError("watched backends are aborted all together, so their scope must be that of the default group")
+    return _Scope(handle)
 
 
 class _Scope:
@@ -60,13 +63,13 @@ class _Scope:
 
 
 def _handle_of(group: object) -> Handle:
-    if group is None and backend_of(group := default_group()) is None:
+    if group is None and handle_of(group := default_group()) is None:
         if len(Handle.roots) != 1:
             raise Error(f"this process is in {len(Handle.roots)} ringd groups; connect first, or pass one to ringd.scope")
         return Handle.roots[0]
-    handle = getattr(backend_of(group) or group, "_handle", None)
+    handle = handle_of(group)
     if not isinstance(handle, Handle):
-        raise TypeError(f"a scope needs a ringd.Comm or a process group of the ringd backend, not {type(group).__name__}")
+        raise TypeError(f"a scope needs a ringd.Comm or a process group that ringd serves or watches, not {type(group).__name__}")
     return handle
 
 
@@ -80,6 +83,8 @@ def _regroup(handle: Handle, own: Exception) -> Exception | None:
     family = handle.family()
     before = [member.members() for member in family]
     for member in family:
+        for action in member.before_scope:
+            action()
         if member.elastic:
             # Its calls would outlive a mere recovery.
             member.abort(_relay.REGROUP_REASON)

@@ -11,3 +11,7 @@ def is_on(variable: str) -> bool:
     if text not in ("", "0", "f", "F", "false", "False", "FALSE", "1", "t", "T", "true", "True", "TRUE"):
         _log.write("warn", f"{variable}={text[:40]!r} is neither 1 nor 0, so it counts as 0")
     return text in ("1", "t", "T", "true", "True", "TRUE")
+
+
+def is_elastic() -> bool:
+    return os.environ.get("RINGD_MIN_RANKS", "").strip("0 ") != ""

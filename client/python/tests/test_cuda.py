@@ -5,8 +5,10 @@ import ctypes
 import gc
 import os
 import shutil
+import signal
 import subprocess
 import threading
+import time
 import weakref
 from unittest import mock
 
@@ -19,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import ringd
 from cluster import missing
 from ranks import ROOT, on_ranks
-from ringd._torch import cuda, devices
+from ringd._torch import cuda, devices, interrupts
 from ringd._torch.lookup import backend_of
 
 ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "0,1,2,3", "RINGD_GPU_PATH": "peer"}
@@ -111,7 +113,7 @@ def test_errors(rank, size):
     with pytest.raises(ValueError, match="not GPU memory"):
         dist.all_reduce(torch.ones(4))
     if rank == 1:
-        gpu.driver.testcudaFail(b"cuMemHostRegister", 0, 2)
+        gpu.driver.testcudaFail(b"cuMemcpyDtoHAsync", 0, 2)
     with pytest.raises(ringd.Fault, match=r"rank 1 .* GPU 1 \(Test GPU, .*CUDA_ERROR_OUT_OF_MEMORY") as caught:
         dist.all_reduce(gpu.late_tensor(0))
     assert caught.value.cause == "device"
@@ -199,3 +201,19 @@ def test_nccl_is_made_for_cuda_tensors(rank, size):
             dist.new_group(backend="cpu:ringd,cuda:nccl")
     with pytest.raises((ValueError, RuntimeError), match=r"not with 'mpi'|MPI built in"):
         dist.new_group(backend="cpu:ringd,cuda:mpi")
+
+
+@on_ranks("2")
+def test_ctrl_c_reaches_a_wait_on_autograds_thread(rank, size):
+    if rank == 1:
+        time.sleep(1)
+        with pytest.raises(ringd.Fault, match=r"rank 0 .* canceled"):
+            dist.recv(torch.ones(1), 0)
+        return
+    interrupts.listen()
+    request = backend_of(dist.group.WORLD)._handle.start("barrier")
+    (autograd := threading.Thread(target=interrupts.wait, args=([request],))).start()
+    with pytest.raises(KeyboardInterrupt):
+        time.sleep(0.3)
+        signal.raise_signal(signal.SIGINT)
+    autograd.join()

@@ -44,8 +44,8 @@ def weights(model):
 def check_weights(model, reference, **tolerance):
     mine = weights(model)
     torch.testing.assert_close(mine, weights(reference), **tolerance)
-    dist.all_gather_single(everyone := mine.new_empty(dist.get_world_size(), len(mine)), mine)
-    assert (everyone == mine).all()
+    dist.all_gather_single(everyone := mine.new_empty(dist.get_world_size() * len(mine)), mine)
+    assert (everyone.view(-1, len(mine)) == mine).all()
 
 
 @on_ranks("2", "2+1")

@@ -145,7 +145,7 @@ func (g *group) report(gauged bool) wire.NodeReport {
 func (g *group) progress(local int) epoch.Progress {
 	shared, c := g.window.Ranks[local], g.clients[local]
 	p := epoch.Progress{Started: shared.Started.Load(), Finished: shared.Finished.Load(), Held: shared.Held.Load(),
-		InMail: shared.MailKind.Load() != 0, Stopped: c != nil && c.stopped.Load(), Naps: shared.Naps.Load(), GPU: shared.GPU.Name.String()}
+		InMail: shared.MailKind.Load()|shared.InBackend.Load() != 0, Stopped: c != nil && c.stopped.Load(), Naps: shared.Naps.Load(), GPU: shared.GPU.Name.String()}
 	p.Moves = p.Started + p.Finished + shared.Reduced.Load() + shared.Released.Load() + shared.Packets.Load()
 	return p
 }
@@ -157,6 +157,9 @@ func (g *group) reportOn(c *client) wire.RankReport {
 	if report.Inert = g.machine.Inert(c.local); g.machine.Napping(c.local) {
 		report.Awaits = wire.Awaits(shared.Awaits.Load())
 	}
+	// Calls that are compared behind their launch hold the program up in the backend.
+	inBackend := wire.Awaits(shared.InBackend.Load()) & (wire.AwaitsCollective | wire.AwaitsMail)
+	report.Awaits, report.InBackend = report.Awaits|inBackend, inBackend != 0
 	if c.stopped.Load() {
 		report.Stopped = max(g.server.now-c.stoppedSince, 1)
 	}

@@ -69,10 +69,10 @@ func RingPays(bytes, nodes int) bool { return nodes <= 3 || bytes/nodes >= ringS
 func (p *Plan) Make(t *Topology, s *Signature) {
 	*p = Plan{Kind: s.Kind, DType: s.DType, Op: s.Op, count: int(s.Count), Pieces: 1, Steps: 1}
 	switch {
-	case s.Kind == AllToAll:
+	case s.Kind == AllToAll && s.Flags&Watched == 0:
 		// The step sums a digest of the counts, which is zero when every pair agrees.
 		p.Kind, p.DType, p.Op, p.count = AllReduce, kernel.Int64, kernel.Sum, 1
-	case s.Kind == Barrier || s.Kind.Mailed() || s.Count == 0:
+	case s.Kind == Barrier || s.Kind.Mailed() || s.Count == 0 || s.Flags&Watched != 0:
 		p.Kind, p.DType, p.Op, p.count = AllReduce, kernel.Uint8, kernel.Sum, 0
 	}
 	p.Carried = p.DType
@@ -114,6 +114,13 @@ func (p *Plan) Make(t *Topology, s *Signature) {
 	default:
 		p.Mode = Sliced
 	}
+}
+
+// Widen plans a call again, with chunks that fill their slots. All ranks must do so, before its first step.
+func (p *Plan) Widen(t *Topology, s *Signature) {
+	wide := *t
+	wide.ChunkBytes = t.SlotBytes
+	p.Make(&wide, s)
 }
 
 // Span gives the elements that a step covers: of the tensor, or of each piece. A verdict or closing step covers none.

@@ -56,6 +56,8 @@ const (
 	// Restarted marks a rank that gave up the call that failed in the epoch before. It must never
 	// be summed with one that repeats that call.
 	Restarted
+	// Watched marks a call whose tensors another backend carries.
+	Watched
 )
 
 // MaxCount bounds a call's elements, so that no byte count overflows.
@@ -83,6 +85,7 @@ func (s *Signature) Check(size int) error {
 		return fmt.Errorf("%d elements exceed the limit of %d", s.Count, uint64(MaxCount))
 	case s.Root < 0 || int(s.Root) >= size:
 		return fmt.Errorf("root %d is not a rank of a group of %d", s.Root, size)
+	case s.Flags&Watched != 0: // that backend knows what it can do
 	case s.Kind.Reduces():
 		return kernel.Check(s.DType, s.Op)
 	case s.Kind != Barrier:

@@ -27,7 +27,9 @@ type Topology struct {
 	Busiest int
 	// ChunkBytes depends only on the placement, so that the order of summation does too.
 	ChunkBytes int
-	Lanes      int
+	// SlotBytes is more on a single node, whose sums are in rank order whatever the chunk. A GPU needs larger copies than a cache holds.
+	SlotBytes int
+	Lanes     int
 }
 
 // NewTopology takes each rank's node.
@@ -59,6 +61,10 @@ func NewTopology(nodeOf []int, self, lanes int) (*Topology, error) {
 		return nil, fmt.Errorf("a ring has 1 to %d lanes, not %d", MaxLanes, lanes)
 	}
 	t.ChunkBytes = chunkBytes(t.Nodes(), t.Busiest)
+	const deviceChunkBytes, mostGPUs = 1 << 20, 16
+	if t.SlotBytes = t.ChunkBytes; t.Nodes() == 1 && t.Busiest <= mostGPUs {
+		t.SlotBytes = max(t.ChunkBytes, deviceChunkBytes)
+	}
 	return t, nil
 }
 

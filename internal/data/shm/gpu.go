@@ -7,11 +7,11 @@ type GPU struct {
 	// Summed and Spread count the peer path's finished hops: of its reduce-scatter, and of its all-gather.
 	Summed, Spread Counter
 	// Wish is one more than the sequence number of the newest call that the rank could run on the peer path.
-	// It is written before Started.
-	Wish atomic.Uint64
+	// Wide is the same for wide chunks. Both are written before Started.
+	Wish, Wide atomic.Uint64
 	// Stage says how far the rank has got with setting up and taking down that path.
 	Stage atomic.Uint64
-	_     [lineBytes - 16]byte
+	_     [lineBytes - 24]byte
 	// Name describes the rank's GPU, Handle locates its staging buffer, and Objection says why there is no peer path.
 	Name, Handle, Objection Note
 }

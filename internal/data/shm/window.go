@@ -102,8 +102,10 @@ type Progress struct {
 	MailPartner, MailTag atomic.Int64
 	// Naps counts the sleeps of the rank's driver, and Awaits says what held the program up before the last.
 	Naps, Awaits atomic.Uint64
-	_            [lineBytes - 80]byte
-	Recent       [History]plan.Signature
+	// InBackend is the kind of call that a watched backend has held up for a while, if any.
+	InBackend atomic.Uint64
+	_         [lineBytes - 88]byte
+	Recent    [History]plan.Signature
 }
 
 // Result is the node's side of one step.
@@ -156,7 +158,7 @@ func roundUp(size, unit int) int { return (size + unit - 1) / unit * unit }
 
 func layOut(t *plan.Topology) layout {
 	const slotBudget = 16 << 20
-	l := layout{locals: t.Locals(), chunkBytes: roundUp(t.ChunkBytes, pageBytes)}
+	l := layout{locals: t.Locals(), chunkBytes: roundUp(t.SlotBytes, pageBytes)}
 	l.slots = min(max(4, 2*t.Lanes), slotBudget/l.chunkBytes)
 	l.rankBytes = roundUp(int(unsafe.Sizeof(Rank{})), pageBytes)
 	l.mailboxBytes = mailboxBytes(t)

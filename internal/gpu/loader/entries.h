@@ -172,6 +172,7 @@ ENTRY(cuMemHostRegister)
 ENTRY(cuMemHostUnregister)
 ENTRY(cuPointerGetAttributes)
 ENTRY(cuStreamIsCapturing)
+ENTRY(cuThreadExchangeStreamCaptureMode)
 
 // Called by the tests, where they play the trainer.
 ENTRY(cuLaunchHostFunc)

@@ -21,6 +21,8 @@ static void fail(const char *function, int skip, int code) {
 }
 
 static void freeze(int frozen) { ((void (*)(int))dlsym(library, "testcudaFreeze"))(frozen); }
+
+static void block(int blocked) { ((void (*)(int))dlsym(library, "testcudaBlock"))(blocked); }
 */
 import "C"
 
@@ -89,7 +91,7 @@ func SkipIfReal(t testing.TB) {
 // Count reads one of this process's counters.
 //
 // Totals: "inits" (cuInit calls), "contexts" (created), "syncs" (waits for a whole context, which
-// frees, unpins and module loads imply), "blocking" (calls that waited for one stream), "launches".
+// frees, unpins and module loads imply), "blocking" (calls that waited for one stream), "launches", "copies".
 // Present now: "retains" (of primary contexts), "streams", "events", "allocations", "pinned", "modules".
 func Count(t testing.TB, name string) int {
 	t.Helper()
@@ -121,4 +123,14 @@ func Freeze(t testing.TB) (thaw func()) {
 	thaw = func() { C.freeze(0) }
 	t.Cleanup(thaw)
 	return thaw
+}
+
+// Block makes every call that needs a context wait, as behind another thread's cudaFree, until release or the end of the test.
+func Block(t testing.TB) (release func()) {
+	t.Helper()
+	SkipIfReal(t)
+	C.block(1)
+	release = func() { C.block(0) }
+	t.Cleanup(release)
+	return release
 }

@@ -18,7 +18,7 @@ static void open_gate(void *gate) { __atomic_store_n((int *)gate, 1, __ATOMIC_RE
 static CUresult stall(uintptr_t stream, void *gate) { return cuLaunchHostFunc((CUstream)stream, wait_at_gate, gate); }
 
 static CUresult begin_capture(uintptr_t stream) {
-	return cuStreamBeginCapture((CUstream)stream, CU_STREAM_CAPTURE_MODE_RELAXED);
+	return cuStreamBeginCapture((CUstream)stream, CU_STREAM_CAPTURE_MODE_GLOBAL);
 }
 
 static CUresult end_capture(uintptr_t stream) {
@@ -168,10 +168,15 @@ func (tr *Trainer) Read(p gpu.Ptr, size int) []byte {
 func streamOf(raw gpu.Stream) cu.Stream { return *(*cu.Stream)(unsafe.Pointer(&raw)) }
 
 // NewStream returns a non-blocking stream, like PyTorch's.
-func (tr *Trainer) NewStream() gpu.Stream {
+func (tr *Trainer) NewStream() gpu.Stream { return tr.newStream(cu.NonBlocking) }
+
+// NewBlockingStream returns one that the default stream waits for.
+func (tr *Trainer) NewBlockingStream() gpu.Stream { return tr.newStream(cu.DefaultStream) }
+
+func (tr *Trainer) newStream(flags cu.StreamFlags) gpu.Stream {
 	tr.t.Helper()
 	var stream cu.Stream
-	tr.Do(func() (err error) { stream, err = cu.MakeStream(cu.NonBlocking); return err })
+	tr.Do(func() (err error) { stream, err = cu.MakeStream(flags); return err })
 	tr.atEnd(stream.Destroy)
 	return *(*gpu.Stream)(unsafe.Pointer(&stream))
 }
@@ -206,7 +211,7 @@ func (tr *Trainer) Stall(stream gpu.Stream) (resume func()) {
 	return resume
 }
 
-// Capture runs during while the stream is recording a CUDA graph.
+// Capture runs during while the stream is recording a CUDA graph, in the global mode that PyTorch uses.
 func (tr *Trainer) Capture(stream gpu.Stream, during func()) {
 	tr.t.Helper()
 	tr.Do(func() error {

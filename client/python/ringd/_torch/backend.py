@@ -7,10 +7,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Backend as TorchBackend
-from torch._C._dynamo import eval_frame
 
 from ringd._handle import Handle
-from ringd._torch import holder
+from ringd._torch import holder, patch
 from ringd._torch.collectives import Collectives, timeout_ms
 from ringd._torch.lookup import NAME
 from ringd._torch.work import Work
@@ -38,16 +37,7 @@ class Backend(Collectives, TorchBackend):
         """torch calls this on the ranks outside a new group, which ringd does not need."""
 
 
-def _hide_from_dynamo(*classes: type) -> None:
-    """Inside torch.compile, Dynamo would trace any Python that torch's C++ calls. Unlike its decorator, this costs a call nothing."""
-    skip = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP)
-    for kind in classes:
-        for method in vars(kind).values():
-            if hasattr(method, "__code__"):
-                eval_frame.set_code_exec_strategy(method.__code__, skip)
-
-
-_hide_from_dynamo(Backend, Collectives, Work)
+patch.hide_from_dynamo(Backend, Collectives, Work)
 holder.forward_to_python()
 
 

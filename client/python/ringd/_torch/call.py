@@ -10,7 +10,7 @@ from ringd import _library
 from ringd._errors import Fault
 from ringd._handle import Handle
 from ringd._request import Request
-from ringd._torch import cuda, devices, elastic_guard
+from ringd._torch import cuda, devices, elastic_guard, interrupts
 from ringd._torch.buffers import Buffer
 
 # An asynchronous call this small is given a moment to end at once, which saves it three hand-overs between threads.
@@ -23,6 +23,8 @@ class Call:
     def __init__(self, handle: Handle, options: Any, device: torch.device) -> None:
         self._handle, self.device = handle, device
         self.stream = devices.stream_for(device)
+        if self.stream is not None:
+            interrupts.listen()
         self.blocking = not getattr(options, "asyncOp", True)
         seconds = options.timeout.total_seconds() if hasattr(options, "timeout") else 0
         self._timeout_ms = _library.milliseconds(seconds) if seconds > 0 else 0

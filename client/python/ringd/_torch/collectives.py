@@ -386,9 +386,5 @@ class Collectives:
             self._handle.close()
 
     def _reset_models(self) -> None:
-        """Makes DDP forget a step that was cut short, and that each rank left at another point."""
         self._completer.flush()
-        for found in elastic_guard.stock_wrappers(self._handle):
-            if isinstance(found, torch.nn.parallel.DistributedDataParallel) and "reducer" in vars(found):
-                found._update_process_group(found.process_group)
-                found.require_forward_param_sync = True
+        elastic_guard.reset_models(self._handle)

@@ -5,7 +5,9 @@ record_stream, and any stream that is used after a wait sees the result.
 """
 
 import contextlib
+import ctypes
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -29,3 +31,14 @@ def finish(device: torch.device, copy_out: Callable[[], None]) -> None:
             copy_out()
         finally:
             side.synchronize()
+
+
+_this_thread = threading.local()
+
+
+def spare_captures() -> None:
+    """Keeps this thread's questions about events from breaking a graph that another thread is capturing."""
+    if not hasattr(_this_thread, "mode"):
+        relaxed = 2
+        _this_thread.mode = ctypes.c_int(relaxed)
+        ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(_this_thread.mode))

@@ -8,7 +8,7 @@ import torch
 
 from ringd._errors import Fault
 from ringd._handle import Handle
-from ringd._torch.lookup import backend_of
+from ringd._torch.lookup import handle_of
 
 _REMEDY = "To go on without lost ranks, use ringd.elastic.DistributedDataParallel; otherwise leave out --min-ranks (RINGD_MIN_RANKS)"
 
@@ -27,10 +27,17 @@ def _all_objects() -> list[Any]:
 def stock_wrappers(handle: Handle) -> Iterator[torch.nn.Module]:
     """Finds torch's DDP modules on a group, and FSDP2's on any. It takes a walk over all objects."""
     for found in _all_objects():
-        if issubclass(type(found), torch.nn.Module):
-            backend = backend_of(vars(found).get("process_group"))
-            if (backend is not None and backend._handle is handle) or hasattr(type(found), "_get_fsdp_state"):
-                yield found
+        is_module = issubclass(type(found), torch.nn.Module)
+        if is_module and (handle_of(vars(found).get("process_group")) is handle or hasattr(type(found), "_get_fsdp_state")):
+            yield found
+
+
+def reset_models(handle: Handle) -> None:
+    """Makes DDP forget a step that was cut short, and that each rank left at another point."""
+    for found in stock_wrappers(handle):
+        if isinstance(found, torch.nn.parallel.DistributedDataParallel) and "reducer" in vars(found):
+            found._update_process_group(found.process_group)
+            found.require_forward_param_sync = True
 
 
 def _fault(handle: Handle, present: list[int], what: str) -> Fault:

@@ -20,3 +20,8 @@ def backend_of(group: Any) -> Any:
         if hasattr(backend, "_handle"):
             return backend
     return None
+
+
+def handle_of(group: Any) -> Any:
+    """The Handle of a group that ringd serves or watches, or None."""
+    return getattr(backend_of(group) or group, "_handle", None)

@@ -11,14 +11,29 @@ import torch.distributed as dist
 
 def intercept(name: str, adjust: Callable[[dict[str, Any]], bool | None]) -> None:
     """Lets ``adjust`` see and change the given arguments of each call, by name. It returns True if it has served the call."""
+    wrap(name, lambda stock, given: None if adjust(given) else stock(**given))
+
+
+def wrap(name: str, serve: Callable[[Callable[..., Any], dict[str, Any]], Any]) -> None:
+    """Has ``serve`` make each call, from torch's function and the given arguments by name."""
     stock = getattr(dist.distributed_c10d, name)
 
     @functools.wraps(stock)
     def wrapper(*arguments: Any, **named: Any) -> Any:
-        given = dict(inspect.signature(stock).bind(*arguments, **named).arguments)
-        return None if adjust(given) else stock(**given)
+        return serve(stock, dict(inspect.signature(stock).bind(*arguments, **named).arguments))
 
     # Some modules have imported it by name already, torch's own among them.
     for module in list(sys.modules.values()):
         if issubclass(type(module), type(sys)) and object.__getattribute__(module, "__dict__").get(name) is stock:
             setattr(module, name, wrapper)
+
+
+def hide_from_dynamo(*classes: type) -> None:
+    """Inside torch.compile, Dynamo would trace any Python that torch's C++ calls. Unlike its decorator, this costs a call nothing."""
+    from torch._C._dynamo import eval_frame
+
+    skip = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP)
+    for kind in classes:
+        for method in vars(kind).values():
+            if hasattr(method, "__code__"):
+                eval_frame.set_code_exec_strategy(method.__code__, skip)

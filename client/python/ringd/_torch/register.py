@@ -5,7 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ringd._torch import patch, replace, variables
+from ringd._torch import patch, replace, variables, watch
 from ringd._torch.lookup import NAME
 
 
@@ -21,6 +21,7 @@ def register() -> None:
 
 
 def _choose_rendezvous(given: dict[str, Any]) -> None:
+    watch.prepare(given.get("backend"))
     is_ours = NAME in replace.backends_in(given.get("backend")).values()
     if given.get("store") is None and (is_ours or variables.has_provisional_master()):
         from ringd._torch.rendezvous import choose_method

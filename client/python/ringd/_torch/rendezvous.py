@@ -8,12 +8,12 @@ from urllib.parse import parse_qs, urlparse
 import torch
 import torch.distributed as dist
 
-from ringd import _library
+from ringd import _library, _settings
 from ringd._handle import Handle
 from ringd._launcher import identity
 from ringd._torch import alone, labels, meeting, variables
 from ringd._torch.collectives import timeout_ms
-from ringd._torch.lookup import NAME, backend_of, default_group
+from ringd._torch.lookup import NAME, default_group, handle_of
 from ringd._torch.store import SpareStore, machine
 
 if torch.__version__ >= "2.14":
@@ -23,10 +23,6 @@ else:
 
 # What meet_by_launcher has made, until create_group takes it.
 _met: list[tuple[Handle, SpareStore]] = []
-
-
-def _is_elastic() -> bool:
-    return os.environ.get("RINGD_MIN_RANKS", "").strip("0 ") != ""
 
 
 def _stated(url: str, rank: int = -1, size: int = -1) -> tuple[int | None, int | None]:
@@ -60,7 +56,7 @@ def choose_method(given: dict[str, Any], *, is_ours: bool) -> None:
 
 
 def _needs_no_store(found: _library.Identity, stated_rank: int | None) -> bool:
-    if _is_elastic():
+    if _settings.is_elastic():
         return True
     if found.launcher in (b"torchrun", b"plain"):
         return False
@@ -119,29 +115,34 @@ def create_group(options: Any, backend_options: object) -> Any:
         if met:
             met[0].close()
         raise
-    ranks, world = list(options.global_ranks_in_group), backend_of(default_group())
+    ranks, world = list(options.global_ranks_in_group), handle_of(default_group())
     if ranks and world is not None:
-        return adapt(world._handle.subgroup(ranks, timeout_ms(options.timeout)))
+        return adapt(world.subgroup(ranks, timeout_ms(options.timeout)))
     if met and not ranks:
         group = adapt(met[0])
         # torch holds only the C++ half of a Python store.
         group.spare_store = met[1]
         return group
+    handle, stated_local_rank = connect(options)
+    group = adapt(handle)
+    group.stated_local_rank = stated_local_rank
+    return group
 
-    found, config = identity(), _config(options.timeout)
+
+def connect(options: Any) -> tuple[Handle, int | None]:
+    """Joins the ranks of a group that has a store. It also returns the local rank, where the launcher does not know that."""
+    found, config, ranks = identity(), _config(options.timeout), options.global_ranks_in_group
     launched = not ranks and found.launcher != b"none" and _agrees(found, options.group_rank, options.group_size)
     local_rank = None
     if not ranks and found.rank == 0:
         alone.check_size(options.group_size, found.size)
-    if not (launched and _is_elastic()):
+    if not (launched and _settings.is_elastic()):
         local_rank = _meet_by_store(options, config, launched and _launcher_names_job(found))
-    group = adapt(Handle.connect(config))
-    if not launched or found.local_rank < 0:
-        group.stated_local_rank = local_rank
+    handle, stated = Handle.connect(config), local_rank if not launched or found.local_rank < 0 else None
     if launched:
         local_rank = found.local_rank if found.local_rank >= 0 else local_rank
         variables.export_ranks(options.group_rank, options.group_size, local_rank, found.local_size or config.local_size or None)
-    return group
+    return handle, stated
 
 
 def _launcher_names_job(found: _library.Identity) -> bool:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from ringd._errors import Error
 from ringd._request import Request
-from ringd._torch import cuda, devices
+from ringd._torch import cuda, devices, interrupts
 
 _IDLE_SECONDS = 0.5
 
@@ -178,6 +178,10 @@ class Work(dist.Work):
                 raise error
             return result
 
+        def before_ddp_waits() -> None:
+            interrupts.wait(requests)  # on a GPU, this is autograd's own thread
+            outcome()
+
         def complete() -> None:
             for request in requests:
                 request._ends_within(None)
@@ -194,5 +198,5 @@ class Work(dist.Work):
             self._completer.in_order(complete)
         if not self.is_message and torch._C._current_graph_task_id() != -1:
             # DDP would wait in C++, deaf to Ctrl-C, and turn a fault into text. This runs just before it does.
-            torch.autograd.Variable._execution_engine.queue_callback(outcome)  # type: ignore[arg-type]
+            torch.autograd.Variable._execution_engine.queue_callback(before_ddp_waits)
         return self._future

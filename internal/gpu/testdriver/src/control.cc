@@ -29,6 +29,11 @@ CUresult admit(const char *function, bool needs_context) {
 		REQUIRE(driver.contexts.count(current_context()), CUDA_ERROR_CONTEXT_IS_DESTROYED);
 		REQUIRE(!current_context()->fault, current_context()->fault);
 	}
+	static const std::set<std::string> unsafe = {"cuEventQuery", "cuEventSynchronize", "cuStreamQuery", "cuStreamSynchronize", "cuMemAlloc",
+	                                             "cuMemFree", "cuMemHostRegister", "cuMemHostUnregister"};
+	if (unsafe.count(std::string(function, strcspn(function, "_")))) {
+		if (CUresult refused = disturb_captures()) return refused;
+	}
 	return inject(function);
 }
 
@@ -43,6 +48,12 @@ extern "C" void testcudaFreeze(int frozen) {
 	driver.progress.notify_all();
 }
 
+extern "C" void testcudaBlock(int blocked) {
+	Lock lock(driver.mutex);
+	driver.blocked = blocked;
+	driver.progress.notify_all();
+}
+
 extern "C" long testcudaCount(const char *name) {
 	Lock lock(driver.mutex);
 	long retains = 0;
@@ -52,7 +63,7 @@ extern "C" long testcudaCount(const char *name) {
 	driver.counts["events"] = driver.events.size();
 	driver.counts["allocations"] = driver.allocations.size();
 	driver.counts["pinned"] = driver.pinned.size();
-	for (const char *total : {"inits", "contexts", "syncs", "blocking", "launches", "modules"}) driver.counts[total] += 0;
+	for (const char *total : {"inits", "contexts", "syncs", "blocking", "launches", "modules", "copies"}) driver.counts[total] += 0;
 	auto found = driver.counts.find(name);
 	return found == driver.counts.end() ? -1 : found->second;
 }
@@ -66,6 +77,7 @@ static const char *error_name(CUresult result) {
 		NAME(PEER_ACCESS_UNSUPPORTED) NAME(INVALID_PTX) NAME(UNSUPPORTED_PTX_VERSION) NAME(INVALID_HANDLE)
 		NAME(NOT_FOUND) NAME(NOT_READY) NAME(ILLEGAL_ADDRESS) NAME(CONTEXT_IS_DESTROYED) NAME(LAUNCH_FAILED)
 		NAME(HOST_MEMORY_ALREADY_REGISTERED) NAME(HOST_MEMORY_NOT_REGISTERED) NAME(NOT_SUPPORTED)
+		NAME(STREAM_CAPTURE_UNSUPPORTED) NAME(STREAM_CAPTURE_INVALIDATED) NAME(STREAM_CAPTURE_IMPLICIT)
 		NAME(SYSTEM_DRIVER_MISMATCH) NAME(UNKNOWN)
 	default: return nullptr;
 	}

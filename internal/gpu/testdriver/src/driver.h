@@ -19,6 +19,7 @@ struct Queue {
 	CUcontext context;
 	bool blocking; // synchronises with the default stream
 	bool destroyed = false, capturing = false;
+	bool global = false, broken = false; // of its capture
 	std::deque<std::function<void(Lock &)>> tasks;
 	unsigned long queued = 0, finished = 0;
 };
@@ -65,7 +66,7 @@ struct Injection { int skip; CUresult result; };
 struct Driver {
 	std::mutex mutex;
 	std::condition_variable progress;
-	bool initialised = false, frozen = false;
+	bool initialised = false, frozen = false, blocked = false;
 	std::vector<Gpu> gpus; // the visible ones
 	std::set<CUcontext> contexts;
 	std::set<CUstream> streams;
@@ -82,6 +83,7 @@ long setting(const char *name, long fallback);
 CUcontext current_context();
 CUresult admit(const char *function, bool needs_context);
 CUresult inject(const char *function);
+CUresult disturb_captures();
 bool linked(CUdevice device, int physical);
 
 std::shared_ptr<Queue> start_queue(CUcontext context, bool blocking);
@@ -98,6 +100,7 @@ std::shared_ptr<char> device_bytes(CUcontext context, CUdeviceptr p, size_t size
 
 #define BEGIN(needs_context)  \
 	Lock lock(driver.mutex); \
+	driver.progress.wait(lock, [] { return !needs_context || !driver.blocked; }); \
 	if (CUresult refused = admit(__func__, needs_context)) return refused
 
 #define API() BEGIN(false)

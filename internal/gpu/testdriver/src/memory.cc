@@ -153,6 +153,7 @@ static CUresult copy(Lock &lock, End dst, End src, size_t size, CUstream stream,
 	REQUIRE(queue, CUDA_ERROR_INVALID_HANDLE);
 	if (size == 0) return CUDA_SUCCESS;
 	REQUIRE(dst.bytes && src.bytes, CUDA_ERROR_INVALID_VALUE);
+	driver.counts["copies"]++;
 	Point done = enqueue_work(queue, [=] {
 		memmove(dst.bytes.get(), src.bytes.get(), size);
 		return CUDA_SUCCESS;

@@ -142,10 +142,30 @@ CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void *argument) {
 	return CUDA_SUCCESS;
 }
 
-// Capture is only a state that can be asked about; no graph comes of it.
-CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
+// Capture is only a state that can be asked about, and broken; no graph comes of it.
+static thread_local CUstreamCaptureMode thread_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+	std::swap(*mode, thread_mode);
+	return CUDA_SUCCESS;
+}
+
+CUresult disturb_captures() {
+	CUresult result = CUDA_SUCCESS;
+	for (CUstream stream : driver.streams) {
+		if (stream->queue->capturing && stream->queue->global && thread_mode == CU_STREAM_CAPTURE_MODE_GLOBAL) {
+			stream->queue->broken = true;
+			result = CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+		}
+	}
+	return result;
+}
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
 	STREAM_API(stream);
 	queue->capturing = true;
+	queue->global = mode == CU_STREAM_CAPTURE_MODE_GLOBAL;
+	queue->broken = false;
 	return CUDA_SUCCESS;
 }
 
@@ -153,11 +173,14 @@ CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) {
 	STREAM_API(stream);
 	queue->capturing = false;
 	*graph = nullptr;
-	return CUDA_SUCCESS;
+	return queue->broken ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : CUDA_SUCCESS;
 }
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
 	STREAM_API(stream);
+	for (auto &other : context->queues) {
+		REQUIRE(queue != context->default_queue || !other->capturing || !other->blocking, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
+	}
 	*status = queue->capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
 	return CUDA_SUCCESS;
 }
