@@ -112,9 +112,7 @@ def startup(hosts: Hosts, layout: str) -> dict[str, float]:
 def scale(hosts: Hosts, layout: str) -> dict[str, float]:
     nodes = int(layout.removesuffix("x1"))
     begun = time.monotonic()
-    # So many daemons on a few cores would take each other for dead.
-    patience = {"RINGD_DEAD_AFTER": "1m", "RINGD_START_TIMEOUT": "5m"} if nodes > 64 else {}
-    with start([*on_loopback([1] * nodes), *ONCE, "8,4M" + ENDLESS], hosts.env | patience) as job:
+    with start([*on_loopback([1] * nodes), *ONCE, "8,4M" + ENDLESS], hosts.env) as job:
         job.await_result()
         seconds = time.monotonic() - begun
         job.await_result()

@@ -1,6 +1,7 @@
 """The parts of the benchmark, and the rule by which all contenders are repeated."""
 
 import json
+import os
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -144,6 +145,6 @@ PARTS: tuple[Part, ...] = (
     TorchScript("shaped-steps", tables.training_steps, "torch_steps.py", ("2x1",), shaped=True),
     TorchScript("watch", tables.watching, "torch_watch.py", ("1x2", "2x1")),
     Census("startup", daemons.startup, ("3x2",), uses_srun=True),
-    Census("scale", daemons.scale, ("64x1", "256x1")),
+    Census("scale", daemons.scale, ("64x1", "256x1") if (os.cpu_count() or 1) > 2 else ("64x1",)),
     Census("footprint", daemons.footprint, ("2x2",)),
 )

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -12,12 +13,12 @@ from torch_steps import ddp, training_step
 
 
 def variants(backend: str) -> dict[str, dist.ProcessGroup]:
-    """The plain one is what a watched group passes its calls to."""
-    groups = {}
+    with mock.patch("ringd._torch.watch._Job.is_watched", False):
+        groups = {"plain": new_group(backend)}
     for when in "before", "behind":
         os.environ["RINGD_WATCH_COMPARE"] = when
         groups[when] = new_group(backend)
-    return {"plain": vars(new_group(backend))["_stock"], **groups}
+    return groups
 
 
 def all_reduce(data: list[torch.Tensor], group: dist.ProcessGroup, options: dist.AllreduceOptions) -> None:

@@ -113,7 +113,7 @@ def test_errors(rank, size):
     with pytest.raises(ValueError, match="not GPU memory"):
         dist.all_reduce(torch.ones(4))
     if rank == 1:
-        gpu.driver.testcudaFail(b"cuMemcpyDtoHAsync", 0, 2)
+        gpu.driver.testcudaFail(b"cuStreamCreateWithPriority", 0, 2)
     with pytest.raises(ringd.Fault, match=r"rank 1 .* GPU 1 \(Test GPU, .*CUDA_ERROR_OUT_OF_MEMORY") as caught:
         dist.all_reduce(gpu.late_tensor(0))
     assert caught.value.cause == "device"
