@@ -95,8 +95,8 @@ ringd_status_t ringd_private_compare_behind(int kind, size_t count, int dtype, i
     ENTER(goCompare(&(struct call){WATCHED}, 1));
 }
 
-ringd_status_t ringd_private_follow(ringd_comm_t comm, int awaits, int64_t waited_ms, int *uncompared) {
-    ENTER(goFollow(COMM, awaits, waited_ms, uncompared));
+ringd_status_t ringd_private_follow(ringd_comm_t comm, int awaits, int64_t waited_ms, int broken, int *uncompared) {
+    ENTER(goFollow(COMM, awaits, waited_ms, broken, uncompared));
 }
 
 ringd_status_t ringd_comm_abort(ringd_comm_t comm, const char *reason) { ENTER(goAbort(COMM, (char *)reason)); }

@@ -55,7 +55,7 @@ func TestLibrary(t *testing.T) {
 		for _, match := range regexp.MustCompile(`(?m)^\w.*[ *](ringd_\w+)\(`).FindAllSubmatch(header, -1) {
 			declared = append(declared, string(match[1]))
 		}
-		declared = append(declared, "ringd_private_adopt_python")
+		declared = append(declared, "ringd_private_adopt_python", "ringd_private_compare", "ringd_private_compare_behind", "ringd_private_follow")
 		slices.Sort(declared)
 		if exported := exports(t, filepath.Join(prefix, "lib/libringd.so")); !slices.Equal(exported, declared) {
 			t.Errorf("exported %q\ndeclared %q", exported, declared)

@@ -35,12 +35,12 @@ func goCompare(call *C.struct_call, behind C.int) C.ringd_status_t {
 }
 
 //export goFollow
-func goFollow(handle C.uintptr_t, awaits C.int, waitedMs C.int64_t, uncompared *C.int) C.ringd_status_t {
+func goFollow(handle C.uintptr_t, awaits C.int, waitedMs C.int64_t, broken C.int, uncompared *C.int) C.ringd_status_t {
 	return withComm(handle, func(c *comm.Comm) error {
 		running := c.Engine()
 		if uncompared != nil {
 			*uncompared = C.int(running.Uncompared())
 		}
-		return running.Follow(wire.Awaits(awaits), milliseconds(waitedMs))
+		return running.Follow(engine.Holdup{Awaits: wire.Awaits(awaits), Waited: milliseconds(waitedMs), Broken: broken != 0})
 	})
 }

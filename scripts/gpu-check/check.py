@@ -66,24 +66,30 @@ def check_gpus(steps: Steps, rehearse: bool) -> None:
         taken = f"path={path}" if device == "cuda" else ""
         return launch(name, ["rank.py", task, device, "ringd", path], taken, nodes, False, RINGD_GPU_PATH=path, **variables)
 
+    watching = {"RINGD_WATCH": "1"}
+
     def watched(name: str, task: str) -> str:
-        return launch(f"watched {other}, {name}", ["rank.py", task, device, other, "watched"], "group formed", RINGD_WATCH="1")
+        return launch(f"watched {other}, {name}", ["rank.py", task, device, other, "watched"], "group formed", 1, False, **watching)
 
     def fault(task: str, backend: str) -> None:
-        name, watch = (f"{backend}, {task}", "0") if backend == "ringd" else (f"watched {backend}, {task}", "1")
-        launch(name, ["faults.py", task, device, backend], "THE FAULT WAS NAMED", may_fail=task != "mismatch", RINGD_WATCH=watch)
+        name, variables = (f"{backend}, {task}", {}) if backend == "ringd" else (f"watched {backend}, {task}", watching)
+        launch(name, ["faults.py", task, device, backend], "THE FAULT WAS NAMED", 1, task != "mismatch", **variables)
 
     def go_tests(name: str, program: str, share: float) -> None:
         skip = ["-test.skip", "Beyond32Bits"] if rehearse else []
         steps.run(name, [str(LIB / program), "-test.v", *skip], share, "--- PASS", {"RINGD_TEST_GPU": "real"})
 
     watched("training", "train")
-    for task in "mismatch", "kill", "abort":
+    if steps.failed:
+        watching["TORCH_NCCL_USE_COMM_NONBLOCKING"] = "0"
+        watched("blocking from here on", "train")
+    for task in "mismatch", "kill", "abort", "free":
         fault(task, other)
     go_tests("driver and kernels", "gpu.test", 0.15)
     own("staged, training", "train", "staged")
     own("peer, training", "train", "peer")
-    timings = [watched("timing", "time"), own("staged, timing", "time", "staged"), own("peer, timing", "time", "peer")]
+    plain = launch(f"plain {other}, timing", ["rank.py", "time", device, other, "plain"], "TIME")
+    timings = [plain, watched("timing", "time"), own("staged, timing", "time", "staged"), own("peer, timing", "time", "peer")]
     times: Times = {}
     for line in "\n".join(timings).splitlines():
         if line.startswith("TIME "):

@@ -1,4 +1,4 @@
-"""One rank of a job that meets a fault. Usage: faults.py mismatch|kill|abort cuda|cpu BACKEND"""
+"""One rank of a job that meets a fault. Usage: faults.py mismatch|kill|abort|free cuda|cpu BACKEND"""
 
 import os
 import signal
@@ -27,16 +27,22 @@ def mismatch(device: torch.device, rank: int, size: int) -> ringd.Fault:
     sys.exit("ranks that disagree were not stopped")
 
 
-def loss(device: torch.device, rank: int) -> ringd.Fault:
-    """If calls are compared behind their launch, the others are by then in a kernel that only an abort can end."""
-    if rank == 1:
+def loss(device: torch.device, rank: int, task: str) -> ringd.Fault:
+    """Unless the task is kill, the others are by then in a kernel that only an abort can end. A free waits for it inside the driver."""
+
+    def die(*_: object) -> None:
         time.sleep(1)
         os.kill(os.getpid(), signal.SIGKILL)
+
+    if rank == 1:
+        die() if task == "kill" else vars(dist.group.WORLD).update(_launch=die)
     began = time.monotonic()
     try:
         while True:
+            spare = torch.ones(8 << 20, device=device)
             dist.all_reduce(torch.ones(1 << 20, device=device))
-            synchronize(device)
+            del spare
+            torch.cuda.empty_cache() if task == "free" else synchronize(device)
     except ringd.Fault as fault:
         assert (fault.cause, fault.ranks) == ("rank-lost", (1,)), fault
         print(f"It took {time.monotonic() - began - 1:.2f} s. The GPU still works: {float(torch.ones(3, device=device).sum()) == 3}")
@@ -44,12 +50,10 @@ def loss(device: torch.device, rank: int) -> ringd.Fault:
 
 
 def main(task: str, device_type: str, backend: str) -> None:
-    if task == "abort":
-        os.environ["RINGD_WATCH_COMPARE"] = "behind"
     device, rank, size = start(device_type, backend)
     dist.all_reduce(torch.ones(1, device=device))
     synchronize(device)
-    fault = mismatch(device, rank, size) if task == "mismatch" else loss(device, rank)
+    fault = mismatch(device, rank, size) if task == "mismatch" else loss(device, rank, task)
     print(f"{VERDICT}: {fault}", flush=True)
 
 

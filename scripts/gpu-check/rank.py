@@ -186,7 +186,6 @@ def time_all_reduce(device: torch.device, rank: int, name: str) -> None:
     elif name == "watched":
         os.environ["RINGD_WATCH_COMPARE"] = "behind"
         groups["behind"] = dist.new_group()
-        groups["unwatched"] = vars(dist.new_group())["_stock"]
     for nbytes in SIZES:
         for contender, call in contenders(torch.zeros(nbytes // 4, device=device), groups):
             taken = microseconds(call, device, max(1, min(20, (64 << 20) // nbytes)))

@@ -29,7 +29,7 @@ func fields(prefix string, value any, into map[string]bool) {
 func TestStatusOfAHungJob(t *testing.T) {
 	m := newMachine(t)
 	m.train(4, "--nodes 2 --job hung -- trainer -absent 2")
-	text := eventually(t, output(t, m.command("ringd status")), "wait: ranks 0-1,3 waited", "in all-reduce #4 for rank 2 (local1)")
+	text := eventually(t, output(t, m.command("ringd status")), "wait: ranks 0-1,3 waited", "in all-reduce #4 for rank 2 (local1)", "culprit: rank 2")
 	expect(t, strings.Join(strings.Fields(text), " "), "group: 4 ranks on 2 nodes, epoch 0",
 		"0 local0 0-1 calling all-reduce #3 of 256 float32 (sum) all-reduce #4 of 256 float32 (sum)",
 		"1 local1 2 running all-reduce #3 of 256 float32 (sum) -")

@@ -74,6 +74,8 @@ type Engine struct {
 	// stop is a fault raised from outside the driver.
 	stop   *wire.Fault
 	closed bool
+	// heldInCompany is how long a watched backend had held its call up when a rank left.
+	heldInCompany time.Duration
 	// failure is written by the driver, which so may read it without the lock.
 	failure error
 

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"slices"
 	"time"
 
 	"github.com/ringd/ringd/internal/wire"
@@ -9,21 +10,43 @@ import (
 // A watched call's tensors are carried by another backend. The engine only compares its signature, as that of a call
 // with no data, and hears from Follow what becomes of it.
 
-// Follow takes word of what kind of call the backend is holding up, if any, and for how long it has. It returns a fault
-// that has ended the epoch, although no call may have met it yet.
-func (e *Engine) Follow(awaits wire.Awaits, waited time.Duration) error {
+// A rank may leave with its part of a call done, while the call still runs here. These say how long the call then gets.
+const afterCrash, afterGoodbye = 300 * time.Millisecond, 10 * time.Second
+
+// Holdup is what a backend is doing to the program.
+type Holdup struct {
+	// Awaits is the kind of call that has run for Waited, if any.
+	Awaits wire.Awaits
+	Waited time.Duration
+	// Broken says that the backend has failed a call.
+	Broken bool
+}
+
+// Follow returns a fault that has ended the epoch, although no call may have met it yet. It ends the epoch itself if the
+// holdup is overdue, or is the work of a rank that has left.
+func (e *Engine) Follow(h Holdup) error {
 	e.mu.Lock()
-	failure, ending, overdue := e.failure, e.latest.Faults.Ending(), waited > time.Duration(e.timeout.Load())
+	failure, faults := e.failure, e.latest.Faults
 	if !e.closed {
-		e.Self.InBackend.Store(uint64(awaits))
+		e.Self.InBackend.Store(uint64(h.Awaits))
 	}
+	departure := faults.First()
+	if index := slices.IndexFunc(faults, func(f wire.Fault) bool { return f.Abrupt }); index >= 0 {
+		departure = new(faults[index])
+	}
+	if departure == nil || h.Awaits == 0 {
+		e.heldInCompany = h.Waited
+	}
+	forsaken := h.Waited - e.heldInCompany
 	e.mu.Unlock()
 	switch {
 	case failure != nil:
 		return failure
-	case ending != nil:
-		return ending
-	case overdue:
+	case faults.Ending() != nil:
+		return faults.Ending()
+	case departure != nil && (h.Broken || (departure.Abrupt && forsaken >= afterCrash) || (h.Awaits == wire.AwaitsCollective && forsaken >= afterGoodbye)):
+		return e.Stop(*departure)
+	case h.Waited > time.Duration(e.timeout.Load()):
 		return e.Stop(e.GaveUp("a call that its backend has launched", nil))
 	}
 	return nil

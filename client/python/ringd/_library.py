@@ -116,7 +116,7 @@ _ARGUMENTS = {
     "private_adopt_python": "s",
     "private_compare": "iniiilpp",
     "private_compare_behind": "iniiilp",
-    "private_follow": "pilp",
+    "private_follow": "pilip",
 }
 
 
@@ -172,10 +172,15 @@ def unconverted(name: str) -> Any:
     return ctypes.CDLL(os.fspath(library_path()))["ringd_" + name]
 
 
-def last_error() -> Exception:
+class Program:
+    has_had_fault = False
+
+
+def last_error(*, for_program: bool = True) -> Exception:
     error = quick()["last_error"]().contents
     message, cause, host, reason = (text.decode(errors="replace") for text in (error.message, error.cause_name, error.host, error.reason))
     if error.status == FAULT:
+        Program.has_had_fault |= for_program
         if cause == "timeout":
             message += "; if a rank is only slow, give a longer timeout or set RINGD_TIMEOUT"
         return Fault(message, cause, error.ranks[: error.rank_count], host, reason)

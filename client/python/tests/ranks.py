@@ -27,7 +27,8 @@ forks.set_forkserver_preload(
 
 
 def clean_environment(**more):
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(LAUNCHER_PREFIXES)}
+    # Unbuffered, ranks would print into the middle of each other's lines.
+    kept = {name: value for name, value in os.environ.items() if not name.startswith((*LAUNCHER_PREFIXES, "PYTHONUNBUFFERED"))}
     return {**kept, "RINGD_INTERFACE": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", **more}
 
 

@@ -1,9 +1,15 @@
 """Gloo stands in NCCL's place, through the same code."""
 
+import contextlib
 import os
+import re
 import signal
+import socket
 import subprocess
+import sys
 import time
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -134,6 +140,12 @@ def test_a_scope_goes_on_with_new_communicators(rank, size):
             ringd.scope(pair)
 
 
+def is_tcp(descriptor):
+    with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as link:
+        return link.family != socket.AF_UNIX
+    return False
+
+
 def lose_a_rank(rank, how, call):
     """Rank 1 goes once the others have launched the call, if they do so before it is compared."""
     dist.barrier()
@@ -177,6 +189,28 @@ def test_a_rank_that_freezes_after_the_comparison_is_named(rank, size):
         dist.all_reduce(torch.ones(9))
 
 
+@watched("2+1", killed=[1])
+def test_a_rank_that_is_killed_after_the_comparison_is_named(rank, size):
+    dist.barrier()
+    if rank == 1:
+        dist.group.WORLD._launch = lambda *_: time.sleep(0.3) or os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(ringd.Fault, match=r"^rank 1 \(node0\) was killed"):
+        dist.all_reduce(torch.ones(9))
+
+
+@watched("2+1", killed=[1])
+def test_a_killed_rank_is_named_although_its_connections_stay_open(rank, size):
+    """So they seem to NCCL."""
+    dist.all_gather_object(pids := [0] * size, os.getpid())
+    if rank == 1:
+        links = [int(path.name) for path in Path("/proc/self/fd").iterdir() if is_tcp(int(path.name))]
+        # The holder outlasts the others, unless they wait for it.
+        subprocess.Popen(["tail", "-f", "/dev/null", f"--pid={pids[0]}"], pass_fds=links)
+        dist.group.WORLD._launch = lambda *_: time.sleep(0.3) or os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(ringd.Fault, match=r"^rank 1 \(node0\) was killed"):
+        dist.all_reduce(torch.ones(9))
+
+
 @watched("2+1")
 def test_a_fault_in_a_subgroup_reaches_the_ranks_outside_it(rank, size):
     pair = dist.new_group([0, 1])
@@ -191,6 +225,24 @@ def test_a_fault_in_a_subgroup_reaches_the_ranks_outside_it(rank, size):
 def test_the_other_half_of_a_group_is_watched_unasked(rank, size):
     with pytest.raises(ringd.Fault, match="mismatch"), ringd.scope():
         dist.all_reduce(torch.ones(1 + rank))
+    dist.all_reduce(data := torch.ones(1))
+    assert data == 2
+
+
+@watched("2", environment={"RINGD_WATCH": "0"}, backend="cpu:gloo,cuda:ringd")
+def test_watching_can_be_refused(rank, size):
+    assert not hasattr(dist.group.WORLD, "_watcher")
+
+
+@watched("2")
+def test_a_batch_that_fails_leaves_later_calls_working(rank, size):
+    group = dist.group.WORLD
+    group._get_backend = lambda _: SimpleNamespace(supports_coalescing=True)
+    group._start_coalescing = lambda _: None
+    with pytest.raises(ValueError, match="rank"):
+        call = dist.P2POp(dist.isend, torch.ones(1), 1 - rank)
+        call.group_peer = 7
+        dist.batch_isend_irecv([call])
     dist.all_reduce(data := torch.ones(1))
     assert data == 2
 
@@ -248,3 +300,18 @@ def test_a_trace_has_the_watched_calls(tmp_path):
 def test_an_elastic_job_cannot_be_watched():
     script = "import torch.distributed as dist; dist.init_process_group('gloo')"
     assert "RINGD_WATCH cannot go with RINGD_MIN_RANKS" in finish(*ringd_run("-n", "1", "--watch", "--min-ranks", "1"), "-c", script).stderr
+
+
+@needs_torch("2.8")
+def test_an_unchanged_script_is_watched_under_srun(cluster):
+    (script := cluster.folder() / "train.py").write_text(
+        "import torch, torch.distributed as dist\n"
+        "dist.init_process_group('gloo')\n"
+        "try:\n"
+        "    dist.all_reduce(torch.ones(1 + dist.get_rank() // 2))\n"
+        "except RuntimeError as fault:\n"
+        "    print(fault)\n"
+    )
+    own_meeting = "MASTER_ADDR=node01 MASTER_PORT=29517 RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS exec $0 $1"
+    output = cluster.on("head", "env", "RINGD_WATCH=1", "srun", "-N3", "sh", "-c", own_meeting, sys.executable, script)
+    assert len(re.findall(r"(?m)^all-reduce #\d+ mismatch: rank 2 \(node03\)", output)) == 3, output

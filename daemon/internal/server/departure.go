@@ -115,7 +115,7 @@ func (s *Server) part(c *client, fate string) {
 	if g := c.group; g != nil {
 		g.window.Ranks[c.local].Withdrawn.Store(1)
 		g.detach(c.local)
-		g.tell(func() { g.machine.Departed(c.local, fate) })
+		g.tell(func() { g.machine.Departed(c.local, fate, fate != goodbye) })
 	}
 	s.poke()
 }

@@ -101,14 +101,18 @@ func (p *Puppet) PassPackets(_ Order, report *Report) error {
 	})
 }
 
-// Windows returns where a process has mapped the windows of its groups.
+// Windows returns where a process has mapped the windows of its groups. A NUMA policy splits a mapping into several lines.
 func Windows(pid int) (spans [][2]int64, err error) {
 	maps, err := os.ReadFile(fmt.Sprintf("/proc/%d/maps", pid))
 	for line := range strings.Lines(string(maps)) {
 		if strings.Contains(line, "ringd-window") {
-			var span [2]int64
-			_, scanErr := fmt.Sscanf(line, "%x-%x", &span[0], &span[1])
-			spans, err = append(spans, span), errors.Join(err, scanErr)
+			var start, end, offset int64
+			_, scanErr := fmt.Sscanf(line, "%x-%x %s %x", &start, &end, new(string), &offset)
+			if err = errors.Join(err, scanErr); offset > 0 && len(spans) > 0 && spans[len(spans)-1][1] == start {
+				spans[len(spans)-1][1] = end
+			} else {
+				spans = append(spans, [2]int64{start, end})
+			}
 		}
 	}
 	return spans, err

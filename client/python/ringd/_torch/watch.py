@@ -24,8 +24,6 @@ from ringd._torch.replace import backends_in
 _OLDEST = "2.8"
 # These have no store to meet in, or no other ranks.
 _UNWATCHED = ("mpi", "fake")
-# torch's own watchdog would end the process first, and only a communicator that never blocks is safe to abort.
-_VARIABLES = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_USE_COMM_NONBLOCKING": "1"}
 
 
 class _Job:
@@ -42,10 +40,16 @@ def prepare(backend: object) -> None:
     is_elastic = _settings.is_elastic()
     if is_wanted() and (is_elastic or torch.__version__ < _OLDEST):
         raise ValueError("RINGD_WATCH cannot go with RINGD_MIN_RANKS" if is_elastic else f"RINGD_WATCH needs torch {_OLDEST} or later")
-    _Job.is_watched = is_wanted() or (NAME in names and len(names) > 1 and not is_elastic and torch.__version__ >= _OLDEST)
+    is_unasked = NAME in names and len(names) > 1 and not os.environ.get("RINGD_WATCH")
+    _Job.is_watched = is_wanted() or (is_unasked and not is_elastic and torch.__version__ >= _OLDEST)
+    if is_wanted():
+        # Only such a communicator is sure to abort. It changes how NCCL is called, which nobody gets unasked.
+        os.environ.setdefault("TORCH_NCCL_USE_COMM_NONBLOCKING", "1")
     if _Job.is_watched:
-        # torchrun sets the first for every job.
-        os.environ.update(_VARIABLES)
+        # torch's own watchdog would end the process first, and torchrun turns it on for every job.
+        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+        # After an error it would also hold an abort up for a minute, to let others dump their records.
+        os.environ.setdefault("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "100")
         _install()
 
 
@@ -75,9 +79,17 @@ def _coalesce(stock: Callable[..., Any], given: dict[str, Any]) -> Any:
     group, device = calls[0].group or default_group(), calls[0].tensor.device
     if not hasattr(group, "_watcher") or not group._get_backend(device).supports_coalescing:
         return stock(**given)
-    with c10d._coalescing_manager(group, device, async_ops=True) as manager:
-        for call in calls:
-            call.op(call.tensor, group=call.group, tag=call.tag, **{"group_dst" if call.op is dist.isend else "group_src": call.group_peer})
+    try:
+        with c10d._coalescing_manager(group, device, async_ops=True) as manager:
+            for call in calls:
+                peer = {"group_dst" if call.op is dist.isend else "group_src": call.group_peer}
+                call.op(call.tensor, group=call.group, tag=call.tag, **peer)
+    except BaseException:
+        # torch would go on gathering the group's calls, and never make them.
+        if c10d._world.pg_coalesce_state.pop(group, None) is not None:
+            with contextlib.suppress(RuntimeError):
+                group._watcher.group._end_coalescing(device)
+        raise
     return manager.works
 
 
@@ -100,7 +112,8 @@ def _watch(stock: Any, ranks: list[int], timeout: timedelta, options: Any) -> An
         handle.set_label(stock.group_desc.removeprefix("mesh_"))
     remake = functools.partial(_remake, stock, backends, ranks, store, timeout, options, itertools.count(1))
     group = Group(stock, Watcher(handle, stock, list(backends), remake), store)
-    # torch's C++ asks a group's backends for its name, and for what only they can do.
+    # torch's C++ asks a group's backends for its name, and for what only they can do. Each takes the group's bound device.
+    vars(dist.ProcessGroup)["bound_device_id"].fset(group, stock.bound_device_id)
     for device, name in backends.items():
         kind = dist.Backend.backend_type_map.get(name, dist.ProcessGroup.BackendType.CUSTOM)
         dist.ProcessGroup._register_backend(group, torch.device(device), kind, stock._get_backend(torch.device(device)))

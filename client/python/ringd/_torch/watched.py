@@ -16,7 +16,7 @@ from ringd._handle import Handle
 from ringd._torch import patch, reduction
 from ringd._torch.collectives import Collectives
 from ringd._torch.lookup import backend_of
-from ringd._torch.watcher import COLLECTIVE, MESSAGE, Watcher, failed
+from ringd._torch.watcher import COLLECTIVE, MESSAGE, Watcher, check, failed
 
 # As in client/c/bridge.h.
 _ALL_REDUCE, _BARRIER, _BROADCAST, _REDUCE, _ALL_GATHER, _REDUCE_SCATTER, _ALL_TO_ALL, _, _GATHER, _SCATTER, _SEND, _RECEIVE = range(12)
@@ -77,6 +77,7 @@ class Work(dist.Work):
                 watcher.inside = 0
         except RuntimeError as error:
             raise watcher.explain(error, launched=True) from None
+        check()
         if self._device is not None:
             watcher.follow_stream(self._device)
         elif watcher.latest is self._work:
@@ -128,6 +129,7 @@ class Group(dist.ProcessGroup):
         except RuntimeError as error:
             raise watcher.explain(error, launched=False) from None
         if work is None:
+            check()
             if device is not None:
                 watcher.follow_stream(device)
             return None

@@ -33,8 +33,6 @@ class _Outage:
 
     def __init__(self, fault: Fault) -> None:
         self.fault, self.over = fault, threading.Event()
-        # A stream that an abort has released runs on with garbage, and the program may make no further call.
-        self.unheard = True
         threading.Thread(target=self._run, args=(list(_watchers),), name="ringd-abort", daemon=True).start()
 
     def _run(self, watchers: "list[Watcher]") -> None:
@@ -75,8 +73,14 @@ def failed(fault: Fault) -> Fault:
     """Returns the process's first fault, once no backend works on any tensor."""
     outage = _go_down(fault)
     outage.over.wait()
-    outage.unheard = False
+    _library.Program.has_had_fault = True
     return copy.copy(outage.fault)
+
+
+def check() -> None:
+    """An aborted backend may end a call as if all were well."""
+    if (outage := _State.outage) is not None:
+        raise failed(outage.fault)
 
 
 def _monitor() -> None:
@@ -114,7 +118,7 @@ class Watcher:
 
     def compare(self, kind: int, count: int, dtype: int, op: int, root: int, tag: int = 0, *, may_wait: bool = True) -> None:
         if _State.outage is not None:
-            raise failed(_State.outage.fault)
+            check()
         try:
             if may_wait and not self.behind:
                 self.handle.call("private_compare", kind, count, dtype, op, root, tag)
@@ -154,22 +158,22 @@ class Watcher:
             awaits, self._launches_seen, self._waited_ms = 0, self.launches, 0
         return self._follow(awaits, self._waited_ms)
 
-    def _follow(self, awaits: int = 0, waited_ms: int = 0, uncompared: ctypes.c_int | None = None) -> Fault | None:
-        # Only one that has timed out waits.
-        functions = _library.waiting() if awaits else _library.quick()
-        status = functions["private_follow"](self.handle.comm, awaits, waited_ms, None if uncompared is None else ctypes.byref(uncompared))
-        error = _library.last_error() if status else None
+    def _follow(self, awaits: int = 0, waited_ms: int = 0, broken: bool = False, uncompared: ctypes.c_int | None = None) -> Fault | None:
+        # Only one that ends the epoch waits.
+        follow = (_library.waiting() if awaits or broken else _library.quick())["private_follow"]
+        status = follow(self.handle.comm, awaits, waited_ms, broken, None if uncompared is None else ctypes.byref(uncompared))
+        error = _library.last_error(for_program=False) if status else None
         return error if isinstance(error, Fault) else None
 
-    def await_fault(self, seconds: float) -> Fault | None:
+    def await_fault(self, seconds: float, *, broken: bool = False) -> Fault | None:
         deadline = time.monotonic() + seconds
-        while not (fault := _State.outage.fault if _State.outage else self._follow()) and time.monotonic() < deadline:
+        while not (fault := _State.outage.fault if _State.outage else self._follow(broken=broken)) and time.monotonic() < deadline:
             time.sleep(0.01)
         return fault and failed(fault)
 
     def explain(self, error: RuntimeError, *, launched: bool) -> Exception:
         """A backend often sees a peer's end before ringd has named it. A call that it has refused fails this rank alone."""
-        fault = self.await_fault(_EXPLAIN_SECONDS)
+        fault = self.await_fault(_EXPLAIN_SECONDS, broken=launched)
         if fault is None and launched and not self.handle.closed:
             self.handle.abort(f"its backend has failed: {error}")
             fault = self.await_fault(_EXPLAIN_SECONDS)
@@ -199,7 +203,7 @@ class Watcher:
         elastic_guard.reset_models(self.handle)
         with _State.lock:
             if not any(watcher.aborted for watcher in _watchers):
-                _State.outage = None
+                _State.outage, _library.Program.has_had_fault = None, False
 
     def close(self) -> None:
         """A rank that left before its calls were compared would fail those of the others."""
@@ -211,8 +215,8 @@ class Watcher:
         with _State.lock:
             if self in _watchers:
                 _watchers.remove(self)
-            if not _watchers and _State.outage is not None and not _State.outage.unheard:
-                _State.outage = None
+            if not _watchers and _library.Program.has_had_fault:
+                _State.outage, _library.Program.has_had_fault = None, False
         self.handle.close()
 
 
@@ -228,8 +232,8 @@ def _time_out(backend: Any) -> None:
 
 @atexit.register
 def _close_all() -> None:
-    outage = _State.outage
-    if outage is not None and outage.unheard:
+    # A stream that an abort has released runs on with garbage, and the program may have made no further call.
+    if (outage := _State.outage) is not None and not _library.Program.has_had_fault:
         _end_process("a group has failed, and the program has not heard of it", outage.fault)
     for watcher in reversed(_watchers.copy()):
         watcher.close()
