@@ -15,14 +15,21 @@ import (
 	"github.com/ringd/ringd/internal/settings"
 )
 
-// maxLocalRanks bounds the processes that one ringd run starts.
-const maxLocalRanks = 4096
+const (
+	// maxLocalRanks bounds the processes that one ringd run starts.
+	maxLocalRanks = 4096
+	// restartsWithSpares stands in for --max-restarts, without which a spare would be of no use.
+	restartsWithSpares = 10
+)
 
 type runOptions struct {
 	ranks, nodes int
 	layout       []int
 	maxRestarts  int
-	bindGPU      bool
+	// together says that --spares was given, if only as 0.
+	spares   int
+	together bool
+	bindGPU  bool
 }
 
 func runCommand() *cobra.Command {
@@ -32,6 +39,7 @@ func runCommand() *cobra.Command {
 		Example: `ringd run -n 4 -- python train.py
 ringd run -n 4 --nodes 2 -- ./trainer
 srun -N4 --ntasks-per-node=8 ringd run --bind-gpu -- python train.py
+srun -N5 --no-kill -K0 ringd run --spares 1 -- python train.py
 mpirun -np 32 ringd run -- ./trainer`,
 	}
 	flags := c.Flags()
@@ -43,6 +51,10 @@ mpirun -np 32 ringd run -- ./trainer`,
 		if flags.Changed("ranks") && o.ranks == 0 {
 			return usagef("-n wants 1 to %d ranks, not 0", maxLocalRanks)
 		}
+		isGiven := func(name string) bool { return flags.Changed(name) || os.Getenv(settings.Variable(name)) != "" }
+		if o.together = isGiven("spares"); o.together && !isGiven("max-restarts") {
+			o.maxRestarts = restartsWithSpares
+		}
 		return o.run(s, argv)
 	})
 }
@@ -51,7 +63,8 @@ func (o *runOptions) bind(flags *pflag.FlagSet) {
 	flags.IntVarP(&o.ranks, "ranks", "n", 0, "launch `N` ranks on this machine, with no other launcher")
 	flags.IntVar(&o.nodes, "nodes", 0, "spread them over `K` daemons that talk over loopback")
 	flags.IntSliceVar(&o.layout, "layout", nil, "or give the `ranks` of each daemon, such as 3,1,1")
-	flags.IntVar(&o.maxRestarts, "max-restarts", 0, "start a rank that failed again, up to `N` times")
+	flags.IntVar(&o.maxRestarts, "max-restarts", 0, "start a rank that failed again, up to `N` times; with --spares, all ranks")
+	flags.IntVar(&o.spares, "spares", 0, "restart all ranks after a failure, and keep the last `K` nodes to replace lost ones")
 	flags.BoolVar(&o.bindGPU, "bind-gpu", false, "narrow each rank's CUDA_VISIBLE_DEVICES to its own GPU")
 }
 
@@ -64,6 +77,10 @@ func (o *runOptions) run(s settings.Settings, argv []string) error {
 		return usagef("no command given")
 	case o.maxRestarts < 0:
 		return usagef("--max-restarts %d is negative", o.maxRestarts)
+	case o.spares < 0:
+		return usagef("--spares %d is negative", o.spares)
+	case o.together && s.MinRanks > 0:
+		return usagef("--spares restarts all ranks, and --min-ranks goes on with those that are left: choose one")
 	}
 	if _, err := exec.LookPath(argv[0]); err != nil {
 		report("ringd run: %v", err)
@@ -74,7 +91,7 @@ func (o *runOptions) run(s settings.Settings, argv []string) error {
 			return err
 		}
 	}
-	crew := newCrew(argv, o.maxRestarts)
+	crew := newCrew(argv, o)
 	if layout == nil {
 		return o.wrap(crew, s)
 	}

@@ -37,23 +37,23 @@ type task struct {
 	daemon   *attach.Held
 }
 
-// A crew is the children of one ringd run. They stay in its process group, where the terminal and the
-// launcher expect them.
+// A crew is the children of one ringd run. Without --spares they stay in its process group, where the terminal and
+// the launcher expect them.
 type crew struct {
-	argv        []string
-	maxRestarts int
+	argv    []string
+	options *runOptions
 	// starting ends, with an exitCode as its cause, once a signal has asked the job to end.
 	starting context.Context
 
 	mutex    sync.Mutex
-	running  map[*task]*os.Process
+	running  map[*task]*exec.Cmd
 	failures []exitCode
 }
 
 // newCrew passes signals on from now until the process exits.
-func newCrew(argv []string, maxRestarts int) *crew {
+func newCrew(argv []string, options *runOptions) *crew {
 	starting, stop := context.WithCancelCause(context.Background())
-	c := &crew{argv: argv, maxRestarts: maxRestarts, starting: starting, running: make(map[*task]*os.Process)}
+	c := &crew{argv: argv, options: options, starting: starting, running: make(map[*task]*exec.Cmd)}
 	signals := make(chan os.Signal, 16)
 	for _, s := range slices.Concat(endingSignals, otherSignals) {
 		// What nohup ignores must stay ignored in the children.
@@ -74,7 +74,9 @@ func (c *crew) forward(signals <-chan os.Signal, stop context.CancelCauseFunc) {
 			stop(exitCode(128 + s.(syscall.Signal)))
 		}
 		for t, child := range c.running {
-			if err := child.Signal(s); err != nil && !errors.Is(err, os.ErrProcessDone) {
+			if child.SysProcAttr.Setpgid {
+				_ = syscall.Kill(-child.Process.Pid, s.(syscall.Signal)) // all of it may have ended
+			} else if err := child.Process.Signal(s); err != nil && !errors.Is(err, os.ErrProcessDone) {
 				report("ringd run: cannot signal rank %d: %v", t.job.Rank, err)
 			}
 		}
@@ -95,8 +97,12 @@ func (c *crew) run(tasks []*task) ([]exitCode, error) {
 	var done sync.WaitGroup
 	for _, t := range tasks {
 		done.Go(func() {
-			defer t.daemon.Close()
-			c.supervise(t)
+			if c.options.together {
+				c.failWith(t, c.follow(t))
+			} else {
+				c.supervise(t)
+			}
+			t.daemon.Close()
 		})
 	}
 	done.Wait()
@@ -106,9 +112,13 @@ func (c *crew) run(tasks []*task) ([]exitCode, error) {
 // holdDaemons comes before any child starts, so that no daemon exits with its node's first rank.
 func (c *crew) holdDaemons(tasks []*task) error {
 	problems := make([]error, len(tasks))
+	hold := attach.Hold
+	if c.options.together {
+		hold = attach.HoldOwn
+	}
 	var done sync.WaitGroup
 	for i, t := range tasks {
-		done.Go(func() { t.daemon, problems[i] = attach.Hold(c.starting, t.job, t.settings) })
+		done.Go(func() { t.daemon, problems[i] = hold(c.starting, t.job, t.settings) })
 	}
 	done.Wait()
 	first := slices.IndexFunc(problems, func(err error) bool { return err != nil })
@@ -130,15 +140,11 @@ func (c *crew) supervise(t *task) {
 	for restarts := 0; ; restarts++ {
 		pid, status, err := c.runOnce(t, restarts)
 		if err != nil {
-			code := startFailure(err)
-			if !errors.As(err, &code) {
-				report("ringd run: rank %d: %v", t.job.Rank, err)
-			}
-			c.fail(code)
+			c.failWith(t, err)
 			return
 		}
-		code, how := shellCode(status), process.Fate(status)
-		again := code != 0 && restarts < c.maxRestarts && c.starting.Err() == nil && !t.daemon.JobOver()
+		code, how := exitCode(process.ShellCode(status)), process.Fate(status)
+		again := code != 0 && restarts < c.options.maxRestarts && c.starting.Err() == nil && !t.daemon.JobOver()
 		if code != 0 && !again {
 			c.fail(code)
 		}
@@ -150,19 +156,24 @@ func (c *crew) supervise(t *task) {
 			}
 			return
 		}
-		report("ringd run: rank %d %s; restart %d of %d", t.job.Rank, how, restarts+1, c.maxRestarts)
+		report("ringd run: rank %d %s; restart %d of %d", t.job.Rank, how, restarts+1, c.options.maxRestarts)
 		time.Sleep(restartPause)
 	}
 }
 
-func (c *crew) runOnce(t *task, restarts int) (pid int, status syscall.WaitStatus, err error) {
+func (c *crew) command(t *task, environ []string, restarts int) *exec.Cmd {
 	child := exec.Command(c.argv[0], c.argv[1:]...)
-	child.Env = append(slices.Clone(t.environ), fmt.Sprint("RINGD_RESTART_COUNT=", restarts))
+	child.Env = append(slices.Clone(environ), fmt.Sprint("RINGD_RESTART_COUNT=", restarts))
 	if secret := t.daemon.Secret(); secret != nil {
 		child.Env = append(child.Env, fmt.Sprintf("RINGD_TASK_SECRET=%x", secret))
 	}
 	child.Stdin, child.Stdout, child.Stderr = t.stdin, os.Stdout, os.Stderr
 	child.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	return child
+}
+
+func (c *crew) runOnce(t *task, restarts int) (pid int, status syscall.WaitStatus, err error) {
+	child := c.command(t, t.environ, restarts)
 	if err := c.start(t, child); err != nil {
 		return 0, 0, err
 	}
@@ -180,22 +191,34 @@ func (c *crew) start(t *task, child *exec.Cmd) error {
 		return cause
 	}
 	if err := child.Start(); err != nil {
-		return err
+		report("ringd run: rank %d: %v", t.job.Rank, err)
+		return startFailure(err)
 	}
-	c.running[t] = child.Process
+	c.running[t] = child
 	return nil
+}
+
+// forget keeps signals from a process group whose number may be used again.
+func (c *crew) forget(t *task) {
+	c.mutex.Lock()
+	defer c.mutex.Unlock()
+	delete(c.running, t)
+}
+
+// failWith reports an error, unless it is a bare exit code.
+func (c *crew) failWith(t *task, err error) {
+	if err == nil {
+		return
+	}
+	code := exitCode(1)
+	if !errors.As(err, &code) {
+		report("ringd run: rank %d: %v", t.job.Rank, err)
+	}
+	c.fail(code)
 }
 
 func (c *crew) fail(code exitCode) {
 	c.mutex.Lock()
 	defer c.mutex.Unlock()
 	c.failures = append(c.failures, code)
-}
-
-// shellCode is the exit code that a shell would give.
-func shellCode(status syscall.WaitStatus) exitCode {
-	if status.Signaled() {
-		return exitCode(128 + status.Signal())
-	}
-	return exitCode(status.ExitStatus())
 }

@@ -30,6 +30,15 @@ const (
 
 // newTask prepares one rank. gpuTurn is its place among the ranks that share this machine's GPUs.
 func (o *runOptions) newTask(j job.Job, s settings.Settings, gpuTurn int, masterAddr, masterPort string) (*task, error) {
+	child, err := o.childEnviron(j, s, gpuTurn, masterAddr, masterPort)
+	if err != nil {
+		return nil, err
+	}
+	child.add(env.Stamp(child.lookup))
+	return &task{job: j, settings: s, environ: child.list()}, nil
+}
+
+func (o *runOptions) childEnviron(j job.Job, s settings.Settings, gpuTurn int, masterAddr, masterPort string) (environment, error) {
 	child := make(environment)
 	childSettings := s
 	if o.bindGPU {
@@ -60,8 +69,7 @@ func (o *runOptions) newTask(j job.Job, s settings.Settings, gpuTurn int, master
 		// No torchrun agent serves a store on this port, so rank 0 must.
 		delete(child, "TORCHELASTIC_USE_AGENT_STORE")
 	}
-	child.add(env.Stamp(child.lookup))
-	return &task{job: j, settings: s, environ: child.list()}, nil
+	return child, nil
 }
 
 // launcherMaster returns where torch's env:// store is to be: on rank 0's host, unless the user has chosen.

@@ -15,7 +15,7 @@ finished=$PWD/finished-$SLURM_JOB_ID
 srun --no-kill -K0 --wait=0 sh -c 'trap : TERM USR1; ringd run -- "$@" && touch "$0"' "$finished" "$@" &
 step=$!
 
-# A rank that restarts after the last step has nobody to join. Give the others GRACE seconds to save, then end the job.
+# A rank may hang after the others have finished. Give the others GRACE seconds to save, then end the job.
 while [ ! -e "$finished" ] && kill -0 "$step" 2>/dev/null; do sleep 1; done
 timeout "${GRACE:-300}" tail --pid="$step" -f /dev/null
 [ -e "$finished" ] && rm "$finished"

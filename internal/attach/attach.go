@@ -98,8 +98,8 @@ func JoinRequest(j job.Job, s settings.Settings) wire.Join {
 	if hosts == nil && !j.OneNode {
 		hosts = j.AllocationHosts
 	}
-	return wire.Join{Job: j.ID, Rank: j.Rank, Size: j.Size, LocalSize: j.LocalSize, OneNode: j.OneNode,
-		Hosts: j.Hosts, Needs: hosts, MinRanks: s.MinRanks, Timeout: s.StartTimeout, Trace: tracePath(s), Hint: j.Hint()}
+	return wire.Join{Job: job.Launch(j.ID, j.Generation), Rank: j.Rank, Size: j.Size, LocalSize: j.LocalSize, OneNode: j.OneNode,
+		Hosts: j.Hosts, Needs: hosts, MinRanks: s.MinRanks, Timeout: s.StartTimeout, Trace: tracePath(j, s), Hint: j.Hint()}
 }
 
 // ShareSecret answers the daemon's WantSecret, and returns the secret if it could get one.
@@ -117,12 +117,16 @@ func ShareSecret(conn *wire.Conn, j job.Job, s settings.Settings) []byte {
 	return secret
 }
 
-// tracePath is absolute, because the daemon may work in another folder.
-func tracePath(s settings.Settings) string {
-	if path, err := filepath.Abs(s.Trace); err == nil && s.Trace != "" {
-		return path
+// tracePath is absolute, because the daemon may work in another folder. A restart keeps the trace that shows its cause.
+func tracePath(j job.Job, s settings.Settings) string {
+	path := s.Trace
+	if absolute, err := filepath.Abs(path); err == nil && path != "" {
+		path = absolute
 	}
-	return s.Trace
+	if path != "" && j.Generation > 1 {
+		path += fmt.Sprint(".restart", j.Generation-1)
+	}
+	return path
 }
 
 // AwaitSettled keeps a task alive after its goodbye, until the daemon answers or hangs up, or for a few seconds.
@@ -136,9 +140,9 @@ func AwaitSettled(settled, hungUp <-chan struct{}) {
 }
 
 // StandingSocket is where daemons in a Slurm step of their own would listen. It is empty outside Slurm, and for an
-// elastic launch, whose restarted ranks could not tell which daemons it had formed on.
+// elastic launch, whose restarted ranks could not tell which daemons it had formed on. A generation's are its wrappers'.
 func StandingSocket(j job.Job, s settings.Settings) string {
-	if j.Allocation == "" || j.Allocation == j.ID || s.MinRanks > 0 {
+	if j.Allocation == "" || j.Allocation == j.ID || s.MinRanks > 0 || j.Generation > 0 {
 		return ""
 	}
 	return job.SocketName(j.Allocation, s.NodeName)

@@ -3,6 +3,7 @@ package attach
 import (
 	"context"
 	"io"
+	"sync"
 	"sync/atomic"
 	"syscall"
 
@@ -18,31 +19,45 @@ type Held struct {
 	join   wire.Join
 	hungUp chan struct{}
 	over   atomic.Bool
+	orders chan *wire.Order
+	// leaving is closed once nobody reads the orders.
+	leaving chan struct{}
+	leave   func()
 	// secret is set once the launcher has passed on rank 0's.
 	secret atomic.Pointer[[]byte]
 }
 
 // Hold finds the daemon that the job will probably use, or starts it while the trainer loads.
 func Hold(ctx context.Context, j job.Job, s settings.Settings) (*Held, error) {
-	held := &Held{join: JoinRequest(j, s), hungUp: make(chan struct{})}
-	var err error
 	if standing := StandingSocket(j, s); standing != "" {
 		askCtx, cancel := context.WithTimeout(ctx, s.DeadAfter)
-		held.conn, _, err = Ask(askCtx, standing, wire.Request{Hold: true})
-		cancel()
+		defer cancel()
+		if conn, _, err := Ask(askCtx, standing, wire.Request{Hold: true}); err == nil {
+			return hold(conn, j, s), nil
+		}
 	}
-	if held.conn == nil {
-		held.conn, err = Own(ctx, j, s, wire.Request{Hold: true})
-	}
+	return HoldOwn(ctx, j, s)
+}
+
+// HoldOwn passes standing daemons over.
+func HoldOwn(ctx context.Context, j job.Job, s settings.Settings) (*Held, error) {
+	conn, err := Own(ctx, j, s, wire.Request{Hold: true})
 	if err != nil {
 		return nil, err
 	}
-	go held.listen(j, s)
-	return held, nil
+	return hold(conn, j, s), nil
+}
+
+func hold(conn *wire.Conn, j job.Job, s settings.Settings) *Held {
+	h := &Held{conn: conn, join: JoinRequest(j, s), hungUp: make(chan struct{}), orders: make(chan *wire.Order), leaving: make(chan struct{})}
+	h.leave = sync.OnceFunc(func() { close(h.leaving) })
+	go h.listen(j, s)
+	return h
 }
 
 func (h *Held) listen(j job.Job, s settings.Settings) {
 	defer close(h.hungUp)
+	defer close(h.orders)
 	for {
 		var reply wire.Reply
 		files, err := h.conn.Receive(&reply, 0)
@@ -54,6 +69,7 @@ func (h *Held) listen(j job.Job, s settings.Settings) {
 		if reply.WantSecret {
 			go func() { h.secret.Store(new(ShareSecret(h.conn, j, s))) }()
 		}
+		h.passOrder(&reply)
 		if reply.Over == h.join.Job {
 			h.over.Store(true)
 		}
@@ -87,6 +103,7 @@ func (h *Held) Exited(rank, pid int, status syscall.WaitStatus, final bool) {
 
 // Close lets the daemon go.
 func (h *Held) Close() {
+	h.leave()
 	if h.conn.Send(wire.Request{Leave: &wire.Leave{Launch: h.join.Job}}, SendWithin) == nil {
 		AwaitSettled(nil, h.hungUp)
 	}

@@ -39,6 +39,7 @@ func (j Job) Environ() []string {
 		"RINGD_TASK_SEEDS=" + seeds,
 		"RINGD_TASK_SECRET=" + hex.EncodeToString(j.Secret),
 		"RINGD_TASK_ALLOCATION=" + j.Allocation,
+		"RINGD_TASK_GENERATION=" + numberFrom(1, j.Generation),
 	}
 }
 
@@ -50,6 +51,7 @@ func inherit(id Identity, getenv func(string) string) (Job, error) {
 	if j.Allocation = getenv("RINGD_TASK_ALLOCATION"); j.Allocation == "" {
 		j.AllocationHosts = nil
 	}
+	j.Generation, _ = strconv.Atoi(getenv("RINGD_TASK_GENERATION")) // it is empty for zero
 	seeds := getenv("RINGD_TASK_SEEDS")
 	secret, err := hex.DecodeString(getenv("RINGD_TASK_SECRET"))
 	if err != nil || j.ID == "" || (seeds == "") != (len(secret) == 0) {

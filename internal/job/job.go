@@ -46,6 +46,16 @@ type Job struct {
 	// LocalRank is -1 and LocalSize is 0 where they are unknown.
 	LocalRank int `msgpack:"local_rank"`
 	LocalSize int `msgpack:"local_size"`
+	// Generation counts from 1 where all ranks restart together, and is zero elsewhere.
+	Generation int `msgpack:"generation"`
+}
+
+// Launch names the groups of one of a job's generations, so that nothing passes from one to the next.
+func Launch(id string, generation int) string {
+	if generation == 0 {
+		return id
+	}
+	return fmt.Sprintf("%s/run/%d", id, generation)
 }
 
 // SocketName returns the abstract Unix socket of the daemon that serves a job on this node.

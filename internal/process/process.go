@@ -7,6 +7,7 @@ import (
 	"os"
 	"strconv"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -110,4 +111,19 @@ func Fate(status syscall.WaitStatus) string {
 		return fmt.Sprintf("was killed by signal %d (%s)", status.Signal(), unix.SignalName(status.Signal()))
 	}
 	return fmt.Sprintf("exited with code %d", status.ExitStatus())
+}
+
+// ShellCode is the exit code that a shell would give.
+func ShellCode(status syscall.WaitStatus) int {
+	if status.Signaled() {
+		return 128 + int(status.Signal())
+	}
+	return status.ExitStatus()
+}
+
+// SinceBoot reads a clock that all processes of a node share, and that goes on while it sleeps.
+func SinceBoot() time.Duration {
+	var now unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_BOOTTIME, &now) // every Linux that Go runs on has it
+	return time.Duration(now.Nano())
 }

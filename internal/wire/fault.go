@@ -39,8 +39,8 @@ type Fault struct {
 	From uint64 `msgpack:"from" json:"-"`
 	// Latent marks a rank's departure, which ends nothing until a call needs that rank.
 	Latent bool `msgpack:"latent" json:"-"`
-	// Abrupt marks the departure of a rank that had not closed the group.
-	Abrupt bool `msgpack:"abrupt" json:"-"`
+	// Goodbye marks that of one which had closed the group.
+	Goodbye bool `msgpack:"goodbye" json:"-"`
 	// Local is the context's error, on the rank whose context ended.
 	Local error `msgpack:"-" json:"-"`
 }

@@ -30,6 +30,9 @@ type Request struct {
 	Secret []byte `msgpack:"secret"`
 	// Exited is a wrapper's word on how its trainer ended.
 	Exited *Exit `msgpack:"exited"`
+	// Enrol follows Hold. After Withdraw, the wrapper starts no further rank.
+	Enrol    *Enrol `msgpack:"enrol"`
+	Withdraw bool   `msgpack:"withdraw"`
 }
 
 // Join asks for a place in a group.
@@ -82,6 +85,8 @@ type Exit struct {
 	Status uint32 `msgpack:"status"`
 	// Final says that the wrapper will not start the rank again.
 	Final bool `msgpack:"final"`
+	// Ordered says that the wrapper had been told to end it.
+	Ordered bool `msgpack:"ordered"`
 	// Join is the place that the trainer would have asked for.
 	Join Join `msgpack:"join"`
 }
@@ -104,7 +109,8 @@ type Reply struct {
 	View  *View     `msgpack:"view"`
 	Link  *LinkNews `msgpack:"link"`
 	// Over tells a wrapper that the launch of this name has ended, so that a restart would find nobody.
-	Over string `msgpack:"over"`
+	Over  string `msgpack:"over"`
+	Order *Order `msgpack:"order"`
 	// WantSecret asks a task for rank 0's secret, which it can get through the launcher.
 	WantSecret bool `msgpack:"want_secret"`
 	// Log is a finished line for the trainer's standard error.

@@ -22,6 +22,8 @@ type Status struct {
 	Diagnoses []Diagnosis `msgpack:"diagnoses"`
 	// LastFault is the newest fault of any group, ended ones too.
 	LastFault *Fault `msgpack:"last_fault"`
+	// Restarts is nil unless the job has --spares.
+	Restarts *Restarts `msgpack:"restarts"`
 }
 
 // GroupStatus is a survey of one epoch.

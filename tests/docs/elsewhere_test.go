@@ -40,6 +40,8 @@ var elsewhere = []excuse{
 	// torch is slow to start. These tests run the same scripts under the same launchers, some with fewer ranks.
 	{"RINGD_REPLACE_BACKEND=1 srun -N3 python train.py", python + "test_frameworks.py", "Hugging Face Trainer"},
 	{"RINGD_WATCH=1 srun -N3 python train.py", python + "test_watch.py", "test_an_unchanged_script_is_watched_under_srun"},
+	{"srun * --spares 1 * python train.py", python + "test_spares.py", "test_a_job_ends_with_the_weights_of_an_undisturbed_one"},
+	{"sbatch examples/spares/train.sbatch *", python + "test_spares.py", "test_the_batch_script_of_the_manual"},
 	{"srun * python examples/pytorch/train.py", python + "test_users.py", "test_ddp_under_plain_srun"},
 	{"mpirun * python examples/pytorch/with_optuna.py", python + "test_users.py", "test_optuna_under_mpirun"},
 	{"srun * python examples/pytorch/with_lightning.py", python + "test_users.py", "test_lightning_under_srun"},

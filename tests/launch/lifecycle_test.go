@@ -152,3 +152,14 @@ func TestARestartedRankEndsWithItsJob(t *testing.T) {
 		})
 	}
 }
+
+func TestRestartsOutlastALongCut(t *testing.T) {
+	const elastic = `ringd run --min-ranks 2 --max-restarts 8 --start-timeout 2s -- sh -c 'exec "$rank" $([ $RINGD_RESTART_COUNT = 0 ] && echo sum) admit'`
+	job := startRestartable(t, on(t, "head", "exec srun -N3 --no-kill -K0 "+elastic), 3)
+	heal := testbed.Up(t).Cut(t, "node03")
+	time.Sleep(9 * time.Second) // several start-ups time out
+	heal()
+	if result := job.Wait(); result.Code != 0 || strings.Count(result.Stdout, "admit ") != 3 || !strings.Contains(result.Stderr, "restart 2 of 8") {
+		t.Error(result)
+	}
+}

@@ -19,12 +19,13 @@ func TestImports(t *testing.T) {
 	// The folders that start with a key must import nothing that starts with one of its values.
 	noIO := []string{"net", "os", "sync", "context", "syscall", "log", "golang.org/x/sys", module + "daemon/internal/mesh", module + "internal/data/shm"}
 	forbidden := map[string][]string{
-		"internal/":              {module + "client", module + "daemon", module + "cmd", module + "env"},
-		"daemon":                 {module + "client", module + "internal/gpu"},
-		"client/internal/engine": {module + "client/internal/device", module + "client/internal/comm", module + "internal/gpu"},
-		"client/internal/mail":   {module + "client/internal/engine"},
-		"daemon/internal/epoch":  noIO,
-		"daemon/internal/agree":  noIO,
+		"internal/":               {module + "client", module + "daemon", module + "cmd", module + "env"},
+		"daemon":                  {module + "client", module + "internal/gpu"},
+		"client/internal/engine":  {module + "client/internal/device", module + "client/internal/comm", module + "internal/gpu"},
+		"client/internal/mail":    {module + "client/internal/engine"},
+		"daemon/internal/epoch":   noIO,
+		"daemon/internal/agree":   noIO,
+		"daemon/internal/restart": noIO,
 	}
 	list := testbed.Command{Args: []string{"go", "list", "-C", testbed.Root(t), "-tags", "cuda", "-f", `{{.ImportPath}} {{join .Imports " "}}`, "./..."}}
 	for line := range strings.Lines(list.MustRun(t).Stdout) {

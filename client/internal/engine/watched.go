@@ -31,7 +31,7 @@ func (e *Engine) Follow(h Holdup) error {
 		e.Self.InBackend.Store(uint64(h.Awaits))
 	}
 	departure := faults.First()
-	if index := slices.IndexFunc(faults, func(f wire.Fault) bool { return f.Abrupt }); index >= 0 {
+	if index := slices.IndexFunc(faults, func(f wire.Fault) bool { return !f.Goodbye }); index >= 0 {
 		departure = new(faults[index])
 	}
 	if departure == nil || h.Awaits == 0 {
@@ -44,7 +44,7 @@ func (e *Engine) Follow(h Holdup) error {
 		return failure
 	case faults.Ending() != nil:
 		return faults.Ending()
-	case departure != nil && (h.Broken || (departure.Abrupt && forsaken >= afterCrash) || (h.Awaits == wire.AwaitsCollective && forsaken >= afterGoodbye)):
+	case departure != nil && (h.Broken || (!departure.Goodbye && forsaken >= afterCrash) || (h.Awaits == wire.AwaitsCollective && forsaken >= afterGoodbye)):
 		return e.Stop(*departure)
 	case h.Waited > time.Duration(e.timeout.Load()):
 		return e.Stop(e.GaveUp("a call that its backend has launched", nil))

@@ -30,10 +30,10 @@ def cluster():
 
 
 class Job:
-    def __init__(self, cluster, variables, flags, *command):
+    def __init__(self, cluster, variables, flags, *command, script=EXAMPLE / "train.sbatch"):
         self.cluster, self.folder = cluster, cluster.folder()
         sbatch = ["env", *variables.split(), "sbatch", "--parsable", "--output=out", *flags.split()]
-        self.id = cluster.on("head", *sbatch, EXAMPLE / "train.sbatch", *command, cwd=self.folder).strip()
+        self.id = cluster.on("head", *sbatch, script, *command, cwd=self.folder).strip()
 
     def __enter__(self):
         return self

@@ -21,6 +21,7 @@ const (
 	maxHostBytes  = 255
 	maxAddrs      = 32
 	maxAddrBytes  = 64
+	maxNoteBytes  = 768
 )
 
 // Report is what one node brings to the agreement.
@@ -31,6 +32,8 @@ type Report struct {
 	Held uint64 `msgpack:"held"`
 	// Applicants is set only at a step boundary.
 	Applicants []Applicant `msgpack:"applicants"`
+	// Note is passed on to the decision unread.
+	Note []byte `msgpack:"note,omitempty"`
 }
 
 // Applicant is a newcomer that asks to be admitted.
@@ -43,8 +46,9 @@ type Applicant struct {
 
 // Survivor is a node of the old list, with its ranks that go on.
 type Survivor struct {
-	Node  int   `msgpack:"node"`
-	Ranks []int `msgpack:"ranks"`
+	Node  int    `msgpack:"node"`
+	Ranks []int  `msgpack:"ranks"`
+	Note  []byte `msgpack:"note,omitempty"`
 }
 
 // Decision is the next member list and the fate of the call in flight.
@@ -63,7 +67,7 @@ func merge(nodes []int, reports map[int]versionedReport) Decision {
 	taken := map[int]bool{}
 	for _, node := range nodes {
 		report := reports[node]
-		survivor := Survivor{Node: node}
+		survivor := Survivor{Node: node, Note: report.Note}
 		for _, rank := range report.Ranks {
 			if !taken[rank] {
 				taken[rank] = true
@@ -119,6 +123,9 @@ func (r Report) validate(nodes int) error {
 			return fmt.Errorf("rank %d is impossible", rank)
 		}
 	}
+	if len(r.Note) > maxNoteBytes {
+		return fmt.Errorf("a note of %d bytes exceeds the limit of %d", len(r.Note), maxNoteBytes)
+	}
 	if len(r.Applicants) > maxApplicants {
 		return fmt.Errorf("%d applicants exceed the limit of %d", len(r.Applicants), maxApplicants)
 	}
@@ -137,7 +144,7 @@ func (d Decision) validate(nodes int) error {
 		if survivor.Node <= previous || survivor.Node >= nodes || len(survivor.Ranks) == 0 {
 			return fmt.Errorf("survivor %d is out of order, not among the %d nodes, or without ranks", survivor.Node, nodes)
 		}
-		if err := (Report{Ranks: survivor.Ranks}).validate(nodes); err != nil {
+		if err := (Report{Ranks: survivor.Ranks, Note: survivor.Note}).validate(nodes); err != nil {
 			return err
 		}
 		previous = survivor.Node

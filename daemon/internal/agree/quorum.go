@@ -75,3 +75,8 @@ func (m *Machine) isQuorum(chosen func(node int) bool) bool {
 	}
 	return 2*votes > voters || 2*votes == voters && hasLowest
 }
+
+// IsQuorum applies that rule where no node resigns.
+func IsQuorum(nodes int, chosen func(node int) bool) bool {
+	return (&Machine{nodes: nodes}).isQuorum(chosen)
+}

@@ -262,7 +262,7 @@ func (r *rank) enter(count uint64) {
 
 func (r *rank) stop() { r.progress.Stopped, r.stoppedAt = true, r.cluster.now }
 
-func (r *rank) die() { r.act(func() { r.Departed(r.local, "was killed", true) }) }
+func (r *rank) die() { r.act(func() { r.Departed(r.local, "was killed", false) }) }
 
 func (r *rank) complain(cause wire.Cause, from uint64) {
 	fault := r.layout.Blame(r.id, cause, "complained")

@@ -14,10 +14,10 @@ const (
 
 // Departed takes a local rank out of the epoch. The calls that it had finished still finish elsewhere. fate
 // completes a sentence about it.
-func (m *Machine) Departed(local int, fate string, abrupt bool) {
+func (m *Machine) Departed(local int, fate string, goodbye bool) {
 	progress, rank := m.Progress(local), m.members[local].rank
 	fault := m.Layout.Blame(rank, wire.RankLost, "%s after %d calls", fate, progress.Finished)
-	fault.From, fault.Latent, fault.Abrupt = progress.Finished, true, abrupt
+	fault.From, fault.Latent, fault.Goodbye = progress.Finished, true, goodbye
 	if progress.GPU != "" {
 		fault.Message += " on " + wire.Printable(progress.GPU)
 	}

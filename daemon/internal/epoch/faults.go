@@ -2,6 +2,7 @@ package epoch
 
 import (
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/ringd/ringd/daemon/internal/liveness"
@@ -168,4 +169,13 @@ func (m *Machine) Judged(node int, found liveness.State) {
 			m.giveUp(node, found)
 		}
 	})
+}
+
+// Ignored says for how long a fault has stood while local ranks have stayed, and none has asked to recover.
+func (m *Machine) Ignored() time.Duration {
+	if fault := m.state.Faults.Ending(); fault == nil || fault.Cause == wire.Regroup || !m.Present() ||
+		slices.ContainsFunc(m.members, func(r member) bool { return r.recovering }) {
+		return 0
+	}
+	return m.now - m.faultedAt
 }

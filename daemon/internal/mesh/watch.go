@@ -50,6 +50,16 @@ func (m *Mesh) Forgive(node wire.Node) {
 	}
 }
 
+// Reached returns the node's address to which a link is open, or nothing.
+func (m *Mesh) Reached(node wire.Node) string {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if l := m.links[node.Boot]; l != nil && l.session != nil {
+		return l.session.conn.RemoteAddr().String()
+	}
+	return ""
+}
+
 // Probe dials the node afresh, and returns Alive, Gone, or Silent if ctx ends first.
 func (m *Mesh) Probe(ctx context.Context, node wire.Node) liveness.State {
 	if node.Boot == m.self.Boot {

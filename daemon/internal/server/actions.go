@@ -29,7 +29,7 @@ func (g *group) perform(action epoch.Action) {
 	s := g.server
 	switch a := action.(type) {
 	case epoch.Send:
-		s.post(a.To, a.Message)
+		s.post(a.To, notice{Epoch: &a.Message})
 	case epoch.Watch:
 		g.watch(a.Nodes)
 	case epoch.Show:
@@ -53,6 +53,7 @@ func (g *group) perform(action epoch.Action) {
 		}
 	case epoch.Log:
 		g.logFault(a.Fault)
+		s.restarter.faulted(g.layout, a.Fault)
 	case epoch.Warn:
 		s.log.Warn(a.Text)
 	case epoch.After:

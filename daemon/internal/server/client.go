@@ -47,7 +47,7 @@ type client struct {
 	*connection
 	seat   int
 	ticket uint64
-	// join is nil for a wrapper.
+	// join is nil for a wrapper, unless it has enrolled.
 	join     *wire.Join
 	joinedAt time.Duration
 	label    string
@@ -192,11 +192,20 @@ func (s *Server) handle(on *connection, request *wire.Request) {
 		s.seatSubgroup(on, request.Seat, request.Join)
 	case request.Exited != nil:
 		s.noteExit(request.Exited)
+		if t := s.restarter.taskOf(on); t != nil {
+			s.restarter.tell(func() { s.restarter.exited(t, request.Exited) })
+		}
+	case request.Withdraw:
+		if t := s.restarter.taskOf(on); t != nil {
+			s.restarter.tell(func() { t.withdrawn = true })
+		}
 	case request.Secret != nil:
 		s.takeSecret(request.Secret)
 	case request.Whereabouts != nil:
 		on.answered(request.Whereabouts)
 	case c == nil:
+	case request.Enrol != nil:
+		s.enrol(c, request.Enrol)
 	case request.Leave != nil:
 		s.part(c, goodbye)
 		go func() {

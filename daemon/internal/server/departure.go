@@ -115,7 +115,11 @@ func (s *Server) part(c *client, fate string) {
 	if g := c.group; g != nil {
 		g.window.Ranks[c.local].Withdrawn.Store(1)
 		g.detach(c.local)
-		g.tell(func() { g.machine.Departed(c.local, fate, fate != goodbye) })
+		g.tell(func() { g.machine.Departed(c.local, fate, fate == goodbye) })
+	}
+	if t := s.restarter.taskOf(c.connection); t != nil {
+		s.restarter.remove(t)
+		s.restarter.tell(func() {})
 	}
 	s.poke()
 }

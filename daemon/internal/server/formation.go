@@ -30,7 +30,8 @@ type formation struct {
 	// attempt and version are as in roster.Registration.
 	attempt, version uint64
 	// failure has been given to the local ranks, and is on its way to the leader.
-	failure string
+	failure    string
+	turnedAway []int
 	// interrupt ends the registration's present wait.
 	interrupt   context.CancelFunc
 	registering bool
@@ -64,7 +65,7 @@ func (s *Server) check(join *wire.Join) string {
 		return "the group's name is empty or too long"
 	case join.Subgroup != nil && len(join.Subgroup.IDs) != join.Size:
 		return "a subgroup must list its members"
-	case join.Job != s.job.ID && join.Subgroup == nil && !join.OneNode:
+	case join.Job != s.job.ID && join.Subgroup == nil && !join.OneNode && s.restarter == nil:
 		for _, host := range join.Needs {
 			if !slices.Contains(s.job.Hosts, host) {
 				return "the standing daemons do not run on " + host
@@ -102,6 +103,10 @@ func (s *Server) enlist(c *client) {
 		return
 	}
 	f := s.formationFor(join)
+	if f.expired && slices.Contains(f.turnedAway, join.Rank) {
+		f.end() // the rank is trying again, and gets its whole time
+		f = s.formationFor(join)
+	}
 	twin, problem := f.waiting[join.Rank], f.failure
 	switch {
 	case problem != "":
@@ -143,7 +148,7 @@ func (f *formation) fail(message string, odd ...int) {
 	}
 	for _, c := range f.waiting {
 		c.push(reply)
-		c.formation = nil
+		c.formation, f.turnedAway = nil, append(f.turnedAway, c.join.Rank)
 	}
 	clear(f.waiting)
 	f.began = f.now

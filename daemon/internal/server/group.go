@@ -54,6 +54,11 @@ func (s *Server) install(layout *wire.Layout) {
 	if s.closed || !s.past.advance(layout) {
 		return
 	}
+	if s.restarter != nil && layout.Job == s.restarter.terms.Join.Job {
+		s.restarter.met(layout, node)
+		return
+	}
+	s.restarter.recovered(layout)
 	g := &group{server: s, layout: layout, topology: topology, watches: map[int]func(){}}
 	g.ctx, g.cancel = context.WithCancel(context.Background())
 	old := s.groups[layout.Group]
@@ -96,7 +101,7 @@ func (s *Server) install(layout *wire.Layout) {
 
 // forgiveNewcomers lets nodes meet again after a cut, although their own link may not have been redialled yet.
 func (s *Server) forgiveNewcomers(layout *wire.Layout, old *group) {
-	if s.mesh == nil || layout.Epoch == 0 {
+	if s.mesh == nil || (layout.Epoch == 0 && (s.restarter == nil || layout.Name != "")) {
 		return
 	}
 	for _, peer := range layout.Nodes {

@@ -27,7 +27,7 @@ type leaver struct {
 }
 
 func (s *Server) joinHeap(c *client) error {
-	if c.heap != nil {
+	if c.heap != nil || c.isWrapper {
 		return nil
 	}
 	h := s.heaps[c.join.Job]

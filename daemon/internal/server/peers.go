@@ -9,6 +9,7 @@ import (
 	"github.com/ringd/ringd/daemon/internal/datapath"
 	"github.com/ringd/ringd/daemon/internal/epoch"
 	"github.com/ringd/ringd/daemon/internal/mesh"
+	"github.com/ringd/ringd/daemon/internal/restart"
 	"github.com/ringd/ringd/daemon/internal/roster"
 	"github.com/ringd/ringd/daemon/internal/tracing"
 	"github.com/ringd/ringd/internal/job"
@@ -30,6 +31,12 @@ type question struct {
 	Inquiry  *inquiry             `msgpack:"inquiry"`
 	// Finished asks which rank has ended for good on that node.
 	Finished bool `msgpack:"finished"`
+}
+
+// notice is a message to another daemon. One field is set.
+type notice struct {
+	Epoch   *epoch.Message   `msgpack:"epoch,omitempty"`
+	Restart *restart.Message `msgpack:"restart,omitempty"`
 }
 
 type streamLabel struct {
@@ -67,7 +74,7 @@ func (s *Server) isSelf(node wire.Node) bool {
 	return node.Boot == s.local.Boot || node.Boot == s.self().Boot
 }
 
-func (s *Server) post(to wire.Node, m epoch.Message) {
+func (s *Server) post(to wire.Node, m notice) {
 	if payload, err := wire.Marshal(m); err != nil {
 		s.log.Error("cannot send to a peer", "peer", to.Host, "error", err)
 	} else {
@@ -108,26 +115,34 @@ func (s *Server) find(id epoch.ID, peer wire.Node) (*group, int) {
 }
 
 func (s *Server) onMessage(from wire.Node, payload []byte) {
-	var m epoch.Message
-	if err := wire.Unmarshal(payload, &m); err != nil {
+	var heard notice
+	if err := wire.Unmarshal(payload, &heard); err != nil {
 		s.log.Warn("dropped a message", "from", from.Host, "error", err)
 		return
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if heard.Restart != nil {
+		s.restarter.tell(func() { s.restarter.machine.Hear(from, heard.Restart) })
+	} else if heard.Epoch != nil {
+		s.hearOfEpoch(from, heard.Epoch)
+	}
+}
+
+func (s *Server) hearOfEpoch(from wire.Node, m *epoch.Message) {
 	g, node := s.find(m.ID, from)
 	switch ended := s.past.machine(m.ID); {
 	case g != nil:
-		g.tell(func() { g.machine.Hear(node, &m) })
+		g.tell(func() { g.machine.Hear(node, m) })
 	case ended != nil && ended.Layout.NodeIndex(from.Boot) >= 0:
-		ended.Hear(ended.Layout.NodeIndex(from.Boot), &m)
+		ended.Hear(ended.Layout.NodeIndex(from.Boot), m)
 		for action := ended.Next(); action != nil; action = ended.Next() {
 			if answer, ok := action.(epoch.Send); ok {
-				s.post(answer.To, answer.Message)
+				s.post(answer.To, notice{Epoch: &answer.Message})
 			}
 		}
 	case s.past.had(m.ID) && (m.Vote != nil || m.WantState):
-		s.post(from, epoch.Message{ID: m.ID, Outdated: s.past.had(epoch.ID{Group: m.ID.Group, Epoch: m.ID.Epoch + 1})})
+		s.post(from, notice{Epoch: &epoch.Message{ID: m.ID, Outdated: s.past.had(epoch.ID{Group: m.ID.Group, Epoch: m.ID.Epoch + 1})}})
 	case m.WantState:
 		time.AfterFunc(fetchAfter, func() { s.fetch(from, m.ID) })
 	}

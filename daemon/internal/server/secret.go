@@ -19,7 +19,7 @@ func (s *Server) askForSecret() {
 
 // takeSecret opens the daemon's port anew. Under its old secret no group can have formed.
 func (s *Server) takeSecret(secret []byte) {
-	if !s.job.SharesSecret || bytes.Equal(secret, s.job.Secret) || s.past.formed(s.job.ID) {
+	if !s.job.SharesSecret || bytes.Equal(secret, s.job.Secret) || s.past.formed(s.job.ID) || (s.restarter != nil && s.restarter.machine != nil) {
 		return
 	}
 	s.job.Secret, s.secretsDiffer = secret, true

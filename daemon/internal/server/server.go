@@ -73,6 +73,8 @@ type Server struct {
 	// finished describes the first rank of this daemon's elastic job that has ended here for good.
 	finished  string
 	lastFault *wire.Fault
+	// restarter is nil unless the wrappers have --spares.
+	restarter *restarter
 	// secretsDiffer stays set, and warnedOfPids keeps a warning from being repeated.
 	secretsDiffer, warnedOfPids bool
 	traces                      map[string]*launchTrace
@@ -196,7 +198,9 @@ func (s *Server) tick(now time.Duration, ticks int) {
 	for _, f := range s.formations {
 		f.tick()
 	}
-	s.tickLeading()
+	if s.tickLeading(); s.restarter != nil {
+		s.restarter.tick()
+	}
 	s.pool.Sweep()
 	for _, g := range s.groups {
 		g.tell(func() { g.machine.Tick(now) })

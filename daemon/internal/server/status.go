@@ -19,6 +19,9 @@ func (s *Server) status(local bool) *wire.Status {
 	s.mu.Lock()
 	status := &wire.Status{Host: s.local.Host, Pid: os.Getpid(), Job: s.job.ID, Allocation: s.job.Allocation, LastFault: s.lastFault,
 		Metrics: s.metrics.Address()}
+	if s.restarter != nil && s.restarter.machine != nil {
+		status.Restarts = s.restarter.machine.Status()
+	}
 	for _, f := range s.formations {
 		status.Forming = append(status.Forming, f.describe())
 	}

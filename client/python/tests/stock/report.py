@@ -1,6 +1,9 @@
 """What the scripts of this folder share. None of them needs a line for ringd."""
 
 import json
+import os
+import socket
+import time
 from pathlib import Path
 
 import torch
@@ -20,3 +23,14 @@ def report(numbers):
     backend = dist.group.WORLD._get_backend(torch.device("cpu")).name()
     Path(f"result{dist.get_rank()}.json").write_text(json.dumps({"backend": backend, "size": dist.get_world_size(), "numbers": numbers}))
     dist.barrier()
+
+
+def await_strike(step):
+    """Holds each life at a later step, between two checkpoints, until the test has struck it."""
+    life = int(os.environ["RINGD_RESTART_COUNT"])
+    if step == 3 + 2 * life and life < int(os.environ["STRIKES"]):
+        Path(f"life{life}-rank{dist.get_rank()}").write_text(f"{os.getpid()} {socket.gethostname()}\n")
+        while not Path(f"struck{life}").exists():
+            time.sleep(0.05)
+    with Path(f"steps{dist.get_rank()}").open("a") as steps:
+        print(step, file=steps)

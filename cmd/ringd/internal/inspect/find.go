@@ -184,6 +184,9 @@ func survey(ctx context.Context, daemons []daemon) wire.Status {
 				merged.Groups = append(merged.Groups, group)
 			}
 		}
+		if theirs := status.Restarts; theirs != nil && (merged.Restarts == nil || theirs.Count > merged.Restarts.Count) {
+			merged.Restarts = theirs
+		}
 		merged.Forming, merged.LastFault = append(merged.Forming, status.Forming...), cmp.Or(merged.LastFault, status.LastFault)
 	}
 	slices.Sort(merged.Forming)

@@ -23,6 +23,19 @@ type Job struct {
 	Forming   []string  `json:"forming"`
 	Groups    []Group   `json:"groups"`
 	LastFault *Fault    `json:"last_fault"`
+	// Restarts is null unless the job has --spares.
+	Restarts *Restarts `json:"restarts"`
+}
+
+// Restarts describes a job whose ranks restart together. History has a line for each of the newest.
+type Restarts struct {
+	Count   int      `json:"count"`
+	Max     int      `json:"max"`
+	History []string `json:"history"`
+	Spares  []string `json:"spares"`
+	Lost    []string `json:"lost"`
+	// CutOff says that the daemon has lost touch with most of the job, so the rest may be out of date.
+	CutOff bool `json:"cut_off"`
 }
 
 // Culprit is a rank at the end of a chain of waits. Its stack reads like Python's own, the newest call last.

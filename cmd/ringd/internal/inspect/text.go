@@ -1,6 +1,7 @@
 package inspect
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"slices"
@@ -48,6 +49,9 @@ func (j Job) write(line func(...string)) {
 	if j.Daemon.Metrics != nil {
 		line("metrics: http://" + *j.Daemon.Metrics + "/metrics")
 	}
+	if j.Restarts != nil {
+		j.Restarts.write(line)
+	}
 	for _, forming := range j.Forming {
 		line("forming: " + forming)
 	}
@@ -66,6 +70,20 @@ func (j Job) write(line func(...string)) {
 	if more := len(j.Groups) - len(shown); more > 0 {
 		line()
 		line("and " + counted(more, "more subgroup") + "; --json lists all")
+	}
+}
+
+func (r Restarts) write(line func(...string)) {
+	summary := fmt.Sprintf("restarts: %d of %d; spares: %s", r.Count, r.Max, cmp.Or(strings.Join(r.Spares, ", "), "none"))
+	if len(r.Lost) > 0 {
+		summary += "; lost: " + strings.Join(r.Lost, ", ")
+	}
+	if r.CutOff {
+		summary += "; this node has lost touch with most of the job"
+	}
+	line(summary)
+	for _, restart := range r.History {
+		line("  " + restart)
 	}
 }
 

@@ -70,6 +70,13 @@ func (r rank) do(name, argument string) error {
 				return err
 			}
 		}
+	case "until":
+		return r.sumUntil(argument)
+	case "admit":
+		return r.admitOne()
+	case "sit":
+		log.Print(r.sum(number))
+		time.Sleep(time.Hour)
 	case "sleep":
 		duration, err := time.ParseDuration(argument)
 		time.Sleep(duration)
@@ -113,6 +120,29 @@ func (r rank) sum(count int) error {
 		}
 	}
 	return nil
+}
+
+// sumUntil ends when some rank has seen a file.
+func (r rank) sumUntil(path string) error {
+	for seen := []int32{0}; seen[0] == 0; time.Sleep(10 * time.Millisecond) {
+		if _, err := os.Stat(path); err == nil {
+			seen[0] = 1
+		}
+		if err := errors.Join(r.sum(1000), client.AllReduce(context.Background(), r.Comm, seen, client.Max)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// admitOne steps an elastic group until a newcomer has entered it.
+func (r rank) admitOne() error {
+	for {
+		if admitted, err := r.Admit(context.Background()); err != nil || len(admitted) > 0 {
+			return err
+		}
+		time.Sleep(10 * time.Millisecond)
+	}
 }
 
 func (r rank) agree(answer bool) error {

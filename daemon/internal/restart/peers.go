@@ -1,0 +1,238 @@
+package restart
+
+import (
+	"slices"
+	"time"
+
+	"github.com/ringd/ringd/daemon/internal/agree"
+	"github.com/ringd/ringd/internal/wire"
+)
+
+// Message passes between the machines of a launch. One of its pointers is set.
+type Message struct {
+	Generation int `msgpack:"generation"`
+	// Node is the sender.
+	Node   int  `msgpack:"node"`
+	Ending bool `msgpack:"ending"`
+
+	Beat *Beat          `msgpack:"beat"`
+	Vote *agree.Message `msgpack:"vote"`
+	// Plan answers the beat of an earlier generation.
+	Plan *Plan `msgpack:"plan"`
+}
+
+// Beat goes to each node that the sender watches, and gets a reply. While all is well, only the leader is sent any.
+type Beat struct {
+	IsReply bool `msgpack:"is_reply"`
+	// At is the sender's clock, and Echo a reading of the receiver's that it has been sent.
+	At   time.Duration `msgpack:"at"`
+	Echo time.Duration `msgpack:"echo"`
+	Done bool          `msgpack:"done"`
+	// Applies says that the sender has taken the place of a dead daemon, and has all its tasks.
+	Applies bool `msgpack:"applies"`
+	// Lease is what is left of the leader's, and Silent lists the spares that it misses.
+	Lease  time.Duration `msgpack:"lease"`
+	Silent []int         `msgpack:"silent"`
+}
+
+// Envelope is a message to send.
+type Envelope struct {
+	To      wire.Node
+	Message Message
+}
+
+// peer is what this node knows of another in the present generation. Its times are running time.
+type peer struct {
+	watched, heard, suspected, gone, done bool
+	heardAt, goneAt                       time.Duration
+	// echo is the newest reading of the leader's clock that a holder answers for.
+	echo time.Duration
+}
+
+// Outbox returns the messages to send, and forgets them.
+func (m *Machine) Outbox() []Envelope {
+	outbox := m.outbox
+	m.outbox = nil
+	return outbox
+}
+
+// Watched returns the daemons of whose death Gone should tell.
+func (m *Machine) Watched() (daemons []wire.Node) {
+	for node, p := range m.peers {
+		if p.watched {
+			daemons = append(daemons, m.plan.Nodes[node].Daemon)
+		}
+	}
+	return daemons
+}
+
+// Gone hears that a daemon has died or exited.
+func (m *Machine) Gone(boot uint64) {
+	node := slices.IndexFunc(m.plan.Nodes, func(n Node) bool { return n.Daemon.Boot == boot })
+	if node >= 0 && !m.peers[node].gone {
+		m.peers[node].gone, m.peers[node].goneAt = true, m.ran
+		m.judgeSilences()
+		m.review()
+	}
+}
+
+// Hear takes a message.
+func (m *Machine) Hear(from wire.Node, message *Message) {
+	node := message.Node
+	switch {
+	case node < 0 || node >= len(m.peers) || node == m.Node:
+		return
+	case message.Plan != nil:
+		if plan := message.Plan; plan.Generation > m.plan.Generation && len(plan.Nodes) == len(m.peers) && plan.Validate(m.Node) == nil {
+			m.adopt(plan)
+		}
+		return
+	case message.Generation < m.plan.Generation && message.Beat != nil && !message.Beat.IsReply:
+		m.send(from, Message{Plan: m.plan})
+		return
+	case message.Generation != m.plan.Generation:
+		return
+	}
+	if from.Boot == m.plan.Nodes[node].Daemon.Boot {
+		m.hearVoter(node, message)
+	} else if message.Beat != nil && message.Beat.Applies {
+		m.takeApplicant(agree.Applicant{Rank: node, Node: from})
+	}
+	if m.review(); message.Beat != nil && !message.Beat.IsReply && message.Generation == m.plan.Generation {
+		m.reply(from, message.Beat)
+	}
+}
+
+func (m *Machine) hearVoter(node int, message *Message) {
+	p := &m.peers[node]
+	p.heard, p.heardAt = true, m.ran
+	if m.trust(node); message.Ending {
+		m.end()
+	}
+	switch beat := message.Beat; {
+	case message.Vote != nil && m.agreement != nil:
+		_ = m.agreement.Step(m.seniority[node], *message.Vote) // one that is refused changes nothing
+	case beat == nil:
+	case !beat.IsReply:
+		p.done, p.echo = p.done || beat.Done, max(p.echo, beat.Echo)
+	case node == m.leader():
+		if m.takeLease(beat); !m.Ending() {
+			m.believe(beat.Silent)
+		}
+	}
+}
+
+// believe spares the next leader a wait for spares that were lost long ago.
+func (m *Machine) believe(silent []int) {
+	for _, node := range m.voters[len(m.plan.Places):] {
+		if node != m.Node && slices.Contains(silent, node) {
+			m.suspect(node)
+		} else {
+			m.trust(node)
+		}
+	}
+}
+
+func (m *Machine) takeApplicant(applicant agree.Applicant) {
+	if applicant.Validate() != nil || slices.ContainsFunc(m.applicants, func(a agree.Applicant) bool { return a.Node.Boot == applicant.Node.Boot }) {
+		return
+	}
+	m.applicants = append(slices.DeleteFunc(m.applicants, func(a agree.Applicant) bool { return a.Rank == applicant.Rank }), applicant)
+	m.report()
+	m.judgeSilences()
+}
+
+func (m *Machine) hasApplied(node int) bool {
+	return slices.ContainsFunc(m.applicants, func(a agree.Applicant) bool { return a.Rank == node })
+}
+
+// isDead reports whether a node's ranks have ended with its daemon.
+func (m *Machine) isDead(node int) bool {
+	p := m.peers[node]
+	return p.gone && (m.ran-p.goneAt >= rebornWithin || m.hasApplied(node))
+}
+
+func (m *Machine) judgeSilences() {
+	for node, p := range m.peers {
+		if m.isDead(node) || (p.watched && m.ran-p.heardAt > m.DeadAfter) {
+			m.suspect(node)
+		}
+	}
+}
+
+func (m *Machine) suspect(node int) {
+	if m.peers[node].suspected {
+		return
+	}
+	m.peers[node].suspected = true
+	if m.agreement != nil {
+		m.report() // first, because the suspicion may bring the decision
+		m.agreement.Suspect(m.seniority[node])
+	}
+}
+
+func (m *Machine) trust(node int) {
+	if p := &m.peers[node]; p.suspected && !p.gone {
+		if p.suspected = false; m.agreement != nil {
+			m.agreement.Trust(m.seniority[node])
+		}
+	}
+}
+
+// rewatch keeps the traffic linear: a follower watches its leader alone, unless it has to find another.
+func (m *Machine) rewatch() {
+	chosen, first := []int{0}, m.peers[m.leader()]
+	everyone := m.Node == m.leader() || first.suspected || first.gone
+	if m.ending && m.agreement != nil {
+		chosen, everyone = m.agreement.Watch(), m.agreement.NoQuorum()
+	}
+	watched := make([]bool, len(m.peers))
+	for _, voter := range chosen {
+		watched[m.voters[voter]] = true
+	}
+	for node := range m.peers {
+		p := &m.peers[node]
+		if !p.watched {
+			p.heardAt = m.ran
+		}
+		p.watched = node != m.Node && (everyone || watched[node])
+	}
+}
+
+func (m *Machine) beat() {
+	m.beatAt = m.ran
+	if m.leads() && !m.Ending() {
+		return
+	}
+	for node, p := range m.peers {
+		if p.watched && !p.gone {
+			beat := &Beat{At: m.Clock(), Done: m.local.Done, Applies: m.agreement == nil && m.local.Tasks >= m.plan.Nodes[m.Node].Tasks}
+			if node == m.leader() && m.answers() {
+				beat.Echo = m.stamp
+			}
+			m.send(m.plan.Nodes[node].Daemon, Message{Beat: beat})
+		}
+	}
+}
+
+func (m *Machine) reply(to wire.Node, beat *Beat) {
+	reply := &Beat{IsReply: true, At: m.Clock(), Echo: beat.At}
+	if m.leads() && !m.Ending() {
+		reply.Lease = max(m.until-reply.At, 0)
+		reply.Silent = slices.DeleteFunc(slices.Clone(m.voters[len(m.plan.Places):]), func(node int) bool { return !m.peers[node].suspected })
+	}
+	m.send(to, Message{Beat: reply})
+}
+
+func (m *Machine) sendVotes() {
+	if m.agreement != nil {
+		for _, vote := range m.agreement.Outbox() {
+			m.send(m.plan.Nodes[m.voters[vote.To]].Daemon, Message{Vote: &vote.Message})
+		}
+	}
+}
+
+func (m *Machine) send(to wire.Node, message Message) {
+	message.Generation, message.Node, message.Ending = m.plan.Generation, m.Node, m.ending
+	m.outbox = append(m.outbox, Envelope{to, message})
+}

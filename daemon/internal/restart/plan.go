@@ -1,0 +1,109 @@
+package restart
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/ringd/ringd/internal/wire"
+)
+
+// Plan says who runs what in one generation. It is read-only.
+type Plan struct {
+	// Generation counts the plans before this one.
+	Generation  int `msgpack:"generation"`
+	MaxRestarts int `msgpack:"max_restarts"`
+	// Nodes holds all of the launch, in its order. Those with no place are the spares.
+	Nodes []Node `msgpack:"nodes"`
+	// Places stand in rank order. The node of the first is the leader.
+	Places []Place `msgpack:"places"`
+	// Delay is how long after the decision an earlier generation's rank may still have run.
+	Delay time.Duration `msgpack:"delay"`
+	// History describes the newest restarts, this one last.
+	History []string `msgpack:"history"`
+	// End is set if nothing is to run any more.
+	End *wire.End `msgpack:"end"`
+}
+
+// Node is one of the launch.
+type Node struct {
+	Daemon wire.Node `msgpack:"daemon"`
+	// Tasks is how many ranks it can run, and Strikes how many restarts it has caused.
+	Tasks   int `msgpack:"tasks"`
+	Strikes int `msgpack:"strikes"`
+	// Absent says that it had no part in the decision.
+	Absent bool `msgpack:"absent"`
+}
+
+// Place is a block of ranks, and the node that holds it.
+type Place struct {
+	Node  int `msgpack:"node"`
+	Ranks int `msgpack:"ranks"`
+}
+
+// First makes the plan with which a launch starts. Its last nodes are the spares.
+func First(nodes []Node, spares, maxRestarts int) (*Plan, error) {
+	// So the holders are a quorum, and the spares are none.
+	if 2*spares > len(nodes) {
+		return nil, fmt.Errorf("--spares %d needs at least %d nodes, and the job has %d: at most half can be spares", spares, 2*spares, len(nodes))
+	}
+	plan, holders := &Plan{MaxRestarts: maxRestarts, Nodes: nodes}, len(nodes)-spares
+	for node, holder := range nodes[:holders] {
+		plan.Places = append(plan.Places, Place{node, holder.Tasks})
+		for _, spare := range nodes[holders:] {
+			if spare.Tasks < holder.Tasks {
+				return nil, fmt.Errorf("the spare %s could not replace %s, which has %d tasks to its %d: give all nodes the same number",
+					spare.Daemon.Host, holder.Daemon.Host, holder.Tasks, spare.Tasks)
+			}
+		}
+	}
+	return plan, nil
+}
+
+// Validate checks a plan that has come from elsewhere, for use by the given node.
+func (p *Plan) Validate(node int) error {
+	held := map[int]bool{}
+	for _, place := range p.Places {
+		if place.Node < 0 || place.Node >= len(p.Nodes) || held[place.Node] || place.Ranks < 1 {
+			return errors.New("the plan gives ranks to a node that cannot have them")
+		}
+		held[place.Node] = true
+	}
+	if len(p.Places) == 0 || node < 0 || node >= len(p.Nodes) {
+		return errors.New("the plan has no ranks, or lacks this node")
+	}
+	return nil
+}
+
+// PlaceOf returns -1 for a spare.
+func (p *Plan) PlaceOf(node int) int {
+	return slices.IndexFunc(p.Places, func(place Place) bool { return place.Node == node })
+}
+
+// NodeOf returns the node that runs a rank, or -1.
+func (p *Plan) NodeOf(rank int) int {
+	for _, place := range p.Places {
+		if rank -= place.Ranks; rank < 0 {
+			return place.Node
+		}
+	}
+	return -1
+}
+
+// Host names a node.
+func (p *Plan) Host(node int) string { return p.Nodes[node].Daemon.Host }
+
+// voters lists the nodes in the order of their seniority, which the holders have.
+func (p *Plan) voters() (nodes []int) {
+	held := make([]bool, len(p.Nodes))
+	for _, place := range p.Places {
+		nodes, held[place.Node] = append(nodes, place.Node), true
+	}
+	for node := range p.Nodes {
+		if !held[node] {
+			nodes = append(nodes, node)
+		}
+	}
+	return nodes
+}

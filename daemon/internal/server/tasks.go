@@ -1,0 +1,149 @@
+package server
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/ringd/ringd/daemon/internal/restart"
+	"github.com/ringd/ringd/internal/process"
+	"github.com/ringd/ringd/internal/wire"
+)
+
+// task is the wrapper of a launch whose ranks restart together. The methods here turn the machine's state into its orders.
+type task struct {
+	*client
+	// rank is -1 while it runs none. stopAt is when it was told to end that one.
+	rank      int
+	stopping  bool
+	stopAt    time.Duration
+	withdrawn bool
+}
+
+func (r *restarter) taskOf(c *connection) *task {
+	if r != nil {
+		if index := slices.IndexFunc(r.tasks, func(t *task) bool { return t.connection == c }); index >= 0 {
+			return r.tasks[index]
+		}
+	}
+	return nil
+}
+
+func (r *restarter) taskState() (local restart.Local) {
+	for _, t := range r.tasks {
+		if !t.withdrawn {
+			local.Tasks++
+		}
+		local.Running = local.Running || t.rank >= 0
+	}
+	local.Done = r.machine != nil && r.started == r.machine.Plan() && r.unfinished == 0
+	return local
+}
+
+func (t *task) order(order wire.Order) { t.push(wire.Reply{Order: &order}) }
+
+// command starts and stops ranks as the machine says, and passes on a longer lease.
+func (r *restarter) command() {
+	plan, lease := r.machine.Plan(), r.machine.Lease()
+	if r.started != plan && !r.machine.Ending() && lease > process.SinceBoot() && !r.taskState().Running {
+		r.start(plan)
+	}
+	for _, t := range r.tasks {
+		switch {
+		case t.rank < 0 || t.stopping:
+		case r.started != plan || r.machine.Ending():
+			t.stopping, t.stopAt = true, r.now
+			t.order(wire.Order{Stop: true})
+		case lease-r.leased > orderEvery:
+			t.order(wire.Order{Lease: lease})
+		}
+	}
+	if lease-r.leased > orderEvery {
+		r.leased = lease
+	}
+}
+
+func (r *restarter) start(plan *restart.Plan) {
+	own := plan.PlaceOf(r.machine.Node)
+	place := wire.Place{Restarts: plan.Generation, Node: own, Master: r.addressOf(plan.Nodes[plan.Places[0].Node].Daemon)}
+	first := 0
+	for i, held := range plan.Places {
+		place.Hosts, place.Ranks = append(place.Hosts, plan.Host(held.Node)), append(place.Ranks, held.Ranks)
+		if i < own {
+			first += held.Ranks
+		}
+	}
+	r.started, r.unfinished, r.fault = plan, place.Ranks[own], nil
+	if own == 0 && len(plan.History) > 0 {
+		r.log.Warn(plan.History[len(plan.History)-1])
+	}
+	for _, t := range r.tasks {
+		if !t.withdrawn && place.LocalRank < place.Ranks[own] {
+			t.rank, t.stopping = first+place.LocalRank, false
+			t.order(wire.Order{Start: new(place), Lease: r.machine.Lease()})
+			place.LocalRank++
+		}
+	}
+}
+
+// addressOf prefers one that is known to work from here, since torch tries no other.
+func (r *restarter) addressOf(node wire.Node) string {
+	if r.mesh == nil || len(node.Addrs) == 0 {
+		return "127.0.0.1"
+	}
+	address, _ := netip.ParseAddrPort(cmp.Or(r.mesh.Reached(node), node.Addrs[0])) // both are literal
+	return address.Addr().String()
+}
+
+// exited hears of the end of a task's rank.
+func (r *restarter) exited(t *task, exit *wire.Exit) {
+	status, rank := syscall.WaitStatus(exit.Status), t.rank
+	if t.rank = -1; rank < 0 || exit.Ordered || r.started != r.machine.Plan() {
+		return
+	}
+	if status == 0 {
+		r.unfinished--
+		return
+	}
+	r.rankFailed(rank, process.ShellCode(status), process.Fate(status))
+}
+
+// rankFailed blames a rank only if no fault has come before, which its end would follow from.
+func (r *restarter) rankFailed(rank, code int, fate string) {
+	failure := restart.Failure{Certainty: restart.Witnessed, Node: r.machine.Node, Message: fmt.Sprintf("rank %d (%s) %s", rank, r.local.Host, fate)}
+	if r.fault != nil && (r.fault.Cause != wire.RankLost || !slices.Contains(r.fault.Ranks, rank)) {
+		failure = r.failureOf(r.fault)
+	}
+	failure.Code = code
+	r.machine.Fail(failure)
+}
+
+func (r *restarter) failureOf(fault *wire.Fault) restart.Failure {
+	failure := restart.Failure{Certainty: restart.Reported, Node: -1, Message: fault.Message}
+	if len(fault.Ranks) > 0 {
+		failure.Node = r.started.NodeOf(fault.Ranks[0])
+	}
+	return failure
+}
+
+// remove takes a wrapper that has left. The kernel has killed its rank.
+func (r *restarter) remove(t *task) {
+	r.tasks = slices.DeleteFunc(r.tasks, func(other *task) bool { return other == t })
+	if t.rank >= 0 && !t.stopping {
+		r.rankFailed(t.rank, 1, "has lost its ringd run")
+	}
+}
+
+// killStuck keeps a wrapper that is frozen, or whose rank cannot die, from holding the job up.
+func (r *restarter) killStuck() {
+	for _, t := range r.tasks {
+		if t.rank >= 0 && t.stopping && !t.withdrawn && r.now-t.stopAt > r.settings.DeadAfter+exitGrace && t.conn.Pid > 0 {
+			r.log.Warn(fmt.Sprintf("rank %d has not ended, so its ringd run (pid %d) is killed", t.rank, t.conn.Pid))
+			_ = syscall.Kill(t.conn.Pid, syscall.SIGKILL) // it may just have ended
+			t.stopAt = r.now
+		}
+	}
+}

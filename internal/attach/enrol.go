@@ -1,0 +1,58 @@
+package attach
+
+import (
+	"errors"
+	"fmt"
+	"syscall"
+
+	"github.com/ringd/ringd/internal/wire"
+)
+
+// These serve a wrapper whose daemon says when to run which rank. If a request cannot be sent, Orders is about to close.
+
+// Enrol offers the task. memo is from the last daemon's orders, if there was one.
+func (h *Held) Enrol(spares, maxRestarts int, memo []byte) {
+	terms := wire.Enrol{Join: h.join, Spares: spares, MaxRestarts: maxRestarts, Memo: memo}
+	// Tasks that differ in these must not meet.
+	terms.Join.Job += fmt.Sprintf("/spares/%d/%d", spares, maxRestarts)
+	terms.Join.Needs = nil
+	_ = h.conn.Send(wire.Request{Enrol: &terms}, SendWithin)
+}
+
+// Orders is closed when the daemon has died.
+func (h *Held) Orders() <-chan *wire.Order { return h.orders }
+
+func (h *Held) passOrder(reply *wire.Reply) {
+	order := reply.Order
+	if reply.Refusal != "" {
+		order = &wire.Order{End: &wire.End{Code: 1, Cause: reply.Refusal}}
+	}
+	if order != nil {
+		select {
+		case h.orders <- order:
+		case <-h.leaving:
+		}
+	}
+}
+
+// Ended answers an order to start.
+func (h *Held) Ended(pid int, status syscall.WaitStatus, ordered bool) {
+	_ = h.conn.Send(wire.Request{Exited: &wire.Exit{Pid: pid, Status: uint32(status), Ordered: ordered}}, SendWithin)
+}
+
+// Withdraw says that the wrapper takes no more orders.
+func (h *Held) Withdraw() {
+	h.leave()
+	_ = h.conn.Send(wire.Request{Withdraw: true}, SendWithin)
+}
+
+// Kill ends a daemon that is frozen.
+func (h *Held) Kill() error {
+	if h.conn.Pid <= 0 {
+		return errors.New("it is in another pid namespace")
+	}
+	if err := syscall.Kill(h.conn.Pid, syscall.SIGKILL); !errors.Is(err, syscall.ESRCH) {
+		return err
+	}
+	return nil
+}

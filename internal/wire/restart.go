@@ -1,0 +1,55 @@
+package wire
+
+import "time"
+
+// These pass between a daemon and the wrappers of a launch whose ranks restart together.
+
+// Enrol offers a wrapper's task for ranks.
+type Enrol struct {
+	// Join is the task's place in the launch.
+	Join        Join `msgpack:"join"`
+	Spares      int  `msgpack:"spares"`
+	MaxRestarts int  `msgpack:"max_restarts"`
+	// Memo is the newest that an earlier daemon has sent, if there was one.
+	Memo []byte `msgpack:"memo"`
+}
+
+// Order tells a wrapper what to do. An empty one says that the daemon is alive.
+type Order struct {
+	// Start is answered by one Exit.
+	Start *Place `msgpack:"start"`
+	// Lease is the reading of process.SinceBoot until which the rank may run.
+	Lease time.Duration `msgpack:"lease"`
+	Stop  bool          `msgpack:"stop"`
+	Memo  []byte        `msgpack:"memo"`
+	End   *End          `msgpack:"end"`
+}
+
+// Place is the world as one rank of a generation sees it.
+type Place struct {
+	Restarts  int `msgpack:"restarts"`
+	LocalRank int `msgpack:"local_rank"`
+	// Node indexes Hosts, and Ranks, which counts each host's.
+	Node  int      `msgpack:"node"`
+	Hosts []string `msgpack:"hosts"`
+	Ranks []int    `msgpack:"ranks"`
+	// Master is an address of the first host.
+	Master string `msgpack:"master"`
+}
+
+// End is how a launch has ended.
+type End struct {
+	Code  int    `msgpack:"code"`
+	Cause string `msgpack:"cause"`
+}
+
+// Restarts is such a launch's part of a Status.
+type Restarts struct {
+	Count   int      `msgpack:"count"`
+	Most    int      `msgpack:"most"`
+	History []string `msgpack:"history"`
+	// Spares and Lost hold the hosts that run no ranks. Stranded says that this one has lost touch with most others.
+	Spares   []string `msgpack:"spares"`
+	Lost     []string `msgpack:"lost"`
+	Stranded bool     `msgpack:"stranded"`
+}
