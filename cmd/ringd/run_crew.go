@@ -61,6 +61,9 @@ func newCrew(argv []string, options *runOptions) *crew {
 			signal.Notify(signals, s)
 		}
 	}
+	if options.together && !signal.Ignored(syscall.SIGTSTP) {
+		signal.Notify(signals, syscall.SIGTSTP) // Ctrl-Z does not reach the ranks' own groups
+	}
 	// A closed standard error must not kill the wrapper, and with it the children.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 	go c.forward(signals, stop)
@@ -74,13 +77,16 @@ func (c *crew) forward(signals <-chan os.Signal, stop context.CancelCauseFunc) {
 			stop(exitCode(128 + s.(syscall.Signal)))
 		}
 		for t, child := range c.running {
-			if child.SysProcAttr.Setpgid {
+			// A data loader's workers would die of a signal that only their trainer expects.
+			if child.SysProcAttr.Setpgid && (s == syscall.SIGCONT || !slices.Contains(otherSignals, s)) {
 				_ = syscall.Kill(-child.Process.Pid, s.(syscall.Signal)) // all of it may have ended
 			} else if err := child.Process.Signal(s); err != nil && !errors.Is(err, os.ErrProcessDone) {
 				report("ringd run: cannot signal rank %d: %v", t.job.Rank, err)
 			}
 		}
-		c.mutex.Unlock()
+		if c.mutex.Unlock(); s == syscall.SIGTSTP {
+			_ = syscall.Kill(os.Getpid(), syscall.SIGSTOP) // which cannot fail
+		}
 	}
 }
 

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"runtime"
@@ -14,8 +15,6 @@ import (
 
 const (
 	glanceEvery = 100 * time.Millisecond
-	// termWithin is how long a rank has between TERM and KILL.
-	termWithin = time.Second
 	// mostDaemons bounds those that one task starts in the place of dead ones.
 	mostDaemons = 100
 )
@@ -29,19 +28,9 @@ type follower struct {
 	silence time.Duration
 	daemons int
 	rank    *life
+	// status is that of the newest child to have exited.
+	status syscall.WaitStatus
 }
-
-// A life is a rank's process group, which takes in a shell's children and a data loader's workers.
-type life struct {
-	pid    int
-	exited chan syscall.WaitStatus
-	lease  time.Duration
-	paused bool
-	// killAt is set once it has been told to end.
-	killAt time.Time
-}
-
-func (l *life) signal(s syscall.Signal) { _ = syscall.Kill(-l.pid, s) } // all of it may have ended
 
 // follow returns the job's exit code.
 func (c *crew) follow(t *task) error {
@@ -51,17 +40,17 @@ func (c *crew) follow(t *task) error {
 	f, glance := &follower{crew: c, task: t}, time.NewTicker(glanceEvery)
 	defer glance.Stop()
 	t.daemon.Enrol(c.options.spares, c.options.maxRestarts, nil)
-	for {
+	for signalled := c.starting.Done(); ; {
 		var exited <-chan syscall.WaitStatus
 		if f.rank != nil {
 			exited = f.rank.exited
 		}
 		var err error
 		select {
-		case <-c.starting.Done():
-			return f.withdraw()
-		case status := <-exited:
-			f.bury(status)
+		case <-signalled:
+			signalled = nil
+		case f.status = <-exited:
+			f.rank.exited = nil
 		case <-glance.C:
 			err = f.glance()
 		case order, alive := <-t.daemon.Orders():
@@ -76,6 +65,17 @@ func (c *crew) follow(t *task) error {
 		if err != nil {
 			f.killRank()
 			return c.explain(err)
+		}
+		if c.starting.Err() != nil && f.rank == nil {
+			return c.explain(nil)
+		}
+		if c.starting.Err() != nil && !f.rank.signalled {
+			f.withdraw()
+		}
+		if rank := f.rank; rank != nil && rank.isOver() {
+			if f.bury(); rank.signalled {
+				return ending(&wire.End{Code: process.ShellCode(f.status)})
+			}
 		}
 	}
 }
@@ -102,12 +102,11 @@ func (f *follower) obey(order *wire.Order) error {
 	if f.rank == nil {
 		return nil
 	}
-	if order.Stop && f.rank.killAt.IsZero() {
-		f.rank.killAt = time.Now().Add(termWithin)
-		f.rank.signal(syscall.SIGTERM)
+	if order.Stop {
+		f.rank.stop()
 	}
 	f.rank.lease = max(f.rank.lease, order.Lease)
-	f.enforce()
+	f.rank.enforce()
 	return nil
 }
 
@@ -116,41 +115,26 @@ func (f *follower) startRank(place *wire.Place) error {
 	if err != nil {
 		return err
 	}
-	child := f.command(f.task, environ, place.Restarts)
+	child := f.command(f.task, append(environ, place.Mark), place.Restarts)
 	child.Stdin, child.SysProcAttr.Setpgid = nil, true
 	if err := f.start(f.task, child); err != nil {
 		return err
 	}
-	rank := &life{pid: child.Process.Pid, exited: make(chan syscall.WaitStatus, 1)}
+	exited := make(chan syscall.WaitStatus, 1)
 	go func() {
 		_ = child.Wait() // the status says it all
 		status, _ := child.ProcessState.Sys().(syscall.WaitStatus)
-		rank.exited <- status
+		exited <- status
 	}()
-	f.rank = rank
+	f.rank = &life{pid: child.Process.Pid, mark: place.Mark, exited: exited}
 	return nil
-}
-
-// enforce only pauses a rank whose lease has run out, because the whole job may have been suspended.
-func (f *follower) enforce() {
-	rank := f.rank
-	switch lapsed := process.SinceBoot() >= rank.lease; {
-	case !rank.killAt.IsZero() && (lapsed || rank.paused || time.Now().After(rank.killAt)):
-		rank.signal(syscall.SIGKILL)
-	case lapsed:
-		rank.paused = true
-		rank.signal(syscall.SIGSTOP)
-	case rank.paused:
-		rank.paused = false
-		rank.signal(syscall.SIGCONT)
-	}
 }
 
 func (f *follower) glance() error {
 	if f.rank != nil {
-		f.enforce()
+		f.rank.enforce()
 	}
-	if f.silence += glanceEvery; f.silence < f.settings.DeadAfter+termWithin {
+	if f.silence += glanceEvery; f.silence < f.settings.DeadAfter+wire.TermWithin {
 		return nil
 	}
 	f.silence = 0
@@ -160,27 +144,31 @@ func (f *follower) glance() error {
 	return nil
 }
 
-func (f *follower) bury(status syscall.WaitStatus) {
-	ordered := !f.rank.killAt.IsZero()
-	if ordered || status != 0 {
+func (f *follower) bury() {
+	if f.rank.ordered || f.status != 0 {
 		f.rank.signal(syscall.SIGKILL)
 	}
 	f.forget(f.task)
-	f.daemon.Ended(f.rank.pid, status, ordered)
+	f.daemon.Ended(f.rank.pid, f.status, f.rank.ordered)
 	f.rank = nil
 }
 
 func (f *follower) killRank() {
-	if f.rank != nil {
-		f.rank.killAt = time.Now()
-		f.rank.signal(syscall.SIGKILL)
-		f.bury(<-f.rank.exited)
+	if rank := f.rank; rank != nil {
+		rank.ordered = true
+		if rank.signal(syscall.SIGKILL); rank.exited != nil {
+			f.status = <-rank.exited
+		}
+		f.bury()
 	}
 }
 
 // replaceDaemon gives the rank no time, since the other nodes count on that.
 func (f *follower) replaceDaemon() error {
 	f.killRank()
+	if f.starting.Err() != nil {
+		return context.Cause(f.starting)
+	}
 	if f.daemons++; f.memo == nil || f.daemons > mostDaemons {
 		return errors.New("this node's daemon has died")
 	}
@@ -199,16 +187,13 @@ func (f *follower) replaceDaemon() error {
 }
 
 // withdraw follows a signal that ends the job. The rank has had it too, and gets all the time that the launcher gives it.
-func (f *follower) withdraw() error {
+func (f *follower) withdraw() {
 	f.daemon.Withdraw()
-	if f.rank == nil {
-		return f.explain(nil)
+	f.rank.signalled, f.rank.killAt = true, time.Time{}
+	if errors.Is(context.Cause(f.starting), exitCode(128+syscall.SIGTERM)) {
+		f.rank.killAt = time.Now().Add(f.settings.Timeout)
 	}
 	if f.rank.paused {
-		f.killRank()
-		return f.explain(nil)
+		f.rank.signal(syscall.SIGKILL)
 	}
-	status := <-f.rank.exited
-	f.bury(status)
-	return ending(&wire.End{Code: process.ShellCode(status)})
 }

@@ -40,9 +40,8 @@ func (h *Held) Ended(pid int, status syscall.WaitStatus, ordered bool) {
 	_ = h.conn.Send(wire.Request{Exited: &wire.Exit{Pid: pid, Status: uint32(status), Ordered: ordered}}, SendWithin)
 }
 
-// Withdraw says that the wrapper takes no more orders.
+// Withdraw says that the wrapper starts no further rank.
 func (h *Held) Withdraw() {
-	h.leave()
 	_ = h.conn.Send(wire.Request{Withdraw: true}, SendWithin)
 }
 

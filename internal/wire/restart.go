@@ -4,6 +4,9 @@ import "time"
 
 // These pass between a daemon and the wrappers of a launch whose ranks restart together.
 
+// TermWithin is how long a rank has between TERM and KILL.
+const TermWithin = time.Second
+
 // Enrol offers a wrapper's task for ranks.
 type Enrol struct {
 	// Join is the task's place in the launch.
@@ -35,6 +38,8 @@ type Place struct {
 	Ranks []int    `msgpack:"ranks"`
 	// Master is an address of the first host.
 	Master string `msgpack:"master"`
+	// Mark is a NAME=value that no other processes than this rank's have.
+	Mark string `msgpack:"mark"`
 }
 
 // End is how a launch has ended.

@@ -11,7 +11,7 @@ from hosts import DEADLINE, RINGD, Hosts, ranks_per_node, run
 
 DEAD_AFTER_SECONDS, ROUNDS = 10, 3
 # A rank says when it has started, and then sums. Like most frameworks' ranks, it does not end at once on TERM.
-RANK = f"""echo "$(date +%s.%N) $RANK $$"; trap '' TERM; exec {RINGD} bench --sizes=8 --idle=1h >/dev/null"""
+RANK = f"""echo "$(date +%s.%N) $RANK $$"; trap '' TERM; {RINGD} bench --sizes=8 --idle=1h >/dev/null; sleep 60"""
 
 
 def await_ranks(job: Job, count: int) -> tuple[float, int]:
@@ -31,7 +31,9 @@ def seconds_after(hosts: Hosts, ranks: list[int], victim: str, how: signal.Signa
         began = time.time()
         os.kill(pid, how)
         seconds = await_ranks(job, sum(ranks))[0] - began
+        time.sleep(0.5)
         job.process.send_signal(signal.SIGINT)
+        job.process.wait()
     return seconds
 
 

@@ -154,6 +154,7 @@ func TestWhatRestartsAndWhatEndsAJob(t *testing.T) {
 		{"no restart left", three + "--max-restarts 2", `[ $RANK = 0 ] || exit 7; sleep 60`, "exited with code 7; no restart is left (--max-restarts 2), so the job ends", 3, 7},
 		{"a rank that takes TERM for success", three, `trap 'exit 0' TERM; [ $RINGD_RESTART_COUNT = 1 ] && exit; sleep 60 & [ $RANK = 0 ] && wait || { sleep 1; false; }`, "restart 1 of 10: rank 1", 2, 0},
 		{"a rank that ignores TERM", three, `trap '' TERM; [ $RINGD_RESTART_COUNT = 1 ] && exit; [ $RANK = 0 ] && sleep 600 || { sleep 1; false; }`, "restart 1 of 10: rank 1", 2, 0},
+		{"a process in a session of its own", three, `[ $RINGD_RESTART_COUNT = 1 ] && exit; [ $RANK = 0 ] && setsid sleep 600 || { sleep 1; false; }`, "restart 1 of 10: rank 1", 2, 0},
 		{"a fault that the program sits on", three, `[ $RINGD_RESTART_COUNT = 1 ] && exit; rank "sit=$RANK"`, "restart 1 of 10: all-reduce #1 mismatch", 2, 0},
 		{"the cause, not its consequence", three + "--max-restarts 0", `[ $RANK = 0 ] && exec rank sum; rank; sleep 60`, "ringd run: rank 1 (local1) closed the group", 1, 1},
 		{"one node", "-n 2 --spares 0", `rank sum && [ $RINGD_RESTART_COUNT = 1 ]`, "restart 1 of 10", 2, 0},
@@ -240,10 +241,29 @@ func TestScancelRestartsNothing(t *testing.T) {
 
 // A rank may take longer over its last checkpoint than it would get in a restart.
 func TestPreemptionLetsRanksSave(t *testing.T) {
-	const saver = `sh -c 'trap "[ $RANK = 0 ] || exit 143; sleep 4; echo saved; exit 143" TERM; echo life $RINGD_RESTART_COUNT $RANK; rank sum; sleep 60 & wait'`
+	// TERM ends the outer shell at once.
+	const saver = `sh -c '(trap "[ $RANK = 0 ] || exit 143; sleep 5; echo saved; exit 143" TERM; echo life $RINGD_RESTART_COUNT $RANK; rank sum; sleep 60 & wait); exit'`
 	job := startRestartable(t, shell(t, "exec ringd run -n 3 --nodes 3 --spares 1 -- "+saver), 2)
 	job.Signal(syscall.SIGTERM)
 	if result := job.Wait(); result.Code != 143 || !strings.Contains(result.Stdout, "saved") || strings.Contains(result.Stdout, "life 1") {
+		t.Error(result)
+	}
+}
+
+func TestASignalToOneTaskHoldsNobodyUp(t *testing.T) {
+	const stubborn = `sh -c 'trap "" TERM; echo life $RINGD_RESTART_COUNT $RANK/2 $(hostname); "$rank" sum; [ $RINGD_RESTART_COUNT = 1 ] || sleep 600'`
+	job := startRestartable(t, on(t, "head", "exec srun -N3 -K0 ringd run --spares 1 -- "+stubborn), 2)
+	job.strike(syscall.SIGTERM, "--spares", "SLURMD_NODENAME=node02")
+	job.strike(syscall.SIGKILL, "-c", "RANK=0")
+	job.expect(1, "node01 node03")
+	job.Wait()
+}
+
+func TestAWarningSignalReachesOnlyTheTrainer(t *testing.T) {
+	const script = `sh -c 'trap "echo warned" USR1; sleep 2 & echo sum ready; wait $! || wait $!'`
+	job := startRestartable(t, shell(t, "exec ringd run -n 1 --spares 0 -- "+script), 1)
+	job.Signal(syscall.SIGUSR1)
+	if result := job.Wait(); result.Code != 0 || !strings.Contains(result.Stdout, "warned") || result.Stderr != "" {
 		t.Error(result)
 	}
 }

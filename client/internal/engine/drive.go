@@ -44,7 +44,7 @@ func (e *Engine) drive(until *Request, patience time.Duration) bool {
 			e.waitEnded()
 			moves++
 		} else if e.busy() {
-			if e.backoff.Pause() {
+			if e.backoff.Pause() && !e.shouldMakeWay(until) {
 				if patience != Forever && e.backoff.Yielding() && e.backoff.Waited() > patience {
 					return false
 				}
@@ -75,6 +75,12 @@ func (e *Engine) drive(until *Request, patience time.Duration) bool {
 			return false
 		}
 	}
+}
+
+// shouldMakeWay ends the yielding of a wait for a comparison early. The watched backend's own threads may need the core.
+func (e *Engine) shouldMakeWay(until *Request) bool {
+	const callerYields = 50 * time.Microsecond
+	return e.calls.Len() > 0 && e.calls.All()[0].Watched && e.backoff.Yielding() && (until == nil || e.backoff.Waited() > callerYields)
 }
 
 func (e *Engine) waitEnded() {

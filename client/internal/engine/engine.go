@@ -179,7 +179,14 @@ func (e *Engine) Submit(ctx context.Context, spec *Spec, patience time.Duration)
 		e.mu.Unlock()
 		return request
 	}
-	if e.driving || (patience == Async && c.Kind < plan.Send) || !e.collectAhead(0, Async) {
+	if spec.Watched && patience == Async && e.ahead.calls.Len() == 0 {
+		// Nobody waits for it, so the timer wakes the driver once for many.
+		e.incoming = append(e.incoming, c)
+		e.startTimerLocked()
+		e.mu.Unlock()
+		return request
+	}
+	if e.driving || len(e.incoming) > 0 || (patience == Async && c.Kind < plan.Send) || !e.collectAhead(0, Async) {
 		e.wakeDriverLocked()
 		e.incoming = append(e.incoming, c)
 		e.mu.Unlock()
@@ -257,7 +264,7 @@ func (e *Engine) takeOver() {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.timed = false
-	if e.parked || !e.collectAhead(0, Async) {
+	if e.parked || len(e.incoming) > 0 || !e.collectAhead(0, Async) {
 		e.wakeDriverLocked()
 	}
 }

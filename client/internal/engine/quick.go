@@ -32,7 +32,7 @@ type ahead struct {
 }
 
 func (e *Engine) mayBeQuick(ctx context.Context, spec *Spec) bool {
-	return e.OneNode && !e.driving && !e.parked && spec.In.Len() <= plan.SmallBytes &&
+	return e.OneNode && !e.driving && !e.parked && len(e.incoming) == 0 && spec.In.Len() <= plan.SmallBytes &&
 		(spec.Kind == plan.AllReduce || spec.Kind == plan.Barrier || (spec.Watched && spec.Kind < plan.Send)) && spec.Device == nil && !spec.Out.IsHeld() && e.spans == nil && e.limit == math.MaxUint64 && ctx.Err() == nil
 }
 

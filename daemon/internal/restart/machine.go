@@ -65,7 +65,8 @@ type Machine struct {
 type generation struct {
 	// voters maps the agreement's numbers to nodes, and seniority back.
 	voters, seniority []int
-	// agreement is nil in a daemon that has taken the place of a dead one, whose votes it does not know.
+	// agreement is nil in a daemon that has taken the place of a dead one, whose votes it does not know, until the leader
+	// vouches that there were none.
 	agreement  *agree.Machine
 	applicants []agree.Applicant
 	ending     bool
@@ -84,8 +85,8 @@ func New(config Config, plan *Plan, local Local) *Machine {
 
 func (m *Machine) adopt(plan *Plan) {
 	for node, before := range m.peers {
-		same := m.plan != nil && m.plan.Nodes[node].Daemon.Boot == plan.Nodes[node].Daemon.Boot
-		m.peers[node] = peer{heardAt: m.ran, watched: before.watched, gone: before.gone && same}
+		same := before.daemon.Boot == plan.Nodes[node].Daemon.Boot
+		m.peers[node] = peer{daemon: plan.Nodes[node].Daemon, heardAt: m.ran, watched: before.watched, gone: before.gone && same}
 	}
 	m.plan, m.local.Done = plan, false
 	m.generation = generation{voters: plan.voters(), seniority: make([]int, len(plan.Nodes)), adoptedAt: m.ran, hopefulAt: m.ran}
@@ -190,7 +191,8 @@ func (m *Machine) report() {
 	}
 	encoded, err := wire.Marshal(said)
 	if err == nil {
-		err = m.agreement.Ready(agree.Report{Ranks: []int{m.Node}, Applicants: m.applicants, Note: encoded})
+		// The rank only makes the report count. It is one that no applicant has.
+		err = m.agreement.Ready(agree.Report{Ranks: []int{len(m.peers) + m.Node}, Applicants: m.applicants, Note: encoded})
 	}
 	if err != nil {
 		m.outcome = &wire.End{Code: 1, Cause: err.Error()}
@@ -252,17 +254,31 @@ func (m *Machine) checkHope() {
 	if !m.Stranded() {
 		m.hopefulAt = m.ran
 	}
+	// A node that cannot know whether the job has finished leaves the exit code to those that do. If they have died, their
+	// successors fail.
+	isSpare := !m.isHolder(m.Node)
+	cannotKnow := m.Clock() > m.inTouch
+	if m.agreement == nil {
+		cannotKnow = isSpare
+	}
 	// A plan that counts their successors may be on its way.
 	switch possible := m.isQuorum(func(p peer) bool { return !p.gone || m.ran-p.goneAt < rebornWithin }); {
 	case m.outcome != nil || m.local.Running:
-	case !possible && m.Clock() > m.inTouch && m.agreement != nil:
-		// Its own code would hide the job's. If the others have died instead, their successors fail.
+	case !possible && cannotKnow:
 		m.outcome = &wire.End{Cause: "the job has ended while " + m.Daemon.Host + " was out of touch"}
 	case !possible:
-		m.outcome = &wire.End{Code: 1, Cause: m.because() + "too many daemons have died for the others to agree on a restart"}
+		m.outcome = &wire.End{Code: 1, Cause: m.because() + "a restart needs a majority of the daemons, and too many have died"}
 	case m.ran-m.hopefulAt > m.GiveUpAfter:
-		m.outcome = &wire.End{Code: 1, Cause: fmt.Sprintf("%s%s has not reached most of the job for %v (--timeout)", m.because(), m.Daemon.Host, m.GiveUpAfter)}
+		m.outcome = &wire.End{Cause: fmt.Sprintf("%s%s has not reached most of the job for %v (--timeout)", m.because(), m.Daemon.Host, m.GiveUpAfter)}
+		if !isSpare {
+			m.outcome.Code = 1
+		}
 	}
+}
+
+// IsAwaited reports whether some task is known to want another generation.
+func (m *Machine) IsAwaited() bool {
+	return m.local.Tasks > 0 || slices.ContainsFunc(m.peers, func(p peer) bool { return p.watched && p.stays && !p.gone && !p.suspected })
 }
 
 func (m *Machine) because() string {

@@ -14,6 +14,8 @@ type Message struct {
 	// Node is the sender.
 	Node   int  `msgpack:"node"`
 	Ending bool `msgpack:"ending"`
+	// Vouched says that the sender votes in the place of the dead daemon that the plan names.
+	Vouched bool `msgpack:"vouched"`
 
 	Beat *Beat          `msgpack:"beat"`
 	Vote *agree.Message `msgpack:"vote"`
@@ -28,8 +30,11 @@ type Beat struct {
 	At   time.Duration `msgpack:"at"`
 	Echo time.Duration `msgpack:"echo"`
 	Done bool          `msgpack:"done"`
-	// Applies says that the sender has taken the place of a dead daemon, and has all its tasks.
+	// Stays says that the sender has tasks. Applies says that it has taken the place of a dead daemon, and has all of them.
+	Stays   bool `msgpack:"stays"`
 	Applies bool `msgpack:"applies"`
+	// Vouches is the leader's word to such a spare that the dead one has never voted in this generation.
+	Vouches bool `msgpack:"vouches"`
 	// Lease is what is left of the leader's, and Silent lists the spares that it misses.
 	Lease  time.Duration `msgpack:"lease"`
 	Silent []int         `msgpack:"silent"`
@@ -41,12 +46,14 @@ type Envelope struct {
 	Message Message
 }
 
-// peer is what this node knows of another in the present generation. Its times are running time.
+// peer is what this node knows of another in the present generation.
 type peer struct {
-	watched, heard, suspected, gone, done bool
-	heardAt, goneAt                       time.Duration
-	// echo is the newest reading of the leader's clock that a holder answers for.
-	echo time.Duration
+	daemon                                       wire.Node
+	watched, heard, suspected, gone, done, stays bool
+	// These are in running time.
+	heardAt, goneAt time.Duration
+	// These are readings of the leader's clock: the newest that a holder answers for, and when a new daemon first applied.
+	echo, appliedAt time.Duration
 }
 
 // Outbox returns the messages to send, and forgets them.
@@ -58,9 +65,9 @@ func (m *Machine) Outbox() []Envelope {
 
 // Watched returns the daemons of whose death Gone should tell.
 func (m *Machine) Watched() (daemons []wire.Node) {
-	for node, p := range m.peers {
+	for _, p := range m.peers {
 		if p.watched {
-			daemons = append(daemons, m.plan.Nodes[node].Daemon)
+			daemons = append(daemons, p.daemon)
 		}
 	}
 	return daemons
@@ -68,7 +75,7 @@ func (m *Machine) Watched() (daemons []wire.Node) {
 
 // Gone hears that a daemon has died or exited.
 func (m *Machine) Gone(boot uint64) {
-	node := slices.IndexFunc(m.plan.Nodes, func(n Node) bool { return n.Daemon.Boot == boot })
+	node := slices.IndexFunc(m.peers, func(p peer) bool { return p.daemon.Boot == boot })
 	if node >= 0 && !m.peers[node].gone {
 		m.peers[node].gone, m.peers[node].goneAt = true, m.ran
 		m.judgeSilences()
@@ -93,13 +100,19 @@ func (m *Machine) Hear(from wire.Node, message *Message) {
 	case message.Generation != m.plan.Generation:
 		return
 	}
-	if from.Boot == m.plan.Nodes[node].Daemon.Boot {
+	p, beat := &m.peers[node], message.Beat
+	if message.Vouched && from.Boot != p.daemon.Boot {
+		p.daemon, p.gone = from, false
+		m.trust(node)
+	}
+	if from.Boot == p.daemon.Boot {
 		m.hearVoter(node, message)
-	} else if message.Beat != nil && message.Beat.Applies {
+	}
+	if message.Vouched || (beat != nil && beat.Applies) {
 		m.takeApplicant(agree.Applicant{Rank: node, Node: from})
 	}
-	if m.review(); message.Beat != nil && !message.Beat.IsReply && message.Generation == m.plan.Generation {
-		m.reply(from, message.Beat)
+	if m.review(); beat != nil && !beat.IsReply && message.Generation == m.plan.Generation {
+		m.reply(from, node, beat)
 	}
 }
 
@@ -109,7 +122,11 @@ func (m *Machine) hearVoter(node int, message *Message) {
 	if m.trust(node); message.Ending {
 		m.end()
 	}
-	switch beat := message.Beat; {
+	beat := message.Beat
+	if beat != nil {
+		p.stays = beat.Stays
+	}
+	switch {
 	case message.Vote != nil && m.agreement != nil:
 		_ = m.agreement.Step(m.seniority[node], *message.Vote) // one that is refused changes nothing
 	case beat == nil:
@@ -119,7 +136,26 @@ func (m *Machine) hearVoter(node int, message *Message) {
 		if m.takeLease(beat); !m.Ending() {
 			m.believe(beat.Silent)
 		}
+		if beat.Vouches && m.agreement == nil {
+			m.takeVote()
+		}
 	}
+}
+
+// mayVouch needs an answer from each holder since the new daemon's start. Until some holder's generation ends, nobody votes.
+func (m *Machine) mayVouch(node int) bool {
+	return !m.isHolder(node) && m.hasApplied(node) && m.until-m.leaseLength() > m.peers[node].appliedAt
+}
+
+func (m *Machine) takeVote() {
+	m.agreement = agree.New(m.seniority[m.Node], len(m.peers))
+	for node, p := range m.peers {
+		if p.suspected {
+			m.agreement.Suspect(m.seniority[node])
+		}
+	}
+	m.takeApplicant(agree.Applicant{Rank: m.Node, Node: m.Daemon})
+	m.beat()
 }
 
 // believe spares the next leader a wait for spares that were lost long ago.
@@ -138,6 +174,7 @@ func (m *Machine) takeApplicant(applicant agree.Applicant) {
 		return
 	}
 	m.applicants = append(slices.DeleteFunc(m.applicants, func(a agree.Applicant) bool { return a.Rank == applicant.Rank }), applicant)
+	m.peers[applicant.Rank].appliedAt = m.Clock()
 	m.report()
 	m.judgeSilences()
 }
@@ -206,19 +243,19 @@ func (m *Machine) beat() {
 	}
 	for node, p := range m.peers {
 		if p.watched && !p.gone {
-			beat := &Beat{At: m.Clock(), Done: m.local.Done, Applies: m.agreement == nil && m.local.Tasks >= m.plan.Nodes[m.Node].Tasks}
+			beat := &Beat{At: m.Clock(), Done: m.local.Done, Stays: m.local.Tasks > 0, Applies: m.agreement == nil && m.local.Tasks >= m.plan.Nodes[m.Node].Tasks}
 			if node == m.leader() && m.answers() {
 				beat.Echo = m.stamp
 			}
-			m.send(m.plan.Nodes[node].Daemon, Message{Beat: beat})
+			m.send(p.daemon, Message{Beat: beat})
 		}
 	}
 }
 
-func (m *Machine) reply(to wire.Node, beat *Beat) {
-	reply := &Beat{IsReply: true, At: m.Clock(), Echo: beat.At}
+func (m *Machine) reply(to wire.Node, node int, beat *Beat) {
+	reply := &Beat{IsReply: true, At: m.Clock(), Echo: beat.At, Stays: m.local.Tasks > 0}
 	if m.leads() && !m.Ending() {
-		reply.Lease = max(m.until-reply.At, 0)
+		reply.Lease, reply.Vouches = max(m.until-reply.At, 0), beat.Applies && m.mayVouch(node)
 		reply.Silent = slices.DeleteFunc(slices.Clone(m.voters[len(m.plan.Places):]), func(node int) bool { return !m.peers[node].suspected })
 	}
 	m.send(to, Message{Beat: reply})
@@ -227,12 +264,13 @@ func (m *Machine) reply(to wire.Node, beat *Beat) {
 func (m *Machine) sendVotes() {
 	if m.agreement != nil {
 		for _, vote := range m.agreement.Outbox() {
-			m.send(m.plan.Nodes[m.voters[vote.To]].Daemon, Message{Vote: &vote.Message})
+			m.send(m.peers[m.voters[vote.To]].daemon, Message{Vote: &vote.Message})
 		}
 	}
 }
 
 func (m *Machine) send(to wire.Node, message Message) {
 	message.Generation, message.Node, message.Ending = m.plan.Generation, m.Node, m.ending
+	message.Vouched = m.agreement != nil && m.plan.Nodes[m.Node].Daemon.Boot != m.Daemon.Boot
 	m.outbox = append(m.outbox, Envelope{to, message})
 }

@@ -21,7 +21,8 @@ type Plan struct {
 	// Delay is how long after the decision an earlier generation's rank may still have run.
 	Delay time.Duration `msgpack:"delay"`
 	// History describes the newest restarts, this one last.
-	History []string `msgpack:"history"`
+	History    []string `msgpack:"history"`
+	FirstCause string   `msgpack:"first_cause"`
 	// End is set if nothing is to run any more.
 	End *wire.End `msgpack:"end"`
 }

@@ -24,7 +24,7 @@ func training(t *testing.T, nodes, spares, maxRestarts int) *cluster {
 func (c *cluster) expectEnd(code int, cause string) {
 	c.Helper()
 	c.await("end", 5*time.Second, c.allExited)
-	if said := c.nodes[len(c.nodes)-1].machine.Outcome(); c.code() != code || !strings.Contains(said.Cause, cause) {
+	if said := c.nodes[0].machine.Outcome(); c.code() != code || !strings.Contains(said.Cause, cause) {
 		c.Errorf("the job has ended with %d and %q; want %d and %q", c.code(), said.Cause, code, cause)
 	}
 }
@@ -52,7 +52,7 @@ func TestANodeThatKeepsFailingGivesWay(t *testing.T) {
 		t.Errorf("%q", history)
 	}
 	c.nodes[0].failRank()
-	c.expectEnd(7, "a rank on node0 failed; no restart is left")
+	c.expectEnd(7, "a rank on node0 failed; no restart is left (--max-restarts 3), so the job ends; its first failure was: a rank on node1 failed")
 }
 
 func TestASpareReplacesACutNodeWhichThenIsTheSpare(t *testing.T) {
@@ -75,7 +75,9 @@ func TestASpareReplacesACutNodeWhichThenIsTheSpare(t *testing.T) {
 			c.finishAll()
 			c.run(10*time.Second, nil)
 			c.heal()
-			c.expectEnd(0, "the job has ended while node3 was out of touch")
+			if c.expectEnd(0, ""); !strings.Contains(c.nodes[3].machine.Outcome().Cause, "while node3 was out of touch") {
+				t.Error(c.nodes[3].machine.Outcome())
+			}
 		})
 	}
 }
@@ -102,6 +104,26 @@ func TestADeadDaemonsNodeComesBack(t *testing.T) {
 	c.awaitGeneration(3, afterSilence, 2, 0)
 }
 
+func TestASparesNewDaemonGetsItsVote(t *testing.T) {
+	for lost := range 2 {
+		c, holders := training(t, 3, 1, 3), []int{0, 1}
+		c.nodes[2].killDaemon()
+		c.run(2*time.Second, nil)
+		c.awaitGeneration(0, 0, holders...)
+		c.nodes[lost].side, holders[lost] = 1, 2
+		c.awaitGeneration(1, afterSilence, holders...)
+	}
+}
+
+func TestASpareThatMissesTheEndDoesNotFailTheJob(t *testing.T) {
+	c := training(t, 3, 1, 3)
+	c.nodes[2].daemonFrozen = true
+	c.finishAll()
+	c.run(afterSilence, nil)
+	c.nodes[2].killDaemon()
+	c.expectEnd(0, "")
+}
+
 func TestWithNoSpareLeftTheJobEnds(t *testing.T) {
 	c := training(t, 3, 0, 3)
 	c.nodes[1].side = 1
@@ -123,7 +145,7 @@ func TestTheDeathOfAllDaemonsIsAFailure(t *testing.T) {
 	for _, n := range c.nodes {
 		n.killDaemon()
 	}
-	c.expectEnd(1, "too many daemons have died")
+	c.expectEnd(1, "too many have died")
 }
 
 func TestASuspendedJobGoesOn(t *testing.T) {

@@ -55,7 +55,7 @@ type note struct {
 // successor must give every node the same plan.
 func (p *Plan) successor(decision agree.Decision) *Plan {
 	next := &Plan{Generation: p.Generation + 1, MaxRestarts: p.MaxRestarts, Nodes: slices.Clone(p.Nodes), Places: slices.Clone(p.Places),
-		History: p.History}
+		History: p.History, FirstCause: p.FirstCause}
 	voters, notes, dead := p.voters(), make([]*note, len(p.Nodes)), map[int]bool{}
 	for _, survivor := range decision.Survivors {
 		if said := new(note); wire.Unmarshal(survivor.Note, said) == nil {
@@ -69,7 +69,7 @@ func (p *Plan) successor(decision agree.Decision) *Plan {
 		next.Nodes[node].Absent = said == nil
 	}
 	for _, reborn := range decision.Admitted {
-		if node := reborn.Rank; node < len(notes) && notes[node] == nil {
+		if node := reborn.Rank; node < len(notes) {
 			next.Nodes[node].Daemon, next.Nodes[node].Absent, dead[node] = reborn.Node, false, true
 		}
 	}
@@ -78,8 +78,12 @@ func (p *Plan) successor(decision agree.Decision) *Plan {
 		return next
 	}
 	failure := p.firstFailure(notes, dead)
+	next.FirstCause = cmp.Or(p.FirstCause, failure.Message)
 	giveUp := func(why string) *Plan {
 		next.Places, next.End = p.Places, &wire.End{Code: max(failure.Code, 1), Cause: fmt.Sprintf("%s; %s, so the job ends", failure.Message, why)}
+		if next.FirstCause != failure.Message {
+			next.End.Cause += "; its first failure was: " + next.FirstCause
+		}
 		return next
 	}
 	if failure.Node >= 0 && failure.Node < len(notes) {

@@ -31,7 +31,9 @@ type restarter struct {
 	unfinished        int
 	fault             *wire.Fault
 	leased, orderedAt time.Duration
-	stranded, over    bool
+	stranded          bool
+	// end is set once the wrappers have been let go.
+	end *wire.End
 }
 
 // memo lets a wrapper tell the next daemon where its dead one was.
@@ -134,10 +136,10 @@ func (r *restarter) tell(event func()) {
 
 // finish lets the wrappers go. One of them says why, if the node speaks for the job.
 func (r *restarter) finish(end wire.End, speaks bool) {
-	if r.over {
+	if r.end != nil {
 		return
 	}
-	r.over = true
+	r.end = &wire.End{Code: end.Code}
 	for i, t := range r.tasks {
 		if i > 0 || !speaks {
 			end.Cause = ""
@@ -150,7 +152,7 @@ func (r *restarter) tick() {
 	if r.now-r.orderedAt >= r.settings.DeadAfter/4 {
 		r.orderedAt = r.now
 		for _, t := range r.tasks {
-			t.order(wire.Order{})
+			t.order(wire.Order{End: r.end})
 		}
 	}
 	r.tell(func() {

@@ -2,6 +2,7 @@ package server
 
 import (
 	"cmp"
+	"crypto/rand"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -17,10 +18,11 @@ import (
 type task struct {
 	*client
 	// rank is -1 while it runs none. stopAt is when it was told to end that one.
-	rank      int
-	stopping  bool
-	stopAt    time.Duration
-	withdrawn bool
+	rank              int
+	mark              string
+	stopping          bool
+	stopAt            time.Duration
+	withdrawn, killed bool
 }
 
 func (r *restarter) taskOf(c *connection) *task {
@@ -82,7 +84,8 @@ func (r *restarter) start(plan *restart.Plan) {
 	}
 	for _, t := range r.tasks {
 		if !t.withdrawn && place.LocalRank < place.Ranks[own] {
-			t.rank, t.stopping = first+place.LocalRank, false
+			place.Mark = "RINGD_TASK_MARK=" + rand.Text()
+			t.rank, t.mark, t.stopping, t.killed = first+place.LocalRank, place.Mark, false, false
 			t.order(wire.Order{Start: new(place), Lease: r.machine.Lease()})
 			place.LocalRank++
 		}
@@ -129,18 +132,34 @@ func (r *restarter) failureOf(fault *wire.Fault) restart.Failure {
 	return failure
 }
 
-// remove takes a wrapper that has left. The kernel has killed its rank.
+// remove takes a wrapper that has left. The kernel has killed its child, but not that one's.
 func (r *restarter) remove(t *task) {
 	r.tasks = slices.DeleteFunc(r.tasks, func(other *task) bool { return other == t })
-	if t.rank >= 0 && !t.stopping {
+	if t.rank < 0 {
+		return
+	}
+	if r.kill(t); !t.stopping && r.machine.Plan() == r.started {
 		r.rankFailed(t.rank, 1, "has lost its ringd run")
 	}
 }
 
-// killStuck keeps a wrapper that is frozen, or whose rank cannot die, from holding the job up.
+func (r *restarter) kill(t *task) {
+	t.killed = true
+	mark := t.mark
+	r.background(func() { process.SignalMarked(mark, syscall.SIGKILL) })
+}
+
+// killStuck keeps a frozen wrapper from holding the job up. A rank that a signal is ending gets its time, unless other tasks
+// have had none, and wait to go on.
 func (r *restarter) killStuck() {
 	for _, t := range r.tasks {
-		if t.rank >= 0 && t.stopping && !t.withdrawn && r.now-t.stopAt > r.settings.DeadAfter+exitGrace && t.conn.Pid > 0 {
+		switch waited := r.now - t.stopAt; {
+		case t.rank < 0 || !t.stopping:
+		case t.withdrawn && (waited < r.settings.DeadAfter || !r.machine.IsAwaited()):
+		case !t.killed && waited > wire.TermWithin+tickEvery:
+			r.kill(t)
+			t.stopAt = r.now
+		case t.killed && waited > r.settings.DeadAfter && t.conn.Pid > 0:
 			r.log.Warn(fmt.Sprintf("rank %d has not ended, so its ringd run (pid %d) is killed", t.rank, t.conn.Pid))
 			_ = syscall.Kill(t.conn.Pid, syscall.SIGKILL) // it may just have ended
 			t.stopAt = r.now
