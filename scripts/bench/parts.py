@@ -147,6 +147,6 @@ PARTS: tuple[Part, ...] = (
     TorchScript("watch", tables.watching, "torch_watch.py", ("1x2", "2x1")),
     Census("startup", daemons.startup, ("3x2",), uses_srun=True),
     Census("scale", daemons.scale, ("64x1", "256x1") if (os.cpu_count() or 1) > 2 else ("64x1",)),
-    Census("restarts", restarts.times, ("2x2", "3x1")),
+    Census("restarts", restarts.times, ("2x2", "3x1"), uses_srun=True),
     Census("footprint", daemons.footprint, ("2x2",)),
 )

@@ -140,7 +140,8 @@ func New(config Config) (*Engine, error) {
 	return e, nil
 }
 
-const takeOverWithin = time.Millisecond
+// Nobody waits for a call that is compared behind its launch, and each wake-up takes time from the program.
+const takeOverWithin, compareWithin = time.Millisecond, 100 * time.Millisecond
 
 // Patience is how long a caller drives its own call before it leaves it to the background.
 const (
@@ -180,9 +181,8 @@ func (e *Engine) Submit(ctx context.Context, spec *Spec, patience time.Duration)
 		return request
 	}
 	if spec.Watched && patience == Async && e.ahead.calls.Len() == 0 {
-		// Nobody waits for it, so the timer wakes the driver once for many.
 		e.incoming = append(e.incoming, c)
-		e.startTimerLocked()
+		e.startTimerLocked(true)
 		e.mu.Unlock()
 		return request
 	}
@@ -249,12 +249,16 @@ func (e *Engine) park() {
 		return
 	}
 	e.driving, e.parked = false, e.busy()
-	e.startTimerLocked()
+	e.startTimerLocked(false)
 }
 
-func (e *Engine) startTimerLocked() {
-	if !e.timed {
-		e.timed = true
+func (e *Engine) startTimerLocked(watched bool) {
+	if e.timed {
+		return
+	}
+	if e.timed = true; watched {
+		e.timer.Reset(compareWithin)
+	} else {
 		e.timer.Reset(takeOverWithin)
 	}
 }

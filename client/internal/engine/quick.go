@@ -85,7 +85,7 @@ func (e *Engine) postAhead(c *Call) bool {
 	e.announce(&c.Spec, count, a.calls.Len())
 	a.calls.Push(c)
 	shm.Own(e.cell(e.Local, e.issued+uint64(a.calls.Len())+3).Data(0)) // the stamp's line
-	e.startTimerLocked()
+	e.startTimerLocked(c.Watched)
 	return true
 }
 

@@ -117,22 +117,25 @@ class Group(dist.ProcessGroup):
     def _get_backend(self, device: torch.device) -> Any:
         return self._group_for(device)._get_backend(device)
 
-    def _launch(self, name: str, device: torch.device | None, awaits: int, arguments: Any, named: dict[str, Any]) -> Work | None:
-        watcher = self._watcher
+    def _launch(self, name: str, device: torch.device | None, awaits: int, arguments: Any, named: Any, blocks: bool = False) -> Any:
+        """A call that ``blocks`` the host anyway is waited for here, which saves a wrapper."""
+        watcher, work = self._watcher, None
         watcher.inside = awaits
         watcher.launches += 1
         try:
             try:
                 work = getattr(watcher.group, name)(*arguments, **named)
+                if blocks and work is not None:
+                    work.wait()
             finally:
                 watcher.inside = 0
         except RuntimeError as error:
-            raise watcher.explain(error, launched=False) from None
-        if work is None:
+            raise watcher.explain(error, launched=work is not None) from None
+        if blocks or work is None:
             check()
             if device is not None:
                 watcher.follow_stream(device)
-            return None
+            return work
         if awaits == COLLECTIVE and (device is None or not torch.cuda.is_current_stream_capturing()):
             watcher.latest = work
         return Work(work, watcher, device, awaits)
@@ -231,8 +234,8 @@ def _watching(name: str, kind: int, data: int, options: int) -> Callable[..., An
         watcher.compare(kind, 0 if kind == _ALL_TO_ALL else count * parts // (self._size if pieces else 1), dtype, op, root)
         if kind == _ALL_TO_ALL and not watcher.behind:
             self._compare_splits(given, dtype, parts)
-        work = self._launch(name, device, COLLECTIVE, arguments, named)
-        if count == 1 and work is not None:
+        work = self._launch(name, device, COLLECTIVE, arguments, named, device is None and not getattr(chosen, "asyncOp", True))
+        if count == 1 and type(work) is Work:
             self._scalar_works.append(work)
         return work
 
