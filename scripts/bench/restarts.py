@@ -6,7 +6,8 @@ from daemons import Job, start
 from hosts import NODES, RINGD, TESTCLUSTER, Hosts, ranks_per_node, run
 
 # Like many frameworks' ranks, this one does not end on TERM. All hosts share their pids.
-RANK = f"""echo "$(date +%s.%N) $RANK $$"; trap '' TERM; [ $RINGD_RESTART_COUNT = 2 ] || {{ {RINGD} bench --sizes=8 --idle=1h >&2; sleep 60; }}"""
+RANK = f"""echo "$(date +%s.%N) $RANK $$"; trap '' TERM
+[ $RINGD_RESTART_COUNT = 2 ] || {{ {RINGD} bench --sizes=8 --idle=1h >&2; sleep 60; }}"""
 
 
 def await_ranks(job: Job, count: int) -> tuple[float, str]:

@@ -34,8 +34,8 @@ def main() -> None:
     data, options, gloo = [torch.zeros(2)], dist.AllreduceOptions(), variants("gloo")
     options.asyncOp = False
     for row, groups in ("8 B on a backend that does nothing", variants("idle")), ("8 B on Gloo", gloo):
-        race({f"{row}/{name}": functools.partial(all_reduce, data, group, options) for name, group in groups.items()}, 0, 21, 1000)
-    race({f"A DDP step on Gloo/{name}": training_step(ddp, group) for name, group in gloo.items()}, batches=41)
+        race({f"{row}/{name}": functools.partial(all_reduce, data, group, options) for name, group in groups.items()}, 0, 101, 1000)
+    race({f"A DDP step on Gloo/{name}": training_step(ddp, group) for name, group in gloo.items()}, batches=101)
     dist.destroy_process_group()
 
 
