@@ -50,7 +50,9 @@ func (c *crew) follow(t *task) error {
 		case <-signalled:
 			signalled = nil
 		case f.status = <-exited:
-			f.rank.exited = nil
+			if f.rank.exited = nil; process.ShellCode(f.status) == 128+int(syscall.SIGTERM) && f.rank.killAt.IsZero() {
+				time.Sleep(restartPause) // the same signal may be on its way here
+			}
 		case <-glance.C:
 			err = f.glance()
 		case order, alive := <-t.daemon.Orders():
