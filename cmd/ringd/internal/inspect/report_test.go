@@ -82,7 +82,7 @@ func TestTheJSONKeepsItsFieldsAndIsNullOnlyForTheUnknown(t *testing.T) {
 			`"pending_call":{"kind":"barrier","number":1,"description":"barrier #1"},"stalled_seconds":1,"waited_seconds":2},` +
 			`{"rank":7,"host":"b","state":"unknown","pid":null,"last_call":null,"pending_call":null,"stalled_seconds":null,"waited_seconds":null}],` +
 			`"links":[{"from":"a","to":"b","bytes":9,"transport":"tcp","devices":[]}],"waits":[{"call":"barrier #1","waiting":[5],"missing":[7],"seconds":1,"message":"text"}],` +
-			`"fault":` + fault + `}],"last_fault":` + fault + `}],"silent_daemons":[]}`: report,
+			`"fault":` + fault + `}],"last_fault":` + fault + `,"restarts":null}],"silent_daemons":[]}`: report,
 	} {
 		if got, err := json.Marshal(report); string(got) != want {
 			t.Errorf("%v\n%s\nwant:\n%s", err, got, want)
