@@ -77,10 +77,9 @@ func (e *Engine) drive(until *Request, patience time.Duration) bool {
 	}
 }
 
-// shouldMakeWay ends the yielding of a wait for a comparison early. The watched backend's own threads may need the core.
+// shouldMakeWay sends the background to sleep at once over a comparison. The program needs the core more.
 func (e *Engine) shouldMakeWay(until *Request) bool {
-	const callerYields = 50 * time.Microsecond
-	return e.calls.Len() > 0 && e.calls.All()[0].Watched && e.backoff.Yielding() && (until == nil || e.backoff.Waited() > callerYields)
+	return until == nil && e.calls.Len() > 0 && e.calls.All()[0].Watched
 }
 
 func (e *Engine) waitEnded() {
