@@ -35,7 +35,7 @@ race-test: test-tools ## Strike jobs whose daemons and ranks are built with the 
 	$(GO_TEST) ./tests/chaos -race-jobs
 
 new-slurm-test: ## Run the launcher tests on the Slurm and MPIs of Debian SUITE=trixie; needs root, mmdebstrap and bubblewrap
-	scripts/in-newer-debian $(or $(SUITE),trixie) go test -count 1 ./tests/launch
+	scripts/in-newer-debian $(or $(SUITE),trixie) go test -count 1 -timeout 20m ./tests/launch
 
 cuda-test: test-tools ## Test the GPU code against a stand-in driver
 	@$(call with,g++ and a CUDA 12 header,command -v g++ && scripts/cuda-header,$(MAKE) cuda-tagged-test)
