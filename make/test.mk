@@ -18,9 +18,8 @@ TESTDATA_PROGRAMS = $(call go_folders,find ./client ./cmd ./daemon ./internal ./
 test: ## Run all tests that this machine allows; RINGD_TEST_ALL=1 forbids skipping
 	@$(MAKE) -j1 --keep-going --no-print-directory go-test race-test cuda-test port-test generated-test optional-python-test
 
-quick: test-tools ## Run the packages' own tests, the faults on one machine and the Python collectives: about three minutes
+quick: test-tools ## Run the packages' own tests and the Python collectives: about three minutes
 	$(GO_TEST) $$(go list ./... | grep -v /tests/)
-	$(GO_TEST) -skip Network ./tests/faults
 	@$(call with,Python 3,command -v python3,$(MAKE) python-test PYTEST_FLAGS=client/python/tests/test_collectives.py)
 
 test-tools:
