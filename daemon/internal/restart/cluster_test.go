@@ -52,7 +52,7 @@ type node struct {
 	rate   float64
 	// A frozen daemon has a live wrapper. On a frozen node, nothing runs.
 	daemonFrozen, frozen, exited bool
-	rebornAt, tickedAt           time.Duration
+	rebornAt, tickedAt, ran      time.Duration
 	tasks                        int
 	// generation is that of its ranks, which end at stopAt if that is set.
 	generation, started, finished int
@@ -85,7 +85,7 @@ func (n *node) boot() {
 
 func (n *node) start(plan *restart.Plan) {
 	n.machine = restart.New(restart.Config{Node: n.index, Daemon: n.daemon, DeadAfter: deadAfter, GiveUpAfter: giveUpAfter, Clock: n.clock},
-		plan, restart.Local{Tasks: n.tasks})
+		plan, restart.Local{Tasks: n.tasks}, n.ran)
 	n.rebornAt, n.daemonFrozen, n.started, n.finished = 0, false, none, none
 }
 
@@ -129,8 +129,8 @@ func (n *node) step() {
 	}
 	m := n.machine
 	if n.now-n.tickedAt >= tickEvery {
-		n.tickedAt = n.now
-		m.Tick()
+		n.ran, n.tickedAt = n.ran+min(n.now-n.tickedAt, 2*tickEvery), n.now
+		m.Tick(n.ran)
 		for _, watched := range m.Watched() {
 			host := n.nodes[slices.IndexFunc(n.nodes, func(other *node) bool { return other.daemon.Host == watched.Host })]
 			if host.side == n.side && (host.exited || host.daemon.Boot != watched.Boot) {

@@ -19,8 +19,6 @@ import (
 )
 
 const (
-	// longestTick caps what one tick adds to a silence, so that a suspended job blames nobody.
-	longestTick = 200 * time.Millisecond
 	// rebornWithin is how long a dead daemon's wrappers get to end their ranks, and to start another daemon.
 	rebornWithin = time.Second
 	// farewellWithin is how long a node stays to see that others have heard of the end.
@@ -54,10 +52,10 @@ type Machine struct {
 	plan  *Plan
 	local Local
 	peers []peer
-	// ran is the time for which this process has run, up to tickedAt.
-	ran, tickedAt time.Duration
-	outbox        []Envelope
-	outcome       *wire.End
+	// ran is running time, which stands still while the process is stopped. So a suspended job blames nobody.
+	ran     time.Duration
+	outbox  []Envelope
+	outcome *wire.End
 	generation
 }
 
@@ -77,8 +75,8 @@ type generation struct {
 }
 
 // New starts from a valid plan, which may be out of date.
-func New(config Config, plan *Plan, local Local) *Machine {
-	m := &Machine{Config: config, local: local, peers: make([]peer, len(plan.Nodes)), tickedAt: config.Clock()}
+func New(config Config, plan *Plan, local Local, ran time.Duration) *Machine {
+	m := &Machine{Config: config, local: local, peers: make([]peer, len(plan.Nodes)), ran: ran}
 	m.adopt(plan)
 	return m
 }
@@ -142,10 +140,9 @@ func (m *Machine) Fail(failure Failure) {
 	m.end()
 }
 
-// Tick should come about every 100 ms.
-func (m *Machine) Tick() {
-	now := m.Clock()
-	m.ran, m.tickedAt = m.ran+min(now-m.tickedAt, longestTick), now
+// Tick should come about every 100 ms, with the running time.
+func (m *Machine) Tick(ran time.Duration) {
+	m.ran = ran
 	if m.outcome != nil {
 		return
 	}

@@ -90,7 +90,7 @@ func FuzzHear(f *testing.F) {
 		c := newCluster(t, 1, 3, 1, 3)
 		for _, n := range c.nodes {
 			n.machine.Hear(c.nodes[0].daemon, &message)
-			n.machine.Tick()
+			n.machine.Tick(tickEvery)
 			if plan := n.machine.Plan(); plan.Validate(n.index) != nil {
 				t.Errorf("it has taken %+v", plan)
 			}

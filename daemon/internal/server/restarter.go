@@ -12,9 +12,6 @@ import (
 	"github.com/ringd/ringd/internal/wire"
 )
 
-// orderEvery is about how often a wrapper hears from its daemon.
-const orderEvery = 200 * time.Millisecond
-
 // restarter holds what this node needs for a launch whose ranks restart together. Its wrappers meet as a group's ranks do,
 // and from then on its machine makes the decisions.
 type restarter struct {
@@ -107,7 +104,7 @@ func (r *restarter) met(layout *wire.Layout, self int) {
 
 func (r *restarter) begin(from memo) {
 	r.machine = restart.New(restart.Config{Node: from.Node, Daemon: r.self(), DeadAfter: r.settings.DeadAfter, GiveUpAfter: r.settings.Timeout,
-		Clock: process.SinceBoot}, from.Plan, r.taskState())
+		Clock: process.SinceBoot}, from.Plan, r.taskState(), r.now)
 }
 
 // tell gives the machine an event, and carries out what follows.
@@ -156,10 +153,10 @@ func (r *restarter) tick() {
 		}
 	}
 	r.tell(func() {
-		r.machine.Tick()
+		r.machine.Tick(r.now)
 		r.watch()
 		r.killStuck()
-		if r.fault != nil && r.isCurrent() && r.isStuckInFault() {
+		if r.fault != nil && r.isStuckInFault() {
 			r.machine.Fail(r.failureOf(r.fault))
 		}
 		if was := r.stranded; was != r.machine.Stranded() {

@@ -14,6 +14,9 @@ import (
 	"github.com/ringd/ringd/internal/wire"
 )
 
+// leaseStep is how much longer a lease must have become before the wrappers are told.
+const leaseStep = 200 * time.Millisecond
+
 // task is the wrapper of a launch whose ranks restart together. The methods here turn the machine's state into its orders.
 type task struct {
 	*client
@@ -41,7 +44,7 @@ func (r *restarter) taskState() (local restart.Local) {
 		}
 		local.Running = local.Running || t.rank >= 0
 	}
-	local.Done = r.machine != nil && r.started == r.machine.Plan() && r.unfinished == 0
+	local.Done = r.machine != nil && r.isCurrent() && r.unfinished == 0
 	return local
 }
 
@@ -49,21 +52,21 @@ func (t *task) order(order wire.Order) { t.push(wire.Reply{Order: &order}) }
 
 // command starts and stops ranks as the machine says, and passes on a longer lease.
 func (r *restarter) command() {
-	plan, lease := r.machine.Plan(), r.machine.Lease()
-	if r.started != plan && !r.machine.Ending() && lease > process.SinceBoot() && !r.taskState().Running {
-		r.start(plan)
+	lease := r.machine.Lease()
+	if !r.isCurrent() && !r.machine.Ending() && lease > process.SinceBoot() && !r.taskState().Running {
+		r.start(r.machine.Plan())
 	}
 	for _, t := range r.tasks {
 		switch {
 		case t.rank < 0 || t.stopping:
-		case r.started != plan || r.machine.Ending():
+		case !r.isCurrent() || r.machine.Ending():
 			t.stopping, t.stopAt = true, r.now
 			t.order(wire.Order{Stop: true})
-		case lease-r.leased > orderEvery:
+		case lease-r.leased > leaseStep:
 			t.order(wire.Order{Lease: lease})
 		}
 	}
-	if lease-r.leased > orderEvery {
+	if lease-r.leased > leaseStep {
 		r.leased = lease
 	}
 }
@@ -104,7 +107,7 @@ func (r *restarter) addressOf(node wire.Node) string {
 // exited hears of the end of a task's rank.
 func (r *restarter) exited(t *task, exit *wire.Exit) {
 	status, rank := syscall.WaitStatus(exit.Status), t.rank
-	if t.rank = -1; rank < 0 || exit.Ordered || r.started != r.machine.Plan() {
+	if t.rank = -1; rank < 0 || exit.Ordered || !r.isCurrent() {
 		return
 	}
 	if status == 0 {
@@ -138,7 +141,7 @@ func (r *restarter) remove(t *task) {
 	if t.rank < 0 {
 		return
 	}
-	if r.kill(t); !t.stopping && r.machine.Plan() == r.started {
+	if r.kill(t); !t.stopping && r.isCurrent() {
 		r.rankFailed(t.rank, 1, "has lost its ringd run")
 	}
 }
