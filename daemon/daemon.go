@@ -45,9 +45,21 @@ func Stand(j job.Job, s settings.Settings) error {
 	return serve(listener, j, s, true)
 }
 
+const listenerFd = 3
+
+// Detach starts ServeSpawned in another process, which is an orphan once this one has exited.
+func Detach() error {
+	binary, err := os.Executable()
+	if err != nil {
+		return err
+	}
+	files := []*os.File{os.Stdin, os.Stdout, os.Stderr, os.NewFile(listenerFd, "the daemon's socket")}
+	_, err = os.StartProcess(binary, []string{os.Args[0], "daemon", "--spawned"}, &os.ProcAttr{Files: files})
+	return err
+}
+
 // ServeSpawned is the daemon that a task has started. It ends when its trainers are gone.
 func ServeSpawned() error {
-	const listenerFd = 3
 	var spawned attach.Spawned
 	if err := wire.ReadFrame(os.Stdin, &spawned); err != nil {
 		return fmt.Errorf("read the job from the task that started this daemon: %w", err)

@@ -21,6 +21,18 @@ enum call_kind {
     CALL_RECV,
 };
 
+/* What the Python package says of a watched backend. */
+enum {
+    BACKEND_IN_COLLECTIVE = 1,
+    BACKEND_IN_MESSAGE = 2,
+    BACKEND_FAILED = 4,
+    BACKEND_TIMED_OUT = 8,
+    BACKEND_REFUSED = 16,
+    BACKEND_CAPTURED = 32,
+    BACKEND_URGENT = 64,
+    BACKEND_LAUNCHED = 128,
+};
+
 /* Handles travel as integers, since Go aborts on a pointer with a small value. */
 struct call {
     enum call_kind kind;
@@ -32,6 +44,9 @@ struct call {
     int64_t tag;
     const size_t *in_counts, *out_counts;
     int *sender;
+    /* A watched call has these in place of its buffers and options. */
+    int fit;
+    const char *site;
     const ringd_options_t *options;
 };
 
@@ -40,5 +55,7 @@ void record_error(const ringd_error_t *error);
 ringd_status_t refuse_forked_child(void);
 char **current_environ(void);
 void restore_file_limit(void);
+void exit_with_failure(void);
+void delay_gloo_aborts(void);
 
 #endif

@@ -49,8 +49,14 @@ func goCall(call *C.struct_call) C.ringd_status_t {
 		if err := readCall(&spec, c, call, m.listed, gpu); err != nil {
 			return err
 		}
+		if order := g.order.Load(); order != nil && spec.Kind < plan.Send {
+			order.MakeWay()
+		}
 		if gpu == nil && m.timeout == 0 && c.TryQuick(&spec, m.patience) {
 			return nil
+		}
+		if rules := g.torch.Load(); rules != nil {
+			rules.apply(&spec, &m)
 		}
 		if m.site != nil {
 			spec.Site = new(C.GoString(m.site))

@@ -1,5 +1,7 @@
 /* The exported functions. Each refuses a forked child, in which Go has no threads and would hang. */
 #include <pthread.h>
+#include <stdio.h>
+#include <unistd.h>
 
 #include "_cgo_export.h"
 #include "bridge.h"
@@ -17,6 +19,12 @@ static void finalize(void) {
 }
 
 static void finalize_at_exit(void) { atexit(finalize); }
+
+/* For a process that is exiting already, perhaps with 0. */
+void exit_with_failure(void) {
+    fflush(NULL);
+    _exit(1);
+}
 
 char **current_environ(void) { return environ; }
 
@@ -81,23 +89,27 @@ ringd_status_t ringd_comm_set_timeout(ringd_comm_t comm, int64_t timeout_ms) { E
 
 ringd_status_t ringd_comm_set_label(ringd_comm_t comm, const char *label) { ENTER(goSetLabel(COMM, (char *)label)); }
 
-/* These four are for the Python package of the same release, and no part of the API. */
+/* The private functions are for the Python package of the same release, and no part of the API. */
 ringd_status_t ringd_private_adopt_python(const char *described) { ENTER(goAdoptPython((char *)described)); }
 
-#define WATCHED .kind = kind, .count = count, .dtype = dtype, .op = op, .root = root, .tag = tag, .comm = COMM
+ringd_status_t ringd_private_serve_torch(ringd_comm_t comm, const char *replaced) { ENTER(goServeTorch(COMM, (char *)replaced)); }
 
-ringd_status_t ringd_private_compare(int kind, size_t count, int dtype, int op, int root, int64_t tag, ringd_comm_t comm,
-                                     const ringd_options_t *options) {
-    ENTER(goCompare(&(struct call){WATCHED, .options = options}, 0));
+ringd_status_t ringd_private_expire(ringd_request_t request) { ENTER(goExpire(REQUEST)); }
+
+ringd_status_t ringd_private_timeout_ms(ringd_comm_t comm, int64_t *timeout) { ENTER(goTimeout(COMM, timeout)); }
+
+ringd_status_t ringd_private_watch(ringd_comm_t comm, const char *backend) { ENTER(goWatch(COMM, (char *)backend)); }
+
+/* With options, it waits for the comparison. */
+ringd_status_t ringd_private_compare(int kind, size_t count, int dtype, int op, int root, int64_t tag, int fit, const size_t *in_counts,
+                                     const size_t *out_counts, const char *site, ringd_comm_t comm, const ringd_options_t *options) {
+    ENTER(goCompare(&(struct call){.kind = kind, .count = count, .dtype = dtype, .op = op, .root = root, .tag = tag, .fit = fit,
+                                   .in_counts = in_counts, .out_counts = out_counts, .site = site, .comm = COMM, .options = options}));
 }
 
-ringd_status_t ringd_private_compare_behind(int kind, size_t count, int dtype, int op, int root, int64_t tag, ringd_comm_t comm) {
-    ENTER(goCompare(&(struct call){WATCHED}, 1));
-}
+ringd_status_t ringd_private_follow(ringd_comm_t comm, int backend, int *uncompared) { ENTER(goFollow(COMM, backend, uncompared)); }
 
-ringd_status_t ringd_private_follow(ringd_comm_t comm, int awaits, int64_t waited_ms, int broken, int *uncompared) {
-    ENTER(goFollow(COMM, awaits, waited_ms, broken, uncompared));
-}
+ringd_status_t ringd_private_check_watch(void) { ENTER(goCheckWatch()); }
 
 ringd_status_t ringd_comm_abort(ringd_comm_t comm, const char *reason) { ENTER(goAbort(COMM, (char *)reason)); }
 

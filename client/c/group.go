@@ -16,6 +16,7 @@ import (
 	"github.com/ringd/ringd/client/internal/comm"
 	"github.com/ringd/ringd/client/internal/errs"
 	"github.com/ringd/ringd/client/internal/python"
+	"github.com/ringd/ringd/client/internal/watch"
 	"github.com/ringd/ringd/internal/process"
 	"github.com/ringd/ringd/internal/settings"
 )
@@ -28,6 +29,9 @@ const leastThreads = 4
 type group struct {
 	comm   atomic.Pointer[comm.Comm]
 	closed atomic.Bool
+	// order is set if the group watches another backend, and torch if it is a backend of PyTorch's.
+	order atomic.Pointer[watch.Order]
+	torch atomic.Pointer[torchRules]
 }
 
 var groups = newTable[*group]("communicator")
@@ -106,6 +110,9 @@ func goClose(handle C.uintptr_t) C.ringd_status_t {
 			return err
 		}
 		g.closed.Store(true)
+		if order := g.order.Load(); order != nil {
+			order.Close()
+		}
 		return g.comm.Load().Close()
 	})
 }
@@ -191,6 +198,9 @@ func goRecover(handle C.uintptr_t, options *C.ringd_options_t) C.ringd_status_t 
 			next, err := g.comm.Load().Recover(ctx)
 			if err != nil {
 				return err
+			}
+			if order := g.order.Load(); order != nil {
+				order.Recovered(next)
 			}
 			if g.comm.Store(next); g.closed.Load() {
 				return errors.Join(errs.ErrClosed, next.Close())

@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -55,7 +56,9 @@ func TestLibrary(t *testing.T) {
 		for _, match := range regexp.MustCompile(`(?m)^\w.*[ *](ringd_\w+)\(`).FindAllSubmatch(header, -1) {
 			declared = append(declared, string(match[1]))
 		}
-		declared = append(declared, "ringd_private_adopt_python", "ringd_private_compare", "ringd_private_compare_behind", "ringd_private_follow")
+		for name := range strings.FieldsSeq("adopt_python check_watch compare expire follow serve_torch timeout_ms watch") {
+			declared = append(declared, "ringd_private_"+name)
+		}
 		slices.Sort(declared)
 		if exported := exports(t, filepath.Join(prefix, "lib/libringd.so")); !slices.Equal(exported, declared) {
 			t.Errorf("exported %q\ndeclared %q", exported, declared)

@@ -22,7 +22,7 @@ type pending interface {
 // request is a pending call as the host holds it.
 type request struct {
 	pending
-	cancel context.CancelFunc
+	cancel context.CancelCauseFunc
 	// deliver, if set, writes a successful call's results. It runs in the host's own wait, never behind its back.
 	deliver   func()
 	delivered sync.Once
@@ -88,14 +88,15 @@ func duration(count C.int64_t, unit time.Duration) time.Duration {
 	return time.Duration(count) * unit
 }
 
-func (m callOptions) context() (context.Context, context.CancelFunc) {
+func (m callOptions) context() (context.Context, context.CancelCauseFunc) {
 	switch {
 	case m.timeout != 0 && m.timeout != engine.Forever:
-		return context.WithTimeout(context.Background(), m.timeout)
+		ctx, cancel := context.WithTimeout(context.Background(), m.timeout)
+		return ctx, func(error) { cancel() }
 	case m.request != nil:
-		return context.WithCancel(context.Background())
+		return context.WithCancelCause(context.Background())
 	}
-	return context.Background(), func() {}
+	return context.Background(), func(error) {}
 }
 
 // follow starts a call, and returns its result or, when patience ends, hands out its request.
@@ -116,7 +117,7 @@ func (m callOptions) follow(start func(context.Context) pending, deliver func())
 		*m.request = C.uintptr_t(requests.add(&request{pending: call, cancel: cancel, deliver: deliver}))
 		return errInProgress
 	}
-	cancel()
+	cancel(nil)
 	if err == nil && deliver != nil {
 		deliver()
 	}
@@ -174,7 +175,7 @@ func goWait(handle C.uintptr_t, limit C.int64_t) C.ringd_status_t {
 //export goCancel
 func goCancel(handle C.uintptr_t) C.ringd_status_t {
 	return withRequest(handle, func(r *request) error {
-		r.cancel()
+		r.cancel(nil)
 		return nil
 	})
 }
@@ -196,7 +197,7 @@ func goFreeRequest(handle C.uintptr_t) C.ringd_status_t {
 		if err != nil {
 			return err
 		}
-		r.cancel()
+		r.cancel(nil)
 		_ = r.wait(engine.Forever) // a caller who wants the result waits for it first
 		return nil
 	})

@@ -18,9 +18,12 @@ ringd daemon --job NAME --join node01:7400`,
 	}
 	flags := c.Flags()
 	spawned := flags.Bool("spawned", false, "take the job and the socket from the task that started this daemon")
-	flags.Lookup("spawned").Hidden = true
+	detach := flags.Bool("detach", false, "with --spawned, pass them on to a daemon that is no child of that task")
+	flags.Lookup("spawned").Hidden, flags.Lookup("detach").Hidden = true, true
 	return withSettings(c, func(s settings.Settings, _ []string) error {
-		if *spawned {
+		if *spawned && *detach {
+			return daemon.Detach()
+		} else if *spawned {
 			return daemon.ServeSpawned()
 		}
 		return stand(s)

@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"fmt"
 	"hash/crc32"
 	"net"
@@ -34,7 +35,7 @@ func (o *runOptions) newTask(j job.Job, s settings.Settings, gpuTurn int, master
 	if err != nil {
 		return nil, err
 	}
-	child.add(env.Stamp(child.lookup))
+	child.seal()
 	return &task{job: j, settings: s, environ: child.list()}, nil
 }
 
@@ -135,6 +136,21 @@ func (e environment) setOrDelete(name, value string) {
 	if e[name] = value; value == "" {
 		delete(e, name)
 	}
+}
+
+// seal comes last. It records the launchers that are outside the child, and those of torch's variables that the child would
+// lack without ringd. The Python package withdraws these where a library wants to set them itself.
+func (e environment) seal() {
+	supplied := map[string]string{}
+	for name := range strings.FieldsSeq("RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE GROUP_RANK MASTER_ADDR MASTER_PORT") {
+		if e[name] != "" && os.Getenv(name) == "" {
+			supplied[name] = e[name]
+		}
+	}
+	record, _ := json.Marshal(supplied) // which takes any text
+	e["RINGD_TASK_SUPPLIED"] = string(record)
+	delete(e, "RINGD_TASK_MEMBER") // a rank that runs this command asks for a new job
+	e.add(env.Stamp(e.lookup))
 }
 
 func (e environment) lookup(name string) (string, bool) {

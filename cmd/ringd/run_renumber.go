@@ -5,7 +5,6 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/ringd/ringd/env"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -49,7 +48,7 @@ func (o *runOptions) environAt(t *task, place *wire.Place) ([]string, error) {
 			}
 		}
 	}
-	child.add(env.Stamp(child.lookup))
+	child.seal()
 	return child.list(), nil
 }
 

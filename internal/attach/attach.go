@@ -82,7 +82,7 @@ func Own(ctx context.Context, j job.Job, s settings.Settings, request wire.Reque
 			case <-time.After(SendWithin):
 			}
 		}
-		if exited, err = spawn(socket, Spawned{Job: j, Settings: s}); err == nil {
+		if exited, err = spawn(socket, Spawned{Job: j, Settings: s}, request.Join != nil); err == nil {
 			starts++
 		} else if !errors.Is(err, syscall.EADDRINUSE) {
 			return nil, fmt.Errorf("start this node's daemon: %w", err)

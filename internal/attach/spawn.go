@@ -31,7 +31,8 @@ type Spawned struct {
 const daemonThreads = 6
 
 // spawn binds the socket and hands it to a new daemon, so that connections queue until that is ready.
-func spawn(socket string, spawned Spawned) (<-chan error, error) {
+// A detached daemon is no child of this process: programs kill, count and wait for all of theirs.
+func spawn(socket string, spawned Spawned, detached bool) (<-chan error, error) {
 	binary, err := findBinary(spawned.Settings.Binary)
 	if err != nil {
 		return nil, err
@@ -55,6 +56,9 @@ func spawn(socket string, spawned Spawned) (<-chan error, error) {
 	defer func() { _ = file.Close() }()
 
 	command := exec.Command(binary, "daemon", "--spawned")
+	if detached {
+		command.Args = append(command.Args, "--detach")
+	}
 	command.Stdin, command.ExtraFiles = bytes.NewReader(input), []*os.File{file}
 	// A launcher waits for whoever holds its pipes, so a crash report passes through this process instead.
 	command.Stderr = process.Stderr

@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
+	"math"
 	"slices"
 	"strings"
 	"time"
@@ -43,8 +44,23 @@ func GroupName(group *wire.GroupStatus) string {
 func New(group *wire.GroupStatus) *Survey {
 	s := &Survey{layout: &group.Layout}
 	byRank := map[int]wire.RankReport{}
+	// A watched call is never compared once a rank has left or has lost count. Its backend may finish it all the same.
+	uncomparable := uint64(math.MaxUint64)
+	if group.Faults.Ending() == nil {
+		uncomparable = group.Faults.Limit()
+	}
 	for _, node := range group.Reports {
 		for _, report := range node.Ranks {
+			if report.Uncounted && report.Pending == nil {
+				uncomparable = min(uncomparable, report.Finished)
+			}
+		}
+	}
+	for _, node := range group.Reports {
+		for _, report := range node.Ranks {
+			if p := report.Pending; p != nil && p.Flags&plan.Watched != 0 && p.Seq >= uncomparable {
+				report.Pending = nil
+			}
 			byRank[report.Rank] = report
 		}
 		for _, l := range node.Links {

@@ -24,6 +24,8 @@ type Wait struct {
 	Waiting, Missing []int
 	// Blocked lists the waiting ranks whose programs have been held up by it for a while.
 	Blocked []int
+	// Harmless marks a send, a receive or a watched call that holds no program up. Such a call may stay pending for good.
+	Harmless bool
 	// Host is where the first missing rank runs.
 	Host string
 	For  time.Duration
@@ -61,6 +63,15 @@ func (s *Survey) Waits() (waits []Wait) {
 		}
 	}
 	return s.addBackend(waits)
+}
+
+// Behind returns a wait for the ranks that have yet to make a watched call, when the rank that waited for them is gone.
+func (s *Survey) Behind(seq uint64) Wait {
+	missing := s.where(func(r *wire.RankReport) bool { return r.Finished <= seq && !r.InBackend && !r.Uncounted })
+	if len(missing) == 0 {
+		return Wait{}
+	}
+	return Wait{Missing: s.ids(missing), Host: s.layout.Host(missing[0]), Reason: s.name(missing)}
 }
 
 const inBackend = "a call that its backend has launched"
@@ -117,6 +128,9 @@ func (s *Survey) add(waits []Wait, call string, kind wire.Awaits, waiting, missi
 			wait.Blocked = append(wait.Blocked, wait.Waiting[i])
 		}
 	}
+	pending := s.of(waiting[0]).Pending
+	isWatched := kind == wire.AwaitsCollective && pending.Flags&plan.Watched != 0
+	wait.Harmless = len(wait.Blocked) == 0 && (kind == wire.AwaitsMail || isWatched)
 	if len(missing) > 0 {
 		wait.Host, wait.Reason = s.layout.Host(missing[0]), s.name(missing)
 	} else {

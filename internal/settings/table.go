@@ -76,8 +76,8 @@ func (s *Settings) table() []row {
 			usage: "give ringd to a PyTorch program that asks for Gloo, MPI or no backend"},
 		{name: "watch", value: boolean(&s.Watch),
 			usage: "let a PyTorch program keep NCCL or Gloo, and give it ringd's faults and diagnosis"},
-		{name: "watch-compare", value: choice(&s.WatchCompare, "before", "behind"),
-			usage: "`when` the ranks compare a watched call: before its launch, or behind it"},
+		{name: "watch-compare", value: choice(&s.WatchCompare, "behind", "before"),
+			usage: "`when` the ranks compare a watched call: behind its launch, or before it"},
 		{name: "call-sites", value: boolean(&s.CallSites),
 			usage: "note the line of Python that starts each asynchronous collective, for a mismatch to show"},
 	}

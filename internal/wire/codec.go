@@ -14,7 +14,7 @@ import (
 
 const (
 	// Version changes whenever a message, a frame or the shared-memory layout does.
-	Version = 7
+	Version = 8
 	// MaxMessage bounds one encoded control message.
 	MaxMessage = 4 << 20
 

@@ -3,6 +3,7 @@ package wire
 import (
 	"math"
 	"slices"
+	"time"
 )
 
 // Cause is the kind of a fault.
@@ -27,6 +28,9 @@ const (
 	Exhausted Cause = "exhausted"
 )
 
+// Uncounted is the Made of a rank that makes calls which ringd cannot see.
+const Uncounted = math.MaxUint64
+
 // Fault is why an epoch ended.
 type Fault struct {
 	Cause Cause `msgpack:"cause" json:"cause"`
@@ -39,8 +43,14 @@ type Fault struct {
 	From uint64 `msgpack:"from" json:"-"`
 	// Latent marks a rank's departure, which ends nothing until a call needs that rank.
 	Latent bool `msgpack:"latent" json:"-"`
-	// Goodbye marks that of one which had closed the group.
+	// Goodbye marks that of one which had closed the group, or exited with 0.
 	Goodbye bool `msgpack:"goodbye" json:"-"`
+	// Made counts the collectives that the departed rank had given to a watched backend. It may have done its part in those.
+	Made uint64 `msgpack:"made" json:"-"`
+	// AbortedAfter is how long it had waited there for late ranks, if it then died as a watchdog would end it.
+	AbortedAfter time.Duration `msgpack:"aborted_after" json:"-"`
+	// Silent marks a node of which nothing is known, as against one whose daemon is known to be gone.
+	Silent bool `msgpack:"silent" json:"-"`
 	// Local is the context's error, on the rank whose context ended.
 	Local error `msgpack:"-" json:"-"`
 }
@@ -86,9 +96,17 @@ func (faults Faults) Blaming(id int) *Fault {
 	return faults.first(func(fault Fault) bool { return slices.Contains(fault.Ranks, id) })
 }
 
-// Adds reports whether a fault would stop anything that the known ones do not.
+// IsCrash reports whether a rank has given up, or has ended without a goodbye.
+func IsCrash(f Fault) bool { return f.Cause == Aborted || (f.Cause == RankLost && !f.Goodbye) }
+
+// Adds reports whether a fault would stop anything that the known ones do not. A program may outlive a timeout, so
+// the first crash after one is news too.
 func (faults Faults) Adds(fault *Fault) bool {
-	return fault.From < faults.Limit() || (!fault.Latent && faults.Ending() == nil)
+	ending := faults.Ending()
+	if ending != nil && ending.Cause == Timeout && IsCrash(*fault) && !slices.ContainsFunc(faults, IsCrash) {
+		return true
+	}
+	return fault.From < faults.Limit() || (!fault.Latent && ending == nil)
 }
 
 func (faults Faults) first(match func(Fault) bool) *Fault {

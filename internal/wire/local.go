@@ -23,8 +23,9 @@ type Request struct {
 	Route  *LinkRoute   `msgpack:"route"`
 	Broken *LinkFault   `msgpack:"broken"`
 	Leave  *Leave       `msgpack:"leave"`
-	// Label names the group for people.
+	// Label names the group for people, and Role becomes that of its status.
 	Label       string       `msgpack:"label"`
+	Role        string       `msgpack:"role"`
 	Whereabouts *Whereabouts `msgpack:"whereabouts"`
 	// Secret answers WantSecret.
 	Secret []byte `msgpack:"secret"`

@@ -30,7 +30,9 @@ type Status struct {
 type GroupStatus struct {
 	Layout Layout `msgpack:"layout"`
 	// Label is the program's name for the group, if it has one.
-	Label  string `msgpack:"label"`
+	Label string `msgpack:"label"`
+	// Role says what ringd does for another backend, as in "watches nccl".
+	Role   string `msgpack:"role"`
 	Faults Faults `msgpack:"faults"`
 	// Ended is how long ago a fault has ended the epoch.
 	Ended time.Duration `msgpack:"ended"`
@@ -39,6 +41,9 @@ type GroupStatus struct {
 	// Reports lacks the nodes that did not answer in time.
 	Reports []NodeReport `msgpack:"reports"`
 }
+
+// Watches starts the Role of a group that watches another backend.
+const Watches = "watches "
 
 // NodeReport is what one daemon sees of its part of a group.
 type NodeReport struct {
@@ -71,6 +76,8 @@ type RankReport struct {
 	Awaits Awaits        `msgpack:"awaits"`
 	// InBackend says that a watched backend is holding a call up.
 	InBackend bool `msgpack:"in_backend,omitempty"`
+	// Uncounted says that the rank gives that backend calls which ringd cannot see.
+	Uncounted bool `msgpack:"uncounted,omitempty"`
 }
 
 // Awaits says what holds a rank's program up. A program with only asynchronous calls pending may be anywhere else.

@@ -1,10 +1,13 @@
-"""Measures ringd and its peers, prints the tables, and puts them into docs/performance.md.
+"""Measures ringd and its peers, prints the tables, and puts the ratios into docs/performance.md and the times into docs/performance.csv.
 
-A run that --layouts, --sizes, --peers or --rounds has changed leaves the page alone.
+Each part replaces only its own rows and its own section.
+A run that --layouts, --sizes, --peers or --rounds has changed leaves both files alone.
 """
 
 import argparse
+import csv
 import dataclasses
+import itertools
 import json
 import platform
 import re
@@ -16,10 +19,11 @@ from pathlib import Path
 import plot
 from contenders import PEERS, install_all
 from hosts import BUILD, CORES, RINGD, ROOT, RunError, cluster_obstacle, open_hosts, ranks_per_node, run, say
-from parts import PARTS, Census, Part, Timing
+from parts import ON_THE_PAGE, PARTS, Census, Part, Timing
 from samples import KIB, MIB, Results, Sample
 
 PAGE = ROOT / "docs" / "performance.md"
+DATA = PAGE.with_suffix(".csv")
 ROUNDS = 5
 
 
@@ -32,7 +36,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--peers", help=f"none, or some of {','.join(PEERS)}")
     parser.add_argument("--rounds", type=int, default=ROUNDS, help="runs per cell of speed; other parts take half (default %(default)s)")
     parser.add_argument("--no-cluster", action="store_true", help="run only what needs no test cluster")
-    parser.add_argument("--no-docs", action="store_true", help="leave the page alone")
+    parser.add_argument("--no-docs", action="store_true", help="leave the page and its data file alone")
     parser.add_argument("--render", type=Path, metavar="JSON", help="measure nothing; use an earlier run's file")
     options = parser.parse_args()
     if options.layouts or options.sizes or options.peers or options.rounds != ROUNDS:
@@ -110,11 +114,23 @@ def measure(options: argparse.Namespace) -> Path:
 def rewrite_section(name: str, content: str) -> None:
     opening, closing = f"<!-- bench:{name} -->", f"<!-- /bench:{name} -->"
     before, _, rest = PAGE.read_text(encoding="utf-8").partition(opening)
-    _, found, after = rest.partition(closing)
+    old, found, after = rest.partition(closing)
     if found:
-        PAGE.write_text(f"{before}{opening}\n{content}\n{closing}{after}", encoding="utf-8")
+        # A section is either a block of its own, or a phrase inside a line.
+        gap = "\n" if old.startswith("\n") else ""
+        PAGE.write_text(f"{before}{opening}{gap}{content}{gap}{closing}{after}", encoding="utf-8")
     else:
         say(f"{PAGE} has no section from {opening} to {closing}")
+
+
+def rewrite_rows(name: str, results: Results) -> None:
+    header, *rows = csv.reader(DATA.read_text(encoding="utf-8").splitlines())
+    rows = [row for row in rows if row[0] != name]
+    for layout, series, size in itertools.product(results.layouts, results.series, results.sizes):
+        if (value := results.cell(layout, series, size)) is not None:
+            rows.append([name, layout, series, str(size), f"{float(f'{value:.4g}'):.10g}"])
+    with DATA.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows([header, *sorted(rows, key=lambda row: row[0])])
 
 
 def report(path: Path, options: argparse.Namespace) -> None:
@@ -125,11 +141,12 @@ def report(path: Path, options: argparse.Namespace) -> None:
         results = Results([sample for sample in samples if sample.part == part.name])
         if not results.samples:
             continue
-        content = part.render(results)
-        print(f"\n{part.name}\n\n{content}")
+        print(f"\n{part.name}\n\n{part.render(results)}")
         if options.no_docs:
             continue
-        rewrite_section(part.name, content)
+        rewrite_rows(part.name, results)
+        if summarise := ON_THE_PAGE.get(part.name):
+            rewrite_section(part.name, summarise(results))
         if part.name == "speed":
             rewrite_section("machine", raw["machine"])
             if picture := plot.speedups(results):

@@ -150,3 +150,15 @@ PARTS: tuple[Part, ...] = (
     Census("restarts", restarts.times, ("2x2", "3x1"), uses_srun=True),
     Census("footprint", daemons.footprint, ("2x2",)),
 )
+
+# What the page shows of a part. The others are in the data file alone.
+ON_THE_PAGE: dict[str, Callable[[Results], str]] = {
+    "speed": tables.speedups,
+    "shaped": tables.wire_in_brief,
+    **dict.fromkeys(("idle", *OTHER_COLLECTIVES), tables.peers_in_brief),
+    **dict.fromkeys(("half", "async", "shared", "elastic", "tracing"), tables.variants_in_brief),
+    "torch": tables.gloo_in_brief,
+    **dict.fromkeys(("steps", "shaped-steps"), tables.training_in_brief),
+    "watch": tables.watching,
+    **dict.fromkeys(("restarts", "scale", "footprint"), tables.quantities),
+}

@@ -1,7 +1,8 @@
-"""A table for each kind of part."""
+"""A table for each kind of part, and the summaries of them that the manual shows."""
 
 import itertools
 import statistics
+from collections.abc import Iterable
 
 from hosts import ranks_per_node
 from samples import Results, ratio, show_layout, show_number, show_ratio, show_size, table
@@ -22,16 +23,22 @@ def by_layout(results: Results, blocks: dict[str, list[list[str]]]) -> str:
     return table(header, (row for rows in blocks.values() for row in rows), labels=2)
 
 
+def mean_speedups(results: Results) -> dict[str, float]:
+    known = {layout: [cell for size in results.sizes if (cell := results.speedup(layout, size))] for layout in results.layouts}
+    return {layout: statistics.geometric_mean(cells) for layout, cells in known.items() if cells}
+
+
+def speedups(results: Results) -> str:
+    rows = (
+        [show_layout(layout), *(show_ratio(results.speedup(layout, size)) for size in results.sizes), show_ratio(mean)]
+        for layout, mean in mean_speedups(results).items()
+    )
+    return table(["Fastest peer ÷ ringd", *map(show_size, results.sizes), "Geometric mean"], rows)
+
+
 def against_peers(results: Results) -> str:
-    speedups = []
-    for layout in results.layouts:
-        cells = [results.speedup(layout, size) for size in results.sizes]
-        if known := [cell for cell in cells if cell]:
-            speedups.append([show_layout(layout), *map(show_ratio, cells), show_ratio(statistics.geometric_mean(known))])
     times = by_layout(results, {layout: time_rows(results, layout) for layout in results.layouts})
-    if not speedups:
-        return times
-    return table(["Fastest peer ÷ ringd", *map(show_size, results.sizes), "Geometric mean"], speedups) + "\n\n" + times
+    return f"{speedups(results)}\n\n{times}" if mean_speedups(results) else times
 
 
 def against_first(results: Results) -> str:
@@ -46,12 +53,16 @@ def against_first(results: Results) -> str:
     return by_layout(results, blocks)
 
 
+def wire_time(layout: str, size: int) -> float:
+    nodes = len(ranks_per_node(layout))
+    return 2 * (nodes - 1) / nodes * size / WIRE_BYTES_PER_MICROSECOND
+
+
 def against_wire(results: Results) -> str:
     rows = []
     for layout in results.layouts:
-        nodes = len(ranks_per_node(layout))
         for size in results.sizes:
-            limit = 2 * (nodes - 1) / nodes * size / WIRE_BYTES_PER_MICROSECOND
+            limit = wire_time(layout, size)
             times = [results.cell(layout, name, size) for name in results.series]
             cells = [f"{time / 1000:.0f} ({limit / time:.0%})" if time else "" for time in times]
             rows.append([show_layout(layout), show_size(size), f"{limit / 1000:.0f}", *cells])
@@ -108,7 +119,48 @@ def training_steps(results: Results) -> str:
 def watching(results: Results) -> str:
     rows = []
     for layout, row in itertools.product(results.layouts, rows_of(results)):
-        plain, *watched = (results.cell(layout, f"{row}/{name}", 0) or 0 for name in ("plain", "before", "behind"))
+        plain, *watched = (results.cell(layout, f"{row}/{name}", 0) or 0 for name in ("plain", "behind", "before"))
         added = [f"{time / plain - 1:+.1%}" if "step" in row else f"{time - plain:+.1f}" for time in watched]
         rows.append([show_layout(layout), row, show_number(plain), *added])
-    return table(["Layout", "µs", "Not watched", "Compared before", "Compared behind"], rows, labels=2)
+    return table(["Layout", "µs", "Not watched", "Watched", "Compared before"], rows, labels=2)
+
+
+def on_each_layout(figures: dict[str, str]) -> str:
+    return "; ".join(f"{figure} on {show_layout(layout)}" for layout, figure in figures.items())
+
+
+def span(ratios: Iterable[float | None]) -> str:
+    known = [value for value in ratios if value]
+    return f"{show_ratio(min(known, default=None))} to {show_ratio(max(known, default=None))}"
+
+
+def peers_in_brief(results: Results) -> str:
+    return on_each_layout({layout: show_ratio(mean) for layout, mean in mean_speedups(results).items()})
+
+
+def variants_in_brief(results: Results) -> str:
+    first, *others = results.series
+    cells = itertools.product(results.layouts, others, results.sizes)
+    return span(ratio(results.cell(layout, first, size), results.cell(layout, name, size)) for layout, name, size in cells)
+
+
+def wire_in_brief(results: Results) -> str:
+    size = results.sizes[-1]
+    shares = {layout: ratio(wire_time(layout, size), results.cell(layout, "ringd", size)) for layout in results.layouts}
+    return on_each_layout({layout: show_ratio(share, "{:.0%}") for layout, share in shares.items()})
+
+
+def gloo_in_brief(results: Results) -> str:
+    def ratios(layout: str) -> Iterable[float | None]:
+        for row, size in itertools.product(rows_of(results), results.sizes):
+            yield ratio(results.cell(layout, f"{row}/Gloo", size), results.cell(layout, f"{row}/ringd", size))
+
+    return on_each_layout({layout: span(ratios(layout)) for layout in results.layouts})
+
+
+def training_in_brief(results: Results) -> str:
+    def exposed(layout: str, row: str) -> str:
+        alone, gloo, ours = (results.cell(layout, f"{row}/{name}", 0) or 0 for name in ("No communication", "Gloo", "ringd"))
+        return f"{show_ratio(ratio(ours - alone, gloo - alone))} for {row}"
+
+    return on_each_layout({layout: " and ".join(exposed(layout, row) for row in rows_of(results)) for layout in results.layouts})

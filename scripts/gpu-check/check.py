@@ -66,25 +66,31 @@ def check_gpus(steps: Steps, rehearse: bool) -> None:
         taken = f"path={path}" if device == "cuda" else ""
         return launch(name, ["rank.py", task, device, "ringd", path], taken, nodes, False, RINGD_GPU_PATH=path, **variables)
 
-    watching = {"RINGD_WATCH": "1"}
+    def stock(name: str, script: list[str], mode: str, expect: str = "", may_fail: bool = False) -> str:
+        """Runs a job of the other backend, which keeps its own timeouts."""
+        watch = str(int(mode == "watched"))
+        return launch(f"{mode} {other}, {name}", script, expect, 1, may_fail, RINGD_WATCH=watch, RINGD_TIMEOUT="")
 
     def watched(name: str, task: str) -> str:
-        return launch(f"watched {other}, {name}", ["rank.py", task, device, other, "watched"], "group formed", 1, False, **watching)
+        return stock(name, ["rank.py", task, device, other, "watched"], "watched", "ringd watches")
 
-    def fault(task: str, backend: str) -> None:
-        name, variables = (f"{backend}, {task}", {}) if backend == "ringd" else (f"watched {backend}, {task}", watching)
-        launch(name, ["faults.py", task, device, backend], "THE FAULT WAS NAMED", 1, task != "mismatch", **variables)
+    def beside_stock(task: str, named: str) -> None:
+        """A watched job must name the fault, and fail. What stock torch makes of it is only shown."""
+        for mode in "plain", "watched":
+            stock(task, ["faults.py", task, device, other], mode, named if mode == "watched" else "", may_fail=True)
+            steps.failed |= mode == "watched" and steps.code == 0
+            print(f"     its exit code was {steps.code}", flush=True)
 
     def go_tests(name: str, program: str, share: float) -> None:
         skip = ["-test.skip", "Beyond32Bits"] if rehearse else []
         steps.run(name, [str(LIB / program), "-test.v", *skip], share, "--- PASS", {"RINGD_TEST_GPU": "real"})
 
+    stock("training", ["rank.py", "train", device, other, "plain"], "plain")
     watched("training", "train")
-    if steps.failed:
-        watching["TORCH_NCCL_USE_COMM_NONBLOCKING"] = "0"
-        watched("blocking from here on", "train")
-    for task in "mismatch", "kill", "abort", "free":
-        fault(task, other)
+    beside_stock("mismatch", "mismatch: rank 1")
+    beside_stock("kill", "was killed by signal 9")
+    stock("a free that blocks", ["faults.py", "free", device, other], "watched", "was killed by signal 9", may_fail=True)
+    stock("a scope", ["faults.py", "scope", device, other], "watched", "THE SCOPE WENT ON")
     go_tests("driver and kernels", "gpu.test", 0.15)
     own("staged, training", "train", "staged")
     own("peer, training", "train", "peer")
@@ -99,7 +105,7 @@ def check_gpus(steps: Steps, rehearse: bool) -> None:
     watched("FSDP2 and a capture", "extras")
     for path in "staged", "peer":
         own(f"{path}, FSDP2 and a capture", "extras", path, PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True")
-    fault("kill", "ringd")
+    launch("ringd, kill", ["faults.py", "kill", device, "ringd"], "was killed by signal 9", may_fail=True)
     own("peer, two nodes", "train", "peer", nodes=2)
     launch("mixed backends", ["rank.py", "train", device, "cpu:gloo,cuda:ringd" if rehearse else "cpu:ringd,cuda:nccl", "mixed"], "")
     go_tests("collectives and faults", "device.test", 0.3)

@@ -8,6 +8,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -184,8 +185,8 @@ def time_all_reduce(device: torch.device, rank: int, name: str) -> None:
     if name == "staged":
         groups["gloo"] = dist.new_group(backend="gloo")
     elif name == "watched":
-        os.environ["RINGD_WATCH_COMPARE"] = "behind"
-        groups["behind"] = dist.new_group()
+        os.environ["RINGD_WATCH_COMPARE"] = "before"
+        groups["before"] = dist.new_group()
     for nbytes in SIZES:
         for contender, call in contenders(torch.zeros(nbytes // 4, device=device), groups):
             taken = microseconds(call, device, max(1, min(20, (64 << 20) // nbytes)))
@@ -194,12 +195,12 @@ def time_all_reduce(device: torch.device, rank: int, name: str) -> None:
                 sys.stdout.flush()
 
 
-def start(device_type: str, backend: str) -> tuple[torch.device, int, int]:
+def start(device_type: str, backend: str, timeout: timedelta | None = None) -> tuple[torch.device, int, int]:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if "nccl" in backend and size > torch.cuda.device_count():
         # NCCL refuses two ranks on one GPU, unless they seem to be on two hosts.
         os.environ |= {"NCCL_HOSTID": f"rank{rank}", "NCCL_IB_DISABLE": "1"}
-    dist.init_process_group(backend)
+    dist.init_process_group(backend, timeout=timeout)
     if backend == "ringd":
         dist.barrier()
         dist.all_reduce(torch.ones(WIDTH))

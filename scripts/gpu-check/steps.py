@@ -15,6 +15,8 @@ LAUNCHER_PREFIXES = ("RINGD_", "SLURM_", "OMPI_", "PMI", "MASTER_", "TORCHELASTI
 class Steps:
     def __init__(self, logs: Path, budget: float) -> None:
         self.logs, self.budget, self.failed = logs, budget, False
+        # The exit code of the newest command.
+        self.code = 0
         self.deadline = time.monotonic() + budget
 
     def run(
@@ -35,7 +37,7 @@ class Steps:
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
-        text = log.read_text(errors="replace")
+        self.code, text = process.returncode, log.read_text(errors="replace")
         if not problem and expect not in text:
             problem = f"no {expect!r} in the log"
         print(f"{'FAIL' if problem else 'ok':4} {name:36} {time.monotonic() - started:5.1f} s  {problem}", flush=True)

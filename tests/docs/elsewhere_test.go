@@ -21,26 +21,20 @@ var elsewhere = []excuse{
 	{"make test", ".ci/run", "make test"},
 	{"make quick", "make/test.mk", "quick:"},
 	{"make lint", ".ci/run", "dist lint"},
-	{"go test *", "make/test.mk", "go-test:"},
-	{"make chaos *", "tests/chaos/chaos_test.go", "TestChaos"},
 	{"scripts/testcluster *", "tests/faults/cluster_test.go", "TestNetwork"},
 
 	{"make install", "tests/install/install_test.go", "TestInstall"},
 	{"pip install .", python + "test_install.py", "test_the_installed_wheel_works"},
 	{"make wheel", python + "test_install.py", "def wheel"},
-	{"go build ./examples/trainer", "tests/launch/examples_test.go", "TestExampleTrainer"},
 
 	{"srun * apptainer exec *", "tests/launch/containers_test.go", "TestApptainer"},
 
-	// These need a job to look at, or another shell.
+	// These need a job to look at.
 	{"ringd status 81234", "tests/observe/status_test.go", "TestFromALoginNode"},
 	{"ringd top", "tests/observe/top_test.go", "TestTopNamesASlowedRank"},
-	{"ringd completion fish | source", "cmd/ringd/completion_test.go", "TestBashAndFishComplete"},
 
 	// torch is slow to start. These tests run the same scripts under the same launchers, some with fewer ranks.
-	{"RINGD_REPLACE_BACKEND=1 srun -N3 python train.py", python + "test_frameworks.py", "Hugging Face Trainer"},
-	{"RINGD_WATCH=1 srun -N3 python train.py", python + "test_watch.py", "test_an_unchanged_script_is_watched_under_srun"},
-	{"srun * --spares 1 * python train.py", python + "test_spares.py", "test_a_job_ends_with_the_weights_of_an_undisturbed_one"},
+	{"RINGD_WATCH=1 srun -N3 python train.py", python + "test_watch_faults.py", "test_a_script_whose_last_call_is_mismatched_fails_under_srun"},
 	{"sbatch examples/spares/train.sbatch *", python + "test_spares.py", "test_the_batch_script_of_the_manual"},
 	{"srun * python examples/pytorch/train.py", python + "test_users.py", "test_ddp_under_plain_srun"},
 	{"mpirun * python examples/pytorch/with_optuna.py", python + "test_users.py", "test_optuna_under_mpirun"},

@@ -63,3 +63,10 @@ func exists(t *testing.T, name string) bool {
 	_, err := os.Stat(filepath.Join(testbed.Root(t), name))
 	return filepath.IsLocal(name) && err == nil
 }
+
+// The Python tests run the file, and a newcomer copies the README.
+func TestReadmeShowsTheBatchScript(t *testing.T) {
+	if !strings.Contains(read(t, "README.md"), "```\n"+read(t, "examples/spares/train.sbatch")+"```\n") {
+		t.Error("the README's batch script differs from examples/spares/train.sbatch")
+	}
+}

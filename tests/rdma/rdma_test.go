@@ -101,7 +101,11 @@ func (g *guests) outlivePorts(t *testing.T) {
 	g.shell(t, 2, "ip link set eth1 down")
 	goesOn(1, "port rxe1:1 of node2 is down", "links over rdma rxe2:1: ")
 	g.shell(t, 2, "tc qdisc add dev eth2 root netem loss 100%")
-	goesOn(2, "node2 broke (RDMA from node", "'s rxe2:1: no answer for 15s)", "links over tcp eth0: ", "links over rdma")
+	goesOn(2, "node2 broke (RDMA from node", "'s rxe2:1: ", "links over tcp eth0: ", "links over rdma")
+	// The card's own retries may run out before --dead-after does.
+	if status := l.status(""); !strings.Contains(status, "'s rxe2:1: Work Request Flushed Error)") {
+		expect(t, status, "'s rxe2:1: no answer for 15s)")
+	}
 	l.succeed("Halt", puppet.Order{}, 0)
 	l.check(training())
 	expect(t, l.end()[2], fellBack, "rxe2:1 from rxe2:1: ")

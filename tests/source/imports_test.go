@@ -23,6 +23,7 @@ func TestImports(t *testing.T) {
 		"daemon":                  {module + "client", module + "internal/gpu"},
 		"client/internal/engine":  {module + "client/internal/device", module + "client/internal/comm", module + "internal/gpu"},
 		"client/internal/mail":    {module + "client/internal/engine"},
+		"daemon/internal/launch":  noIO,
 		"daemon/internal/epoch":   noIO,
 		"daemon/internal/agree":   noIO,
 		"daemon/internal/restart": noIO,

@@ -37,6 +37,9 @@ func Held(memory []byte) Buffer {
 	return Buffer{host: Host(memory).host, size: len(memory), memory: held}
 }
 
+// Absent returns a buffer that has a length and no memory, for a call whose data another backend carries.
+func Absent(bytes int) Buffer { return Buffer{size: bytes} }
+
 // On returns device memory.
 func On(device Device, address uintptr, bytes int) Buffer {
 	return Buffer{memory: &struct{ Device }{device}, address: address, size: bytes}

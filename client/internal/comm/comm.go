@@ -14,6 +14,7 @@ import (
 	"github.com/ringd/ringd/client/internal/errs"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/process"
+	"github.com/ringd/ringd/internal/settings"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -141,8 +142,17 @@ func (c *Comm) SetTimeout(timeout time.Duration) error {
 	return nil
 }
 
+// Timeout is what SetTimeout, or else the settings, have given.
+func (c *Comm) Timeout() time.Duration { return c.session.callTimeout() }
+
 // SetLabel gives the group a name for people.
 func (c *Comm) SetLabel(label string) { c.session.send(wire.Request{Label: wire.Name(label)}) }
+
+// SetRole tells people what ringd does for another backend in this group.
+func (c *Comm) SetRole(role string) { c.session.send(wire.Request{Role: wire.Name(role)}) }
+
+// Settings returns those that the group was made with.
+func (c *Comm) Settings() settings.Settings { return c.session.settings }
 
 // Abort ends the epoch on all ranks.
 func (c *Comm) Abort(reason string) {

@@ -27,7 +27,7 @@ type Call struct {
 	digest   uint64
 
 	ctx context.Context
-	// waited counts from the first check of deadlines that saw the call.
+	// waited is for how long the checks of deadlines have seen the call make no progress.
 	waited  time.Duration
 	checked bool
 	// submitted is set only in a job that is traced.
@@ -56,6 +56,9 @@ func (c *Call) reset() {
 	clear(c.transfer.Out)
 	c.Spec, c.ctx, c.route, c.Issued, c.Released, c.waited, c.checked = Spec{}, nil, nil, 0, 0, 0, false
 	c.transfer.Data, c.transfer.Ready = buffer.Buffer{}, nil
+	if c.transfer.Patient {
+		c.transfer.Awaited.Store(false)
+	}
 	c.generation++
 }
 
@@ -63,7 +66,8 @@ func (c *Call) reset() {
 func (c *Call) message() *mail.Transfer {
 	t := &c.transfer
 	t.Kind, t.DType, t.Name, t.Partner, t.Tag, t.Data = c.Kind, c.DType, c, c.Root, c.Tag, c.In
-	if t.Declared = int(min(c.Count, plan.MaxCount)) * c.DType.Size(); c.Kind == plan.Receive {
+	t.Fit, t.Patient, t.Watched = c.Fit, c.Patient, c.Watched
+	if c.Kind == plan.Receive {
 		t.Data = c.Out
 	}
 	if c.Device != nil {
@@ -80,7 +84,10 @@ func (c *Call) trace(failed uint64) {
 	span := shm.Span{Call: c.Signature, Start: c.submitted, End: shm.NodeClock(), Failed: failed,
 		Bytes: uint64(max(c.In.Len()+buffer.Total(c.InPieces), c.Out.Len()+buffer.Total(c.OutPieces)))}
 	if c.Watched {
-		span.Bytes = c.Count * uint64(c.DType.Size())
+		span.Bytes = max(span.Bytes, c.Count*uint64(c.DType.Size()))
+	}
+	if c.MadeAt != 0 {
+		span.Start, span.End = c.MadeAt, c.MadeAt
 	}
 	if c.Kind >= plan.Send {
 		span.Call = plan.Signature{Kind: c.Kind, DType: c.DType, Seq: uint64(c.Tag), Root: int32(c.transfer.Partner)}

@@ -79,11 +79,11 @@ func (e *Engine) drive(until *Request, patience time.Duration) bool {
 
 // shouldMakeWay sends the background to sleep at once over a comparison. The program needs the core more.
 func (e *Engine) shouldMakeWay(until *Request) bool {
-	return until == nil && e.calls.Len() > 0 && e.calls.All()[0].Watched
+	return until == nil && e.sampled
 }
 
 func (e *Engine) waitEnded() {
-	if waited := e.backoff.Reset(); waited > 0 {
+	if waited := e.backoff.Reset(); waited > 0 && !e.sampled {
 		e.Self.Waited.Add(uint64(waited))
 	}
 }
@@ -212,6 +212,7 @@ func (e *Engine) accept(c *Call) {
 		e.numbered++
 		e.calls.Push(c)
 	}
+	e.sampled = e.sampled || (c.Watched && c.Patient)
 	if c.ctx.Err() != nil {
 		e.checkDeadlines()
 	}

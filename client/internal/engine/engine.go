@@ -74,8 +74,8 @@ type Engine struct {
 	// stop is a fault raised from outside the driver.
 	stop   *wire.Fault
 	closed bool
-	// heldInCompany is how long a watched backend had held its call up when a rank left.
-	heldInCompany time.Duration
+	// uncompared counts the watched calls that have not ended.
+	uncompared Uncompared
 	// failure is written by the driver, which so may read it without the lock.
 	failure error
 
@@ -90,6 +90,10 @@ type Engine struct {
 	backoff   shm.Backoff
 	ownCore   bool
 	lastCheck time.Duration
+	// lastMoves is how far the oldest collective had got at that check.
+	lastMoves uint64
+	// sampled says that the driver's waits are not the program's, whose own are sampled instead.
+	sampled bool
 }
 
 // New maps the window and starts the background goroutine.
@@ -140,8 +144,8 @@ func New(config Config) (*Engine, error) {
 	return e, nil
 }
 
-// Nobody waits for a call that is compared behind its launch, and each wake-up takes time from the program.
-const takeOverWithin, compareWithin = time.Millisecond, 100 * time.Millisecond
+// takeOverWithin is how long work is left for a caller that may be about to wait for it.
+const takeOverWithin = time.Millisecond
 
 // Patience is how long a caller drives its own call before it leaves it to the background.
 const (
@@ -180,12 +184,7 @@ func (e *Engine) Submit(ctx context.Context, spec *Spec, patience time.Duration)
 		e.mu.Unlock()
 		return request
 	}
-	if spec.Watched && patience == Async && e.ahead.calls.Len() == 0 {
-		e.incoming = append(e.incoming, c)
-		e.startTimerLocked(true)
-		e.mu.Unlock()
-		return request
-	}
+	e.uncompared.add(spec, 1)
 	if e.driving || len(e.incoming) > 0 || (patience == Async && c.Kind < plan.Send) || !e.collectAhead(0, Async) {
 		e.wakeDriverLocked()
 		e.incoming = append(e.incoming, c)
@@ -249,16 +248,12 @@ func (e *Engine) park() {
 		return
 	}
 	e.driving, e.parked = false, e.busy()
-	e.startTimerLocked(false)
+	e.startTimerLocked()
 }
 
-func (e *Engine) startTimerLocked(watched bool) {
-	if e.timed {
-		return
-	}
-	if e.timed = true; watched {
-		e.timer.Reset(compareWithin)
-	} else {
+func (e *Engine) startTimerLocked() {
+	if !e.timed {
+		e.timed = true
 		e.timer.Reset(takeOverWithin)
 	}
 }
@@ -276,6 +271,7 @@ func (e *Engine) takeOver() {
 func (e *Engine) succeed(c *Call) {
 	c.trace(0)
 	e.mu.Lock()
+	e.uncompared.add(&c.Spec, -1)
 	c.reset()
 	e.spare = append(e.spare, c)
 	e.changed.Broadcast()
@@ -316,6 +312,9 @@ func (e *Engine) Stop(fault wire.Fault) error {
 	if e.failure == nil {
 		e.stop = &fault
 		e.wakeDriverLocked()
+	} else if ending := e.latest.Faults.Ending(); ending != nil && ending.Cause == wire.Timeout && fault.Cause == wire.Aborted && !e.closed {
+		fault.From = ending.From // it stops no further call, and only tells the others that this rank gives up
+		e.raise(fault)
 	}
 	for e.failure == nil {
 		e.changed.Wait()

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -22,27 +23,45 @@ const (
 	settleWithin = 2 * time.Second
 )
 
-// checkDeadlines ends the epoch if a pending call's context or deadline has ended.
+// checkDeadlines ends the epoch if a pending call's context or deadline has ended. A collective's deadline counts only
+// the time in which it is the oldest and does not move, so neither a long queue nor a slow link uses it up.
 func (e *Engine) checkDeadlines() {
-	now := shm.Now()
+	now, moves := shm.Now(), e.released
 	elapsed := min(now-e.lastCheck, longestGap)
-	e.lastCheck = now
+	if e.calls.Len() > 0 {
+		oldest := e.calls.All()[0]
+		if oldest.Kind.Mailed() {
+			moves += e.Self.Packets.Load()
+		}
+		if moves != e.lastMoves {
+			oldest.waited, oldest.checked = 0, false
+		}
+	}
+	e.lastCheck, e.lastMoves = now, moves
 	for _, calls := range [...][]*Call{e.calls.All(), e.messages} {
-		for _, c := range calls {
-			if c.checked {
+		for i, c := range calls {
+			if c.checked && !c.Patient && (i == 0 || c.Kind >= plan.Send) {
 				c.waited += elapsed
 			}
 			c.checked = true
-			if err := c.ctx.Err(); err != nil || c.waited > time.Duration(e.timeout.Load()) {
-				name := c.String()
-				if c.Device != nil {
-					name += " on " + c.Device.String()
-				}
-				e.end(new(e.GaveUp(name, err)))
+			if err := c.ctx.Err(); err != nil || c.waited > cmp.Or(c.Timeout, time.Duration(e.timeout.Load())) {
+				e.giveUp(c, err)
 				return
 			}
 		}
 	}
+}
+
+func (e *Engine) giveUp(c *Call, err error) {
+	name := c.String()
+	if c.Device != nil {
+		name += " on " + c.Device.String()
+	}
+	// A caller that keeps a patient call's deadline itself cancels with this cause.
+	if errors.Is(context.Cause(c.ctx), context.DeadlineExceeded) {
+		err = context.DeadlineExceeded
+	}
+	e.end(new(e.GaveUp(name, err)))
 }
 
 // GaveUp is the fault of a call whose context ended with err, or whose own deadline passed if that is nil.

@@ -42,6 +42,9 @@ func (p *pipeline) step(number uint64) *Step { return &p.steps[number%shm.Cells]
 // advanceCollectives gives each stage a turn. Any of them may fail the epoch, which leaves the later ones nothing to do.
 func (e *Engine) advanceCollectives() bool {
 	if e.finished >= e.limit {
+		if calls := e.calls.All(); calls[len(calls)-1].Patient && e.view.Faults.Ending() == nil {
+			return false // the rank that has left may have done its part in the backend that carries these calls
+		}
 		e.stopAt(e.view.Faults.Stopping(e.finished))
 		return true
 	}

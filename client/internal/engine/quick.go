@@ -12,7 +12,7 @@ import (
 	"github.com/ringd/ringd/internal/data/shm"
 )
 
-// A small all-reduce, a barrier or a watched collective of a one-node group may run in a straight line, since the queue and its stages
+// A small all-reduce or a barrier of a one-node group may run in a straight line, since the queue and its stages
 // would cost more than the exchange. That happens under the lock, while nobody is driving.
 //
 // A quick call commits to nothing until its verdict is in. If that takes long, or is bad, the pipeline makes the call
@@ -33,7 +33,8 @@ type ahead struct {
 
 func (e *Engine) mayBeQuick(ctx context.Context, spec *Spec) bool {
 	return e.OneNode && !e.driving && !e.parked && len(e.incoming) == 0 && spec.In.Len() <= plan.SmallBytes &&
-		(spec.Kind == plan.AllReduce || spec.Kind == plan.Barrier || (spec.Watched && spec.Kind < plan.Send)) && spec.Device == nil && !spec.Out.IsHeld() && e.spans == nil && e.limit == math.MaxUint64 && ctx.Err() == nil
+		(spec.Kind == plan.AllReduce || spec.Kind == plan.Barrier) && !spec.Watched && spec.Device == nil && !spec.Out.IsHeld() &&
+		e.spans == nil && e.limit == math.MaxUint64 && ctx.Err() == nil
 }
 
 // TryQuick makes a call if it can be quick, and reports whether it has succeeded. If not, the caller must Submit it.
@@ -85,7 +86,7 @@ func (e *Engine) postAhead(c *Call) bool {
 	e.announce(&c.Spec, count, a.calls.Len())
 	a.calls.Push(c)
 	shm.Own(e.cell(e.Local, e.issued+uint64(a.calls.Len())+3).Data(0)) // the stamp's line
-	e.startTimerLocked(c.Watched)
+	e.startTimerLocked()
 	return true
 }
 

@@ -50,6 +50,9 @@ func (r Request) Wait(limit time.Duration) (ended bool, err error) {
 	changed.L.Lock()
 	defer changed.L.Unlock()
 	if ended, _ = r.ended(); !ended {
+		if r.call.Patient && limit > 0 {
+			r.call.transfer.Awaited.Store(true)
+		}
 		limit -= r.help(limit)
 	}
 	if ended, err = r.ended(); ended {

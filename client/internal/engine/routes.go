@@ -26,7 +26,7 @@ type Route interface {
 
 func routeFor(c *Call) Route {
 	switch {
-	case c.Watched:
+	case c.Watched && c.Kind != plan.AllToAll:
 		return verdictOnly{}
 	case c.Kind.Mailed():
 		return exchange{}
@@ -99,7 +99,7 @@ type exchange struct{ verdictOnly }
 
 func (exchange) Begin(c *Call) {
 	t := &c.transfer
-	t.Kind, t.DType, t.Name = c.Kind, c.DType, c
+	t.Kind, t.DType, t.Name, t.Watched = c.Kind, c.DType, c, c.Watched
 	t.In = c.split(t.In[:0], c.In, c.InPieces, c.InCounts, c.Kind == plan.Gather)
 	t.Out = c.split(t.Out[:0], c.Out, c.OutPieces, c.OutCounts, c.Kind == plan.Scatter)
 	c.digest = c.post.Announce(t, c.Signature.Seq)

@@ -1,6 +1,8 @@
 package engine
 
 import (
+	"time"
+
 	"github.com/ringd/ringd/client/internal/buffer"
 	"github.com/ringd/ringd/client/internal/mail"
 	"github.com/ringd/ringd/internal/data/kernel"
@@ -28,9 +30,18 @@ type Spec struct {
 	InCounts, OutCounts []int
 	// Source, if set, receives the rank that a received message came from.
 	Source *int
-	// Watched says that another backend carries the call, which has no buffers here. Count is then its elements.
+	// Fit says which sends a receive takes.
+	Fit mail.Fit
+	// Patient is for a call that its program may never wait for. It has no deadline, and a rank that has closed the
+	// group fails it only once somebody does wait.
+	Patient bool
+	// Watched says that another backend carries the call, whose buffers are absent here. Count is then a collective's
+	// elements, and MadeAt is when the program made a call that is compared later.
 	Watched bool
 	Count   uint64
+	MadeAt  time.Duration
+	// Timeout, if set, takes the place of the group's.
+	Timeout time.Duration
 	// Site is where the program made the call, or Unnoted. It is nil for a call whose caller stays there until it ends.
 	Site *string
 }

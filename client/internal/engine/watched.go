@@ -1,69 +1,81 @@
 package engine
 
 import (
-	"slices"
 	"time"
 
+	"github.com/ringd/ringd/internal/data/plan"
+	"github.com/ringd/ringd/internal/data/shm"
 	"github.com/ringd/ringd/internal/wire"
 )
 
-// A watched call's tensors are carried by another backend. The engine only compares its signature, as that of a call
-// with no data, and hears from Follow what becomes of it.
+// Another backend carries a watched call's tensors. The engine only compares the call, as one with no data.
 
-// A rank may leave with its part of a call done, while the call still runs here. These say how long the call then gets.
-const afterCrash, afterGoodbye = 300 * time.Millisecond, 10 * time.Second
+// Uncompared counts the watched calls that were launched without a verdict, and still have none.
+type Uncompared struct{ Collectives, Messages int }
 
-// Holdup is what a backend is doing to the program.
-type Holdup struct {
-	// Awaits is the kind of call that has run for Waited, if any.
-	Awaits wire.Awaits
-	Waited time.Duration
-	// Broken says that the backend has failed a call.
-	Broken bool
-}
-
-// Follow returns a fault that has ended the epoch, although no call may have met it yet. It ends the epoch itself if the
-// holdup is overdue, or is the work of a rank that has left.
-func (e *Engine) Follow(h Holdup) error {
-	e.mu.Lock()
-	failure, faults := e.failure, e.latest.Faults
-	if !e.closed {
-		e.Self.InBackend.Store(uint64(h.Awaits))
-	}
-	departure := faults.First()
-	if index := slices.IndexFunc(faults, func(f wire.Fault) bool { return !f.Goodbye }); index >= 0 {
-		departure = new(faults[index])
-	}
-	if departure == nil || h.Awaits == 0 {
-		e.heldInCompany = h.Waited
-	}
-	forsaken := h.Waited - e.heldInCompany
-	e.mu.Unlock()
+func (u *Uncompared) add(spec *Spec, calls int) {
 	switch {
-	case failure != nil:
-		return failure
-	case faults.Ending() != nil:
-		return faults.Ending()
-	case departure != nil && (h.Broken || (!departure.Goodbye && forsaken >= afterCrash) || (h.Awaits == wire.AwaitsCollective && forsaken >= afterGoodbye)):
-		return e.Stop(*departure)
-	case h.Waited > time.Duration(e.timeout.Load()):
-		return e.Stop(e.GaveUp("a call that its backend has launched", nil))
+	case !spec.Watched || !spec.Patient:
+	case spec.Kind < plan.Send:
+		u.Collectives += calls
+	default:
+		u.Messages += calls
 	}
-	return nil
 }
 
-// Uncompared says what kinds of calls have yet to end.
-func (e *Engine) Uncompared() (kinds wire.Awaits) {
+// Uncompared counts those that may still be compared: none after a fault, and no collective that a departure stops.
+func (e *Engine) Uncompared() (left Uncompared) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if e.failure != nil || e.closed {
-		return 0
+		return left
 	}
-	if len(e.incoming) > 0 || e.attention.Load() || e.Self.Started.Load() > e.Self.Finished.Load() {
-		kinds |= wire.AwaitsCollective
+	left = e.uncompared
+	if e.Self.Finished.Load() >= e.latest.Faults.Limit() {
+		left.Collectives = 0
 	}
-	if e.driving || e.parked {
-		kinds |= wire.AwaitsMail
+	return left
+}
+
+// HasLaunchedUnchecked reports whether there is any such call, also one that a fault has ended.
+func (e *Engine) HasLaunchedUnchecked() bool {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return e.uncompared != Uncompared{}
+}
+
+// Backend is what the daemon is shown of a watched backend.
+type Backend struct {
+	// Made counts the collectives that the program has made, or is wire.Uncounted.
+	Made uint64
+	// Awaits is the kind of call that has held the program up for a while, and Waited is added to the rank's waits.
+	Awaits wire.Awaits
+	Waited time.Duration
+}
+
+// Show writes that to the window, which stays mapped while the lock is held.
+func (e *Engine) Show(b Backend) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if !e.closed {
+		e.Self.Made.Store(b.Made)
+		e.Self.InBackend.Store(uint64(b.Awaits))
+		e.Self.Waited.Add(uint64(b.Waited))
 	}
-	return kinds
+}
+
+// OldestPending names the call that the other ranks have been missing from for longest, or returns "".
+func (e *Engine) OldestPending() string {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.closed {
+		return ""
+	}
+	if finished := e.Self.Finished.Load(); e.Self.Started.Load() > finished {
+		return e.Self.Recent[finished%shm.History].Name()
+	}
+	if kind := e.Self.MailKind.Load(); kind != 0 {
+		return "a " + plan.Kind(kind).String()
+	}
+	return ""
 }

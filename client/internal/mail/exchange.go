@@ -40,6 +40,9 @@ func (p *Post) Exchange(t *Transfer, countsAgree bool) {
 	if countsAgree {
 		t.state = matched
 	}
+	if countsAgree && t.Watched {
+		t.missing = 0
+	}
 	for distance := range size {
 		to := (p.rank + distance) % size // so that no rank is everybody's first
 		part := t.In[to]
@@ -48,7 +51,7 @@ func (p *Post) Exchange(t *Transfer, countsAgree bool) {
 		case !countsAgree:
 			packet.Kind = shm.Claim
 			p.enqueue(t, to, packet, buffer.Buffer{})
-		case part.Len() == 0:
+		case part.Len() == 0 || t.Watched:
 		case to == p.rank && part.Len() == t.Out[to].Len() && !part.OnDevice():
 			t.missing -= copy(t.Out[to].Bytes(), part.Bytes())
 		default:

@@ -22,6 +22,18 @@ const (
 	maxOffers = 1 << 14
 )
 
+// Fit says which sends a receive takes. Any other is a mismatch.
+type Fit uint8
+
+const (
+	// SameElements wants the receive's own type and length.
+	SameElements Fit = iota
+	// SameBytes takes any type, as NCCL does.
+	SameBytes
+	// FewerBytes also takes a shorter send, as Gloo does.
+	FewerBytes
+)
+
 type offer struct {
 	packet shm.Packet
 	data   []byte
@@ -74,10 +86,10 @@ func (p *Post) begin(t *Transfer) *wire.Fault {
 		p.sends++
 		t.id = p.sends
 		var eager buffer.Buffer
-		if t.Data.Len() <= eagerBytes && !t.Data.OnDevice() {
+		if t.Data.Len() <= eagerBytes && !t.Data.OnDevice() && !t.Watched {
 			eager = t.Data
 		}
-		p.enqueue(t, t.Partner, shm.Packet{Kind: shm.Offer, Tag: t.Tag, ID: t.id, Total: uint64(t.bytes())}, eager)
+		p.enqueue(t, t.Partner, shm.Packet{Kind: shm.Offer, Tag: t.Tag, ID: t.id, Total: uint64(t.Data.Len())}, eager)
 		return nil
 	}
 	index := slices.IndexFunc(p.offers, func(o offer) bool { return t.wants(&o.packet) })
@@ -89,7 +101,10 @@ func (p *Post) begin(t *Transfer) *wire.Fault {
 	return p.match(t, &early.packet, early.data)
 }
 
-func (t *Transfer) bytes() int { return t.Data.Len() + t.Declared }
+func (t *Transfer) fits(offer *shm.Packet) bool {
+	room := uint64(t.Data.Len())
+	return (offer.Total == room || (offer.Total < room && t.Fit == FewerBytes)) && (offer.DType == t.DType || t.Fit != SameElements)
+}
 
 func (t *Transfer) wants(offer *shm.Packet) bool {
 	return t.Kind == plan.Receive && t.state == unmatched && t.Tag == offer.Tag && (t.Partner == AnySource || t.Partner == int(offer.From))
@@ -111,8 +126,13 @@ func (p *Post) offered(packet *shm.Packet, eager []byte) *wire.Fault {
 
 func (p *Post) match(t *Transfer, offer *shm.Packet, eager []byte) *wire.Fault {
 	t.Partner = int(offer.From)
-	if offer.DType != t.DType || offer.Total != uint64(t.bytes()) {
-		return p.mismatch(fmt.Sprintf("send with tag %d", t.Tag), offer, t.bytes(), t.DType)
+	if !t.fits(offer) {
+		return p.mismatch(fmt.Sprintf("send with tag %d", t.Tag), offer, t.Data.Len(), t.DType)
+	}
+	if t.Watched {
+		t.Data = buffer.Buffer{}
+	} else {
+		t.Data = t.Data.Slice(0, int(offer.Total))
 	}
 	// A device can copy only from a mailbox, so it asks for eager data again.
 	t.state, t.id, t.missing = matched, offer.ID, t.Data.Len()-copy(t.Data.Bytes(), eager)
@@ -172,8 +192,13 @@ func (p *Post) Orphaned(view *wire.View) *wire.Fault {
 		if other == AnySource && len(view.Left) > 0 && len(view.Left) == p.topology.Size()-1 {
 			other = view.Left[0]
 		}
-		if slices.Contains(view.Left, other) && p.drained(t.Partner) {
-			return cmp.Or(view.Faults.Blaming(p.layout.Members[other].ID), new(p.layout.Blame(other, wire.RankLost, "left the group")))
+		if !slices.Contains(view.Left, other) || !p.drained(t.Partner) {
+			continue
+		}
+		departure := view.Faults.Blaming(p.layout.Members[other].ID)
+		crashed := departure != nil && !departure.Goodbye
+		if !t.Patient || t.Awaited.Load() || (crashed && !t.Watched) {
+			return cmp.Or(departure, new(p.layout.Blame(other, wire.RankLost, "left the group")))
 		}
 	}
 	return nil

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync/atomic"
 
 	"github.com/ringd/ringd/client/internal/buffer"
 	"github.com/ringd/ringd/client/internal/queue"
@@ -23,13 +24,17 @@ type Transfer struct {
 	Kind  plan.Kind
 	DType kernel.DType
 	Name  fmt.Stringer
+	// Watched says that another backend carries the data, so that only its lengths travel.
+	Watched bool
 
 	// Partner, Tag and Data belong to a send or receive. A receive from AnySource learns its Partner.
 	Partner int
 	Tag     int64
 	Data    buffer.Buffer
-	// Declared stands in for the length of Data, where another backend carries that.
-	Declared int
+	Fit     Fit
+	// Patient keeps a partner that has closed the group from being missed, until any goroutine sets Awaited.
+	Patient bool
+	Awaited atomic.Bool
 	// Ready, if set, is polled until the transfer may touch Data.
 	Ready func() (bool, error)
 

@@ -16,7 +16,7 @@ from ringd._scope import scope
 
 if TYPE_CHECKING:
     from ringd._comm import Comm, connect
-    from ringd._torch.hook import shared_memory_hook
+    from ringd._torch.carry.hook import shared_memory_hook
 
 __all__ = [
     "Comm",
@@ -32,7 +32,7 @@ __all__ = [
     "unique_id",
 ]
 
-_LAZY = {"Comm": "ringd._comm", "connect": "ringd._comm", "shared_memory_hook": "ringd._torch.hook"}
+_LAZY = {"Comm": "ringd._comm", "connect": "ringd._comm", "shared_memory_hook": "ringd._torch.carry.hook"}
 
 if not TYPE_CHECKING:
 

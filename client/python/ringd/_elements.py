@@ -4,6 +4,7 @@ import functools
 from typing import NamedTuple
 
 from ringd import _library as lib
+from ringd._errors import Refusal
 
 OPS = {"sum": lib.SUM, "prod": lib.PROD, "min": lib.MIN, "max": lib.MAX, "avg": lib.AVG, "and": lib.AND, "or": lib.OR, "xor": lib.XOR}
 
@@ -20,9 +21,9 @@ class Element(NamedTuple):
         if name in self.ops:
             return self.ops[name]
         if name not in OPS:
-            raise ValueError(f"ringd has no reduction {name!r}; it has {', '.join(OPS)}")
+            raise Refusal(f"ringd has no reduction {name!r}; it has {', '.join(OPS)}")
         allowed = f"it allows {', '.join(self.ops)}" if self.ops else "convert it to another type first"
-        raise TypeError(f"ringd cannot reduce {self.name} with {name}; {allowed}")
+        raise Refusal(f"ringd cannot reduce {self.name} with {name}; {allowed}")
 
 
 def _only(*names: str) -> dict[str, int]:

@@ -1,6 +1,10 @@
-"""The exceptions. A call that is refused on its own rank raises ValueError or TypeError instead."""
+"""The exceptions. A call that is refused on its own rank raises Refusal, which programs catch as a built-in class."""
 
 from collections.abc import Iterable
+
+
+class Refusal(ValueError, TypeError, RuntimeError):
+    """Bad arguments. torch's backends raise any of the three classes for those, and programs catch the one that they have seen."""
 
 
 class Error(RuntimeError):

@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from ctypes import byref, c_int, c_size_t, c_void_p
+from ctypes import byref, c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
 from ringd import _library, _settings, _stacks
@@ -78,8 +78,6 @@ class Handle:
         # Run once no call is pending any more: after close, and after a scope has recovered.
         self.after_close: list[Callable[[], None]] = []
         self.after_scope: list[Callable[[], None]] = []
-        # Run before a scope recovers.
-        self.before_scope: list[Callable[[], None]] = []
         self._pid = os.getpid()
         self._waiting, self._quick = _library.waiting(), _library.quick()
         self._all_reduce, self._converted_comm = _library.unconverted("all_reduce"), c_void_p.from_param(comm)
@@ -96,17 +94,19 @@ class Handle:
         self._siblings().append(self)
 
     @classmethod
-    def connect(cls, config: _library.Config) -> "Handle":
-        _stacks.share()
+    def connect(cls, config: _library.Config, *, for_this_thread: bool = True) -> "Handle":
+        if for_this_thread:
+            _stacks.share()
         comm = c_void_p()
-        _run(_library.waiting()["connect"], (byref(comm), byref(config)), _Slot(SLICE_MS), None)
+        # It keeps the GIL while the library reads the environment, which another thread may change.
+        _run(_library.quick()["connect"], (byref(comm), byref(config)), _Slot(0), None)
         return cls(comm.value or 0, None)
 
     def _siblings(self) -> list["Handle"]:
         return self.parent.children if self.parent else Handle.roots
 
-    def _number(self, name: str) -> int:
-        number = c_int()
+    def _number(self, name: str, kind: type[c_int | c_int64] = c_int) -> int:
+        number = kind()
         check(self._quick[name](self.comm, byref(number)))
         return number.value
 
@@ -218,10 +218,11 @@ class Handle:
             self._pending = [request for request in self._pending if not request.done()]
             self._reap_at = 2 * len(self._pending) + 1
 
-    def drain(self, seconds: float) -> None:
+    def drain(self, seconds: float, others: Sequence[Request] = ()) -> None:
         deadline = time.monotonic() + seconds
-        for request in list(self._pending):
-            request._ends_within(deadline - time.monotonic())
+        for request in [*others, *self._pending]:
+            if self.closed or not request._may_stand:
+                request._ends_within(deadline - time.monotonic())
 
     def subgroup(self, ranks: Sequence[int], timeout_ms: int) -> "Handle":
         self._check_open()
@@ -237,9 +238,16 @@ class Handle:
         self._check_open()
         check(self._quick["comm_set_timeout"](self.comm, timeout_ms))
 
+    def timeout_seconds(self) -> float:
+        return 0 if self.closed else self._number("private_timeout_ms", c_int64) / 1000
+
     def set_label(self, label: str) -> None:
         self._check_open()
         check(self._waiting["comm_set_label"](self.comm, _c_text(label)))
+
+    def serve_torch(self, replaced: str | None) -> None:
+        """Gives calls the timeouts of torch's own backends, and the ways of one that ringd replaces."""
+        check(self._waiting["private_serve_torch"](self.comm, replaced and _c_text(replaced)))
 
     def abort(self, reason: str) -> None:
         self._check_open()

@@ -8,7 +8,7 @@ from ctypes import POINTER, c_char, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
-from ringd._errors import Error, Fault, ForkError
+from ringd._errors import Error, Fault, ForkError, Refusal
 
 SUCCESS, IN_PROGRESS, INVALID, FAULT, CLOSED, FORKED = range(6)
 FLOAT32, FLOAT64, FLOAT16, BFLOAT16, INT8, UINT8, INT16, INT32, INT64 = range(1, 10)
@@ -114,9 +114,13 @@ _ARGUMENTS = {
     "recv": "pniilppp",
     "last_error": "",
     "private_adopt_python": "s",
-    "private_compare": "iniiilpp",
-    "private_compare_behind": "iniiilp",
-    "private_follow": "pilip",
+    "private_serve_torch": "ps",
+    "private_expire": "p",
+    "private_timeout_ms": "pp",
+    "private_watch": "ps",
+    "private_compare": "iniiilippspp",
+    "private_follow": "pip",
+    "private_check_watch": "",
 }
 
 
@@ -167,24 +171,34 @@ def quick() -> dict[str, Any]:
 
 
 @functools.cache
+def load_drowsy() -> None:
+    """Lets the kernel delay the timers of the library's threads, which they can only inherit as it is loaded.
+
+    Each time that one of them goes to sleep, Go's monitor thread would otherwise poll every 20 µs, on the program's cores.
+    """
+    prctl, set_slack, get_slack, slack_ns = ctypes.CDLL(None).prctl, 29, 30, 2_000_000
+    own = prctl(get_slack)
+    prctl(set_slack, ctypes.c_ulong(slack_ns))
+    try:
+        quick()
+    finally:
+        prctl(set_slack, ctypes.c_ulong(own))
+
+
+@functools.cache
 def unconverted(name: str) -> Any:
     """A function of ``waiting`` whose arguments must already have their C types, except for an int."""
     return ctypes.CDLL(os.fspath(library_path()))["ringd_" + name]
 
 
-class Program:
-    has_had_fault = False
-
-
-def last_error(*, for_program: bool = True) -> Exception:
+def last_error() -> Exception:
     error = quick()["last_error"]().contents
     message, cause, host, reason = (text.decode(errors="replace") for text in (error.message, error.cause_name, error.host, error.reason))
     if error.status == FAULT:
-        Program.has_had_fault |= for_program
         if cause == "timeout":
             message += "; if a rank is only slow, give a longer timeout or set RINGD_TIMEOUT"
         return Fault(message, cause, error.ranks[: error.rank_count], host, reason)
-    return {INVALID: ValueError, FORKED: ForkError}.get(error.status, Error)(message)
+    return {INVALID: Refusal, FORKED: ForkError}.get(error.status, Error)(message)
 
 
 def check(status: int) -> None:
@@ -195,7 +209,7 @@ def check(status: int) -> None:
 def c_integer(what: str, value: int, bits: int = 32) -> int:
     """ctypes would wrap a number that does not fit."""
     if not -(1 << bits - 1) <= value < 1 << bits - 1:
-        raise ValueError(f"{what} is {value}, which is out of range")
+        raise Refusal(f"{what} is {value}, which is out of range")
     return int(value.__index__())
 
 

@@ -9,9 +9,9 @@ import sys
 _LEVELS = ("debug", "info", "warn", "error")
 
 
-def write(level: str, message: str) -> None:
+def write(level: str, message: str, *, shown_by_default: bool = False) -> None:
     least = os.environ.get("RINGD_LOG_LEVEL")
-    if _LEVELS.index(level) < _LEVELS.index(least if least in _LEVELS else "warn"):
+    if _LEVELS.index("warn" if shown_by_default else level) < _LEVELS.index(least if least in _LEVELS else "warn"):
         return
     now = datetime.datetime.now().astimezone().isoformat(timespec="milliseconds")
     line = f"time={now} level={level.upper()} msg={json.dumps(message)}"

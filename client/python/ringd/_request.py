@@ -1,6 +1,7 @@
 """Calls that have started and may not have ended."""
 
 import copy
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -16,6 +17,8 @@ class Request:
     """Follows an asynchronous call. Its arrays must be left alone until ``wait`` or ``done`` has seen it end."""
 
     __module__ = "ringd"
+    # A receive that a program may leave posted until it ends.
+    _may_stand = False
 
     def __init__(self, handle: int, group_size: int, buffers: object, deliver: Callable[[], object] | None) -> None:
         self._handle, self._group_size, self._buffers, self._deliver = handle, group_size, buffers, deliver
@@ -55,6 +58,13 @@ class Request:
                 return False
             self._settle(wait(self._handle, max(1, int(limit))))
         return True
+
+    def _expire_after(self, seconds: float) -> None:
+        """Waits for a call that has no deadline of its own. It counts slices, so that a suspended job loses no time."""
+        for _ in range(math.ceil(seconds * 1000 / SLICE_MS)):
+            if self._ended or self._settle(_library.waiting()["request_wait"](self._handle, SLICE_MS)):
+                return
+        _library.check(_library.quick()["private_expire"](self._handle))
 
     def _settle(self, status: int) -> bool:
         if status == IN_PROGRESS:

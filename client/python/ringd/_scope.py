@@ -25,10 +25,11 @@ def scope(group: "Comm | ProcessGroup | None" = None) -> AbstractContextManager[
     Entering and leaving are collective. A rank that raised keeps its exception. The others raise the same class
     if it is already imported, else RemoteError. The group is torch's default one, or this process's only one.
     """
-    handle = _handle_of(group)
-    if handle.parent is not None and any(member.before_scope for member in handle.family()):
-        raise ValueError("watched backends are aborted all together, so their scope must be that of the default group")
-    return _Scope(handle)
+    return _Scope(_handle_of(group))
+
+
+# The scopes that this process is in. Inside one, a watched call is compared before its launch.
+entered: "list[_Scope]" = []
 
 
 class _Scope:
@@ -39,8 +40,10 @@ class _Scope:
 
     def __enter__(self) -> None:
         _meet(self._handle, _ENTER)
+        entered.append(self)
 
     def __exit__(self, kind: object, own: BaseException | None, traceback: object) -> None:
+        entered.remove(self)
         if own is not None:
             self._fail(own)
             return
@@ -80,11 +83,10 @@ def _meet(handle: Handle, count: int) -> None:
 
 def _regroup(handle: Handle, own: Exception) -> Exception | None:
     """Recovers, and returns what to raise instead of this rank's own exception, if anything."""
+    _library.check(_library.quick()["private_check_watch"]())  # no recovery undoes a mismatch that was launched
     family = handle.family()
     before = [member.members() for member in family]
     for member in family:
-        for action in member.before_scope:
-            action()
         if member.elastic:
             # Its calls would outlive a mere recovery.
             member.abort(_relay.REGROUP_REASON)

@@ -13,5 +13,9 @@ def is_on(variable: str) -> bool:
     return text in ("1", "t", "T", "true", "True", "TRUE")
 
 
+def compares_before() -> bool:
+    return os.environ.get("RINGD_WATCH_COMPARE") == "before"
+
+
 def is_elastic() -> bool:
     return os.environ.get("RINGD_MIN_RANKS", "").strip("0 ") != ""

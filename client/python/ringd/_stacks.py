@@ -36,11 +36,12 @@ class Sites:
     def __init__(self) -> None:
         self._libraries = _libraries()
 
-    def here(self) -> bytes:
-        frame = sys._getframe(1)
-        while frame.f_back is not None and frame.f_code.co_filename.startswith(self._libraries):
+    def here(self) -> bytes | None:
+        """A thread of torch's own has none of the program's frames."""
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and frame.f_code.co_filename.startswith(self._libraries):
             frame = frame.f_back
-        return os.fsencode(f"{frame.f_code.co_filename}:{frame.f_lineno}")
+        return frame and os.fsencode(f"{frame.f_code.co_filename}:{frame.f_lineno}")
 
 
 def _values(data: bytes, unit: str = "Q") -> list[int]:

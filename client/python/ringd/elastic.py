@@ -11,12 +11,13 @@ from typing import Any, Protocol, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader, DistributedSampler
 
 from ringd._errors import Error, Fault
 from ringd._handle import Handle
+from ringd._torch import private
 from ringd._torch.lookup import backend_of, default_group
+from ringd._torch.private import tree_leaves, tree_map_only
 
 __all__ = ["DistributedDataParallel"]
 
@@ -364,7 +365,7 @@ class _Reducer:
     def expect(self, output: Any, *, syncing: bool, admitted: bool) -> None:
         """Prepares for the backward pass of a forward pass."""
         self._syncing, self._admitted = syncing, admitted
-        if self._running and torch._C._current_graph_task_id() == -1:
+        if self._running and not private.is_in_backward():
             self._reset()  # the last pass raised
         for tensor in tree_leaves(output) if syncing else ():
             if isinstance(tensor, Tensor) and tensor.grad_fn is not None:
@@ -379,7 +380,7 @@ class _Reducer:
         with self._lock:
             if not self._running:
                 self._running = True
-                torch.autograd.Variable._execution_engine.queue_callback(self._finish)
+                private.at_end_of_backward(self._finish)
             if parameter is not None:
                 bucket = self._bucket_of[id(parameter)]
                 bucket.ready.add(id(parameter))

@@ -1,11 +1,13 @@
 """Runs a function as the ranks of a job. They are forked from one process that has imported torch, which is slow."""
 
+import contextlib
 import datetime
 import gc
 import importlib
 import multiprocessing
 import multiprocessing.connection
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -37,8 +39,11 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
-def run_processes(bodies, limit=70, killed=()):
-    """Runs (function, arguments, environment) triples at once, and fails with the tracebacks of those that raise."""
+def run_processes(bodies, limit=70, killed=(), codes=None):
+    """Runs (function, arguments, environment) triples at once, and fails with the tracebacks of those that raise.
+
+    ``codes`` has the exit codes that each may end with, in place of 0.
+    """
     with tempfile.TemporaryDirectory() as folder:
         reports = [Path(folder, str(rank)) for rank in range(len(bodies))]
         processes = [forks.Process(target=_main, args=(*body, report)) for body, report in zip(bodies, reports, strict=True)]
@@ -57,9 +62,9 @@ def run_processes(bodies, limit=70, killed=()):
                     process.kill()
                     process.join()
         problems = [f"rank {rank}: {report.read_text()}" for rank, report in enumerate(reports) if report.exists()]
-    codes = [process.exitcode for process in processes]
-    if problems or running or codes != [-signal.SIGKILL if rank in killed else 0 for rank in range(len(bodies))]:
-        pytest.fail("\n".join([f"exit codes {codes}; {len(running)} did not end", *problems]), pytrace=False)
+    ends = [process.exitcode for process in processes]
+    if problems or running or any(end not in ([-signal.SIGKILL] if rank in killed else codes or [0]) for rank, end in enumerate(ends)):
+        pytest.fail("\n".join([f"exit codes {ends}; {len(running)} did not end", *problems]), pytrace=False)
 
 
 def _add_newer_names():
@@ -106,10 +111,11 @@ def _main(function, arguments, environment, report):
         faulthandler.cancel_dump_traceback_later()
 
 
-def on_ranks(*layouts, killed=(), timeout=60, environment=None, backend="ringd"):
+def on_ranks(*layouts, killed=(), timeout=60, environment=None, backend="ringd", codes=None, logs=(), never_logs=None):
     """Makes a test of body(rank, size), inside a process group. A layout such as "2+1" counts each node's ranks.
 
-    With backend=None it is body(comm), and torch.distributed is not used.
+    With backend=None it is body(comm), and torch.distributed is not used. The job's standard error must match each
+    pattern of ``logs``, and not ``never_logs``.
     """
 
     def decorate(body):
@@ -118,7 +124,14 @@ def on_ranks(*layouts, killed=(), timeout=60, environment=None, backend="ringd")
             nodes = [node for node, count in enumerate(layout.split("+")) for _ in range(int(count))]
             job = (len(nodes), tmp_path, timeout, backend)
             variables = [clean_environment(RINGD_NODE_NAME=f"node{node}", SCRATCH=str(tmp_path), **environment or {}) for node in nodes]
-            run_processes([(_rank, (body.__module__, body.__name__, rank, *job), own) for rank, own in enumerate(variables)], killed=killed)
+            (log := tmp_path / "stderr").touch()
+            try:
+                bodies = [(_rank, (body.__module__, body.__name__, rank, *job), own) for rank, own in enumerate(variables)]
+                run_processes(bodies, killed=killed, codes=codes)
+            finally:
+                print(text := log.read_text(errors="replace"), file=sys.stderr)
+            assert all(re.search(pattern, text) for pattern in logs), logs
+            assert never_logs is None or not re.search(never_logs, text)
 
         test.body = body
         return test
@@ -131,6 +144,7 @@ def _rank(module, name, rank, size, folder, timeout, backend):
 
     import ringd
 
+    os.dup2(os.open(folder / "stderr", os.O_WRONLY | os.O_APPEND), 2)
     body = getattr(importlib.import_module(module), name).body
     if backend is None:
         store = dist.FileStore(str(folder / "store"))
@@ -143,7 +157,20 @@ def _rank(module, name, rank, size, folder, timeout, backend):
     dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=size, timeout=limit)
     body(rank, size)
     if dist.is_initialized():
-        dist.destroy_process_group()
+        with contextlib.suppress(ringd.Fault):  # a watched mismatch, which must show in the exit code all the same
+            dist.destroy_process_group()
+
+
+def own_daemons():
+    """The pids of the daemons that this rank has started. They have its variables, but are no children of it."""
+    marks, found = (b"SCRATCH", b"MASTER_PORT", b"RINGD_JOB", b"RINGD_NODE_NAME"), []
+    own = {name + b"=" + os.environb[name] for name in marks if name in os.environb}
+    assert own, "nothing tells this job's daemons from others"
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if b"--spawned" in (process / "cmdline").read_bytes() and own <= set((process / "environ").read_bytes().split(b"\0")):
+                found.append(int(process.name))
+    return found
 
 
 def finish(*command, limit=120, cwd=None, **variables):

@@ -21,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import ringd
 from cluster import missing
 from ranks import ROOT, on_ranks
-from ringd._torch import cuda, devices, interrupts
+from ringd._torch.carry import cuda, devices, interrupts
 from ringd._torch.lookup import backend_of
 
 ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "0,1,2,3", "RINGD_GPU_PATH": "peer"}

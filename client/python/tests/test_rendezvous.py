@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import ringd
 from cluster import need_tools
-from ranks import ROOT, clean_environment, free_port, ringd_run, run, run_processes
+from ranks import ROOT, clean_environment, free_port, own_daemons, ringd_run, run, run_processes
 from ringd._torch.lookup import backend_of
 
 # It does not import ringd: the entry point has registered the backend.
@@ -24,8 +24,8 @@ dist.destroy_process_group()
 
 
 def listening_ports():
-    """Those of this process and its children, which include a daemon that it has started."""
-    pids = [os.getpid(), *(int(pid) for path in Path("/proc/self/task").glob("*/children") for pid in path.read_text().split())]
+    """Those of this process and its daemon."""
+    pids = [os.getpid(), *own_daemons()]
     sockets = {os.readlink(link) for pid in pids for link in Path(f"/proc/{pid}/fd").iterdir() if link.exists()}
     rows = [line.split() for table in Path("/proc/self/net").glob("tcp*") for line in table.read_text().splitlines()[1:]]
     return [row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets]

@@ -34,10 +34,10 @@ type Limit struct{ Seq uint64 }
 // Seal keeps the node from sending any more data. It must be in force before the next action.
 type Seal struct{}
 
-// Log is the fault that has ended the epoch, and Warn describes a long wait.
+// Faulted gives the fault that has ended the epoch, and Warn describes a long wait.
 type (
-	Log  struct{ Fault *wire.Fault }
-	Warn struct{ Text string }
+	Faulted struct{ Fault *wire.Fault }
+	Warn    struct{ Text string }
 )
 
 // After is a timer.

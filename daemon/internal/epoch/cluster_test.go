@@ -171,7 +171,7 @@ func (n *node) perform(action Action) {
 		n.limit = min(n.limit, a.Seq)
 	case Seal:
 		n.sealed = true
-	case Log:
+	case Faulted:
 		n.logged = append(n.logged, *a.Fault)
 	case Warn:
 		n.warnings = append(n.warnings, a.Text)

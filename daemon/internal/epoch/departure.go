@@ -1,6 +1,7 @@
 package epoch
 
 import (
+	"strings"
 	"time"
 
 	"github.com/ringd/ringd/internal/wire"
@@ -16,10 +17,17 @@ const (
 // completes a sentence about it.
 func (m *Machine) Departed(local int, fate string, goodbye bool) {
 	progress, rank := m.Progress(local), m.members[local].rank
-	fault := m.Layout.Blame(rank, wire.RankLost, "%s after %d calls", fate, progress.Finished)
-	fault.From, fault.Latent, fault.Goodbye = progress.Finished, true, goodbye
+	calls := progress.Finished
+	if progress.Made != wire.Uncounted {
+		calls = max(calls, progress.Made)
+	}
+	fault := m.Layout.Blame(rank, wire.RankLost, "%s after %d calls", fate, calls)
+	fault.From, fault.Latent, fault.Goodbye, fault.Made = progress.Finished, true, goodbye, progress.Made
 	if progress.GPU != "" {
 		fault.Message += " on " + wire.Printable(progress.GPU)
+	}
+	if progress.InBackend && progress.Started > progress.Finished && strings.Contains(fate, "SIGABRT") {
+		fault.AbortedAfter, _ = m.Stalled(local)
 	}
 	m.members[local].present = false
 	m.raise(fault)

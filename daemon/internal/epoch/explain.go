@@ -92,7 +92,28 @@ func (m *Machine) raiseTimeout(fault wire.Fault, waits []diagnose.Wait, witness 
 		m.raise(fault)
 		return
 	}
-	wait := waits[index]
+	m.blameLate(fault, waits[index])
+}
+
+// explainWatchdog names the late ranks, when NCCL's watchdog has ended a rank that waited for them. It tells nobody why.
+// The nodes of those ranks do this, since the others may have no rank left.
+func (m *Machine) explainWatchdog(departure wire.Fault) {
+	isLate := false
+	for local, r := range m.members {
+		isLate = isLate || (departure.Latent && departure.AbortedAfter > 0 && r.present && !m.Progress(local).InBackend)
+	}
+	if !isLate {
+		return
+	}
+	m.do(Survey{Within: explainWithin, Then: func(reports []wire.NodeReport) {
+		if wait := diagnose.New(m.Status(reports)).Behind(departure.From); len(wait.Missing) > 0 {
+			message := fmt.Sprintf("%s, %v into call #%d", departure.Message, departure.AbortedAfter.Round(time.Second), departure.From+1)
+			m.blameLate(wire.Fault{Cause: wire.Timeout, From: departure.From, Message: message}, wait)
+		}
+	}})
+}
+
+func (m *Machine) blameLate(fault wire.Fault, wait diagnose.Wait) {
 	fault.Ranks, fault.Host = wait.Missing, wait.Host
 	fault.Message += ", waiting for " + wait.Reason
 	m.trace(wait, func(found *wire.Diagnosis) {
@@ -116,7 +137,7 @@ func (m *Machine) trace(wait diagnose.Wait, then func(*wire.Diagnosis)) {
 
 // Status puts a survey's reports together with what this node knows.
 func (m *Machine) Status(reports []wire.NodeReport) *wire.GroupStatus {
-	status := &wire.GroupStatus{Layout: *m.Layout, Label: m.Label, Faults: m.state.Faults, Left: m.state.Left, Reports: reports}
+	status := &wire.GroupStatus{Layout: *m.Layout, Label: m.Label, Role: m.Role, Faults: m.state.Faults, Left: m.state.Left, Reports: reports}
 	if m.faultedAt > 0 {
 		status.Ended = m.now - m.faultedAt
 	}

@@ -144,6 +144,7 @@ func (m *Machine) giveUp(node int, found liveness.State) {
 	}
 	fault.Message = fmt.Sprintf("the daemon on %s died, with %s", fault.Host, wire.RankList(fault.Ranks))
 	if found != liveness.Gone {
+		fault.Silent = true
 		fault.Message = fmt.Sprintf("%s, with %s, has been silent for %v: it is frozen, down or cut off from %s",
 			fault.Host, wire.RankList(fault.Ranks), m.DeadAfter, m.host())
 	}

@@ -24,11 +24,15 @@ type ID struct {
 type Progress struct {
 	// Started and Finished count collectives, and Held the elastic ones whose result the rank has put by.
 	Started, Finished, Held uint64
+	// Made counts those that the rank has given to a watched backend, or is wire.Uncounted.
+	Made uint64
 	// Moves changes whenever the rank gets on with a call.
 	// Naps changes as long as anything works on the rank's calls.
 	Moves, Naps     uint64
 	InMail, Stopped bool
-	GPU             string
+	// InBackend says that a watched backend holds the rank up.
+	InBackend bool
+	GPU       string
 }
 
 // Config places a Machine.
@@ -38,8 +42,8 @@ type Config struct {
 	DeadAfter time.Duration
 	// Failure is why the daemon could not give its ranks their places, if it could not.
 	Failure *wire.Fault
-	// Label is the program's name for the group. It may change.
-	Label string
+	// Label is the program's name for the group, and Role what ringd does for another backend. Both may change.
+	Label, Role string
 	// Progress is asked only while some local rank is present.
 	Progress func(local int) Progress
 }

@@ -138,7 +138,7 @@ func (m *Machine) judgeStall(survey *diagnose.Survey) {
 		const mostWarnings = 4
 		warned := 0
 		for _, wait := range survey.Waits() {
-			if wait.For >= m.DeadAfter && warned < mostWarnings {
+			if wait.For >= m.DeadAfter && !wait.Harmless && warned < mostWarnings {
 				m.trace(wait, func(found *wire.Diagnosis) { m.do(Warn{wire.Printable(wait.Text + diagnose.Summary(found))}) })
 				warned++
 			}
@@ -167,7 +167,7 @@ func (m *Machine) failOrphans(survey *diagnose.Survey) {
 		if report.Recovering || report.Stalled < m.DeadAfter {
 			continue
 		}
-		if mail := report.Mail; mail != nil && has(m.state.Left, int(mail.Root)) {
+		if mail := report.Mail; mail != nil && report.Awaits&wire.AwaitsMail != 0 && has(m.state.Left, int(mail.Root)) {
 			m.raise(m.Layout.Blame(int(mail.Root), wire.RankLost, "left the group before its mail had arrived"))
 		}
 		if report.Pending != nil && report.Finished < m.state.Faults.Limit() {

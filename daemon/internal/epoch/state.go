@@ -66,6 +66,7 @@ func (m *Machine) merge(news State) {
 		}
 		fault.Clean()
 		known.Faults = append(slices.Clip(known.Faults), fault)
+		m.explainWatchdog(fault)
 	}
 	known.Dead = unite(known.Dead, news.Dead, len(m.Layout.Nodes))
 	known.Resigned = unite(known.Resigned, news.Resigned, len(m.Layout.Nodes))
@@ -85,7 +86,7 @@ func (m *Machine) merge(news State) {
 	}
 	if fault := known.Faults.Ending(); fault != nil && !ended && fault.Cause != wire.Regroup {
 		m.faultedAt = m.now
-		m.do(Log{fault})
+		m.do(Faulted{fault})
 	}
 	m.react()
 }

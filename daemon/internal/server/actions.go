@@ -2,175 +2,111 @@ package server
 
 import (
 	"context"
-	"fmt"
 	"slices"
-	"strings"
-	"sync"
+	"syscall"
 	"time"
 
-	"github.com/ringd/ringd/daemon/internal/epoch"
+	"github.com/ringd/ringd/daemon/internal/launch"
 	"github.com/ringd/ringd/daemon/internal/liveness"
-	"github.com/ringd/ringd/internal/data/shm"
+	"github.com/ringd/ringd/internal/process"
 	"github.com/ringd/ringd/internal/wire"
 )
 
-// tell gives the machine an event, and carries out what it decides. The caller holds the server's lock.
-func (g *group) tell(event func()) {
-	event()
-	for action := g.machine.Next(); action != nil; action = g.machine.Next() {
-		g.perform(action)
+// drain carries out all that the node has decided.
+func (s *Server) drain() {
+	for action := s.node.Next(); action != nil; action = s.node.Next() {
+		s.perform(action)
 	}
 }
 
-// tellUnlocked is tell for a caller that does not hold the lock.
-func (g *group) tellUnlocked(event func()) { g.server.locked(func() { g.tell(event) }) }
-
-func (g *group) perform(action epoch.Action) {
-	s := g.server
+func (s *Server) perform(action launch.Action) {
 	switch a := action.(type) {
-	case epoch.Send:
-		s.post(a.To, notice{Epoch: &a.Message})
-	case epoch.Watch:
-		g.watch(a.Nodes)
-	case epoch.Show:
-		for _, c := range g.clients {
-			if c != nil {
-				c.push(wire.Reply{View: a.View})
+	case launch.Reply:
+		if c := s.clients[a.To.Ticket]; c != nil {
+			c.push(a.Reply)
+		}
+	case launch.Over:
+		for _, c := range s.clients {
+			if c.Join == nil {
+				c.push(wire.Reply{Over: a.Launch})
 			}
 		}
-	case epoch.Expel:
-		g.clients[a.Local].push(wire.Reply{Excluded: a.Fault})
-		if g.detach(a.Local); g.path != nil {
-			g.path.Expel(a.Local)
-		}
-	case epoch.Limit:
-		if g.path != nil {
-			g.path.Limit(a.Seq)
-		}
-	case epoch.Seal:
-		if g.path != nil {
-			g.path.Seal()
-		}
-	case epoch.Log:
-		g.logFault(a.Fault)
-		s.restarter.faulted(g.layout, a.Fault)
-	case epoch.Warn:
+	case launch.Warn:
 		s.log.Warn(a.Text)
-	case epoch.After:
-		time.AfterFunc(a.Delay, func() { g.tellUnlocked(a.Then) })
-	case epoch.Survey:
-		s.background(func() {
-			reports := g.survey(a.Within, a.OfStall)
-			g.tellUnlocked(func() { a.Then(reports) })
-		})
-	case epoch.Probe:
-		go g.probe(a)
-	case epoch.Examine:
-		go g.examine(a)
-	case epoch.Trace:
-		go func() {
-			found := s.trace(g.ctx, traceOrder{g.layout.Job, a.Ranks})
-			g.tellUnlocked(func() { a.Then(&found) })
-		}()
-	case epoch.Inquire:
-		go func() {
-			answers := g.inquireOf(g.ctx, a.Ranks, a.Call)
-			g.tellUnlocked(func() { a.Then(answers) })
-		}()
-	case epoch.Flush:
-		s.owe(func() {
-			ctx, cancel := context.WithTimeout(g.ctx, a.Within)
-			defer cancel()
-			g.path.Flush(ctx, a.Local)
-			g.tellUnlocked(a.Then)
-		})
-	case epoch.Install:
-		if slices.ContainsFunc(a.Layout.Nodes, s.isSelf) {
-			s.install(a.Layout)
+	case launch.Claim:
+		if a.Leads {
+			s.mesh.Claim(a.Key, a.IsRunning)
+		} else {
+			s.mesh.Unclaim(a.Key)
 		}
-		a.Then()
-	case epoch.Resign:
-		s.owe(func() { g.resign(a) })
-	case epoch.Retire:
-		g.retire()
+	case *launch.Register:
+		s.register(a)
+	case launch.Interrupt:
+		if interrupt := s.interrupts[a.Register]; interrupt != nil {
+			interrupt()
+		}
+	case launch.AskForSecret:
+		s.askForSecret()
+	case launch.AskFinished:
+		s.background(func() {
+			finished := s.finishedOn(a.Node)
+			s.locked(func() { a.Then(finished) })
+		})
+	case launch.Trace:
+		s.background(func() {
+			found := s.trace(context.Background(), traceOrder{a.Launch, a.Ranks})
+			s.locked(func() { a.Then(&found) })
+		})
+	case launch.Forgive:
+		for _, node := range a.Nodes {
+			s.mesh.Forgive(node)
+		}
+	case launch.Open:
+		a.Then(s.openGroup(a.Group))
+	case launch.OfEpoch:
+		resources(a.Group).perform(a.Action)
+	case launch.Post:
+		s.post(a.To, notice{a.Epoch, a.Restart})
+	case launch.Fetch:
+		time.AfterFunc(fetchAfter, func() { s.fetch(a.From, a.ID) })
+	case launch.WatchDaemons:
+		s.watchDaemons(a.Daemons)
+	case launch.KillRank:
+		s.background(func() { process.SignalMarked(a.Mark, syscall.SIGKILL) })
+	case launch.KillWrapper:
+		_ = syscall.Kill(a.Pid, syscall.SIGKILL) // it may just have ended
 	}
 }
 
-func (g *group) watch(nodes []int) {
-	for node, stop := range g.watches {
-		if !slices.Contains(nodes, node) {
-			stop()
-			delete(g.watches, node)
-		}
+// finishedOn describes a rank that has ended for good on a node, if it knows of one. It is called without the lock.
+func (s *Server) finishedOn(node wire.Node) (finished string) {
+	ctx, cancel := context.WithTimeout(context.Background(), launch.HoldFor)
+	defer cancel()
+	if s.call(ctx, node, question{Finished: true}, &finished) == nil || s.mesh.Probe(ctx, node) != liveness.Gone {
+		return wire.Printable(finished)
 	}
-	for _, node := range nodes {
-		if g.watches[node] == nil {
-			g.watches[node] = g.server.mesh.Watch(g.layout.Nodes[node], func(found liveness.State) {
-				g.tellUnlocked(func() { g.machine.Judged(node, found) })
+	// A daemon that was killed has a successor by now, if its ranks were restarted.
+	if slices.ContainsFunc(s.mesh.Members(), func(member wire.Node) bool { return member.Host == node.Host && member.Boot != node.Boot }) {
+		return ""
+	}
+	return "the daemon on " + node.Host + " has exited"
+}
+
+func (s *Server) watchDaemons(daemons []wire.Node) {
+	kept := map[uint64]func(){}
+	for _, node := range daemons {
+		kept[node.Boot] = s.daemonWatches[node.Boot]
+		delete(s.daemonWatches, node.Boot)
+		if kept[node.Boot] == nil {
+			kept[node.Boot] = s.mesh.Watch(node, func(found liveness.State) {
+				if found == liveness.Gone {
+					s.locked(func() { s.node.DaemonGone(node.Boot) })
+				}
 			})
 		}
 	}
-}
-
-func (g *group) probe(a epoch.Probe) {
-	ctx, cancel := context.WithTimeout(g.ctx, a.Within)
-	defer cancel()
-	peer, theirs := g.layout.Nodes[a.Node], new(epoch.State)
-	found := g.server.mesh.Probe(ctx, peer)
-	// A daemon that is being killed may still accept for an instant, so it has to answer as well.
-	if found == liveness.Alive && g.server.call(ctx, peer, question{ID: g.machine.ID(), Exchange: new(epoch.State)}, theirs) != nil {
-		found = g.server.mesh.Probe(ctx, peer)
+	for _, stop := range s.daemonWatches {
+		stop()
 	}
-	g.tellUnlocked(func() { a.Then(found, theirs) })
-}
-
-func (g *group) examine(a epoch.Examine) {
-	ctx, cancel := context.WithTimeout(g.ctx, a.Within)
-	defer cancel()
-	peer, small := g.layout.Nodes[a.Node], make(chan bool, 1)
-	go func() { small <- g.server.mesh.Probe(ctx, peer) == liveness.Alive }()
-	large := g.server.mesh.TakesLargePackets(ctx, peer)
-	if !large {
-		<-ctx.Done() // a refusal is quick, and the news of a death may still be on its way
-	}
-	answers := <-small
-	g.tellUnlocked(func() { a.Then(answers, large) })
-}
-
-func (g *group) resign(a epoch.Resign) {
-	ctx, cancel := context.WithTimeout(context.Background(), exitGrace)
-	defer cancel()
-	var telling sync.WaitGroup
-	for _, node := range a.Neighbours {
-		telling.Go(func() {
-			_ = g.server.call(ctx, g.layout.Nodes[node], question{ID: g.machine.ID(), Exchange: a.State}, new(epoch.State)) // it may have left too
-		})
-	}
-	telling.Wait()
-}
-
-// logFault writes an epoch's first fault with the local ranks' recent calls.
-func (g *group) logFault(fault *wire.Fault) {
-	const recentCalls = 4
-	if g.window == nil {
-		return
-	}
-	g.server.lastFault = fault
-	g.server.metrics.CountFault(fault.Cause)
-	g.traceFault(fault)
-	var recent []any
-	for local, shared := range g.window.Ranks {
-		started, finished := shared.Started.Load(), shared.Finished.Load()
-		end := min(started, finished+1)
-		var calls []string
-		for seq := end - min(end, recentCalls); seq < end; seq++ {
-			call := fmt.Sprintf("#%d %v", seq+1, shared.Recent[seq%shm.History])
-			if seq >= finished {
-				call += " (unfinished)"
-			}
-			calls = append(calls, call)
-		}
-		recent = append(recent, fmt.Sprintf("rank%d", g.layout.Members[g.topology.Ranks[g.topology.Self][local]].ID), strings.Join(calls, "; "))
-	}
-	g.server.log.With("cause", string(fault.Cause), "epoch", g.layout.Epoch).WithGroup("recent").Warn(fault.Message, recent...)
+	s.daemonWatches = kept
 }

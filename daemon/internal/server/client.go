@@ -6,12 +6,13 @@ import (
 	"math/rand/v2"
 	"net"
 	"os"
-	"slices"
+	"strings"
 	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/ringd/ringd/daemon/internal/launch"
 	"github.com/ringd/ringd/internal/process"
 	"github.com/ringd/ringd/internal/wire"
 )
@@ -45,24 +46,28 @@ type connection struct {
 // client is a rank's seat in one group, or a wrapper.
 type client struct {
 	*connection
-	seat   int
-	ticket uint64
-	// join is nil for a wrapper, unless it has enrolled.
-	join     *wire.Join
-	joinedAt time.Duration
-	label    string
-	// members has the ids of a subgroup, ascending.
-	members []int
-	// A rank is in a formation, or in a group, or has been turned away and is in neither.
-	formation *formation
-	group     *group
-	// local is the rank's index on this node, in that group.
-	local int
+	launch.Seat
+	// number is what the connection calls the seat.
+	number int
+}
+
+// clientsOf leaves out the seats that are nil.
+func (s *Server) clientsOf(seats []*launch.Seat) (clients []*client) {
+	for _, seat := range seats {
+		if seat != nil {
+			clients = append(clients, s.clients[seat.Ticket])
+		}
+	}
+	return clients
+}
+
+func (c *connection) onlyWatches() bool {
+	return c.seats[0] != nil && strings.HasPrefix(c.seats[0].Role, wire.Watches)
 }
 
 // push takes over the files.
 func (c *client) push(reply wire.Reply, files ...*os.File) {
-	reply.Seat = c.seat
+	reply.Seat = c.number
 	c.outbox.push(reply, files...)
 }
 
@@ -107,7 +112,8 @@ func (s *Server) serve(socket *net.UnixConn) {
 	case (request.Join == nil && !request.Hold) || (request.Join != nil && request.Join.Subgroup != nil):
 		reply.Refusal = "the first request must be join, hold or status"
 	default:
-		if reply.Refusal = s.check(request.Join); reply.Refusal == "" {
+		s.locked(func() { reply.Refusal = s.node.Check(request.Join) })
+		if reply.Refusal == "" {
 			s.converse(conn, request.Join)
 			return
 		}
@@ -160,19 +166,22 @@ func (s *Server) admit(conn *wire.Conn, join *wire.Join) *connection {
 }
 
 func (s *Server) seat(on *connection, number int, join *wire.Join) {
-	c := &client{connection: on, seat: number, ticket: rand.Uint64(), join: join, joinedAt: s.now}
-	s.clients[c.ticket], on.seats[number] = c, c
-	if join != nil && join.Subgroup != nil {
-		c.members = slices.Sorted(slices.Values(join.Subgroup.IDs))
+	c := &client{on, launch.Seat{Ticket: rand.Uint64(), Join: join, Pid: on.conn.Pid, OnlyWatches: on.onlyWatches}, number}
+	s.clients[c.Ticket], on.seats[number] = c, c
+	if join == nil {
+		return
 	}
-	if join != nil {
-		s.enlist(c)
+	if err := s.joinHeap(c); err != nil {
+		c.push(wire.Reply{Refusal: s.cannot("give a rank its shared memory", err)})
+		return
 	}
+	s.node.Join(&c.Seat)
+	s.drain()
 }
 
 // seatSubgroup takes a rank's further Join.
 func (s *Server) seatSubgroup(on *connection, number int, join *wire.Join) {
-	refusal := s.check(join)
+	refusal := s.node.Check(join)
 	switch {
 	case s.closed || on.heap == nil || on.heap.job != join.Job || join.Subgroup == nil || on.seats[number] != nil:
 		refusal = "only a rank that is in a group can make a subgroup"
@@ -191,48 +200,41 @@ func (s *Server) handle(on *connection, request *wire.Request) {
 	case request.Join != nil:
 		s.seatSubgroup(on, request.Seat, request.Join)
 	case request.Exited != nil:
-		s.noteExit(request.Exited)
-		if t := s.restarter.taskOf(on); t != nil {
-			s.restarter.tell(func() { s.restarter.exited(t, request.Exited) })
-		}
-	case request.Withdraw:
-		if t := s.restarter.taskOf(on); t != nil {
-			s.restarter.tell(func() { t.withdrawn = true })
-		}
+		s.noteExit(on, request.Exited)
 	case request.Secret != nil:
 		s.takeSecret(request.Secret)
 	case request.Whereabouts != nil:
 		on.answered(request.Whereabouts)
 	case c == nil:
 	case request.Enrol != nil:
-		s.enrol(c, request.Enrol)
+		s.node.Enrol(&c.Seat, request.Enrol)
+	case request.Withdraw:
+		s.node.Withdraw(&c.Seat)
 	case request.Leave != nil:
 		s.part(c, goodbye)
 		go func() {
 			s.settle(request.Leave.Launch)
 			c.push(wire.Reply{Settled: true})
 		}()
-	case request.Label != "":
-		if c.label = wire.Name(request.Label); c.group != nil {
-			c.group.machine.Label = c.label
-		}
-	case c.group != nil && c.group.layout.Epoch == request.Epoch:
-		c.group.handle(c, request)
+	case request.Label != "" || request.Role != "":
+		c.Describe(wire.Name(request.Label), wire.Name(request.Role))
+	case c.Group != nil && c.Group.Layout.Epoch == request.Epoch:
+		resources(c.Group).handle(c, request)
 	}
 }
 
 func (g *group) handle(c *client, request *wire.Request) {
 	switch {
 	case request.Raise != nil:
-		g.tell(func() { g.machine.Raised(c.local, *request.Raise) })
+		g.tell(func() { g.Machine.Raised(c.Local, *request.Raise) })
 	case request.Link != nil && g.path != nil:
-		g.path.Ask(c.local, *request.Link)
+		g.path.Ask(c.Local, *request.Link)
 	case request.Route != nil && g.path != nil:
-		g.path.Routed(c.local, *request.Route)
+		g.path.Routed(c.Local, *request.Route)
 	case request.Broken != nil && g.path != nil:
-		g.tell(func() { g.broken(c.local, *request.Broken) })
+		g.tell(func() { g.broken(c.Local, *request.Broken) })
 	case request.Recover != nil:
-		g.tell(func() { g.machine.Recover(c.local, request.Recover.Admit) })
+		g.tell(func() { g.Machine.Recover(c.Local, request.Recover.Admit) })
 	}
 }
 

@@ -39,7 +39,7 @@ type inquiry struct {
 func (s *Server) trace(ctx context.Context, order traceOrder) (found wire.Diagnosis) {
 	var first wire.Node
 	s.locked(func() {
-		if base := s.widest(order.Launch); base != nil {
+		if base := s.node.Find(order.Launch).Widest(); base != nil {
 			first = base.Layout.Nodes[base.First()]
 		}
 	})
@@ -81,9 +81,9 @@ func (g *group) inquireOf(ctx context.Context, ids []int, call uint64) []wire.Wh
 	answers := make([]wire.Whereabouts, len(ids))
 	var asking sync.WaitGroup
 	for i, id := range ids {
-		if rank := slices.Index(g.layout.IDs(), id); rank >= 0 {
-			node := g.layout.Nodes[g.layout.Members[rank].Node]
-			asking.Go(func() { answers[i] = g.server.inquire(ctx, node, inquiry{g.layout.Job, id, g.layout.Group, call}) })
+		if rank := slices.Index(g.Layout.IDs(), id); rank >= 0 {
+			node := g.Layout.Nodes[g.Layout.Members[rank].Node]
+			asking.Go(func() { answers[i] = g.server.inquire(ctx, node, inquiry{g.Layout.Job, id, g.Layout.Group, call}) })
 		}
 	}
 	asking.Wait()
@@ -106,7 +106,7 @@ func (s *Server) answerInquiry(ctx context.Context, asked *inquiry) (answer wire
 	var rank *client
 	s.locked(func() {
 		for _, c := range s.clients {
-			if c.group != nil && c.join.Job == asked.Launch && c.id() == asked.Rank && (asked.Call == 0 || c.group.layout.Group == asked.Group) && !c.stopped.Load() {
+			if c.Group != nil && c.Join.Job == asked.Launch && c.ID() == asked.Rank && (asked.Call == 0 || c.Group.Layout.Group == asked.Group) && !c.stopped.Load() {
 				rank, c.inquiries[id] = c, answered
 				c.push(wire.Reply{Inquiry: &wire.Inquiry{ID: id, Call: asked.Call}})
 				return

@@ -1,10 +1,10 @@
 package server
 
 import (
-	"fmt"
 	"syscall"
 	"time"
 
+	"github.com/ringd/ringd/daemon/internal/launch"
 	"github.com/ringd/ringd/internal/data/shm"
 	"github.com/ringd/ringd/internal/process"
 	"github.com/ringd/ringd/internal/wire"
@@ -22,34 +22,16 @@ type exit struct {
 	at     time.Duration
 }
 
-// earlyExit is a rank that failed before it joined, so that its group cannot form.
-type earlyExit struct {
-	rank    int
-	message string
-}
-
-func (s *Server) noteExit(said *wire.Exit) {
-	status, join := syscall.WaitStatus(said.Status), &said.Join
+func (s *Server) noteExit(from *connection, said *wire.Exit) {
+	status := syscall.WaitStatus(said.Status)
 	if len(s.exits) < maxExits {
 		s.exits[said.Pid] = exit{status, s.now}
 	}
-	if said.Final && join.MinRanks > 0 && join.Job == s.job.ID && s.finished == "" {
-		s.finished = fmt.Sprintf("rank %d (%s) %s", join.Rank, s.local.Host, process.Fate(status))
+	var seat *launch.Seat
+	if c := from.seats[0]; c != nil {
+		seat = &c.Seat
 	}
-	if status == 0 || join.MinRanks > 0 || s.past.formed(join.Job) || len(s.earlyExits) >= maxExits || s.check(join) != "" {
-		return
-	}
-	if _, known := s.earlyExits[join.Job]; !known {
-		s.formationFor(join).failForGood(join.Rank, fmt.Sprintf("rank %d (%s) %s before the group formed", join.Rank, s.local.Host, process.Fate(status)))
-	}
-}
-
-// failForGood also turns away the ranks of an ordinary job that come later, unless a rank that was to blame starts again.
-func (f *formation) failForGood(rank int, message string) {
-	if f.join.Subgroup == nil && f.join.MinRanks == 0 && len(f.earlyExits) < maxExits {
-		f.earlyExits[f.name.job] = earlyExit{rank, message}
-	}
-	f.fail(message)
+	s.node.Exited(seat, launch.Exit{Exit: said, Code: process.ShellCode(status), Fate: process.Fate(status)})
 }
 
 func (s *Server) forgetExits() {
@@ -91,37 +73,32 @@ func (s *Server) hangUp(c *connection) {
 	if s.locked(func() { seated = len(c.seats) > 0 }); seated && !c.isWrapper {
 		fate = s.fate(c)
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for _, seat := range c.seats {
-		s.part(seat, fate)
-	}
-	delete(s.connections, c)
-	s.releaseHeap(c)
+	s.locked(func() {
+		for _, seat := range c.seats {
+			s.part(seat, fate)
+		}
+		delete(s.connections, c)
+		s.releaseHeap(c)
+	})
 }
 
 // part takes a client out of its group.
 func (s *Server) part(c *client, fate string) {
-	delete(s.clients, c.ticket)
-	if delete(c.seats, c.seat); len(c.seats) == 0 {
+	delete(s.clients, c.Ticket)
+	delete(c.seats, c.number)
+	if len(c.seats) == 0 {
 		s.logRelay.remove(c.connection)
 	}
-	if f := c.formation; f != nil {
-		f.withdraw(c)
-		if fate != goodbye && c.join.MinRanks == 0 {
-			f.fail(fmt.Sprintf("rank %d (%s) %s before the group formed", c.id(), s.local.Host, fate))
-		}
+	c.markWithdrawn()
+	s.node.Leave(&c.Seat, launch.Departure{Fate: fate, Closed: fate == goodbye, Succeeded: fate == process.Fate(0)})
+	s.drain()
+}
+
+// markWithdrawn tells the other ranks of the group that they can no longer trust this one's buffers.
+func (c *client) markWithdrawn() {
+	if c.Group != nil {
+		resources(c.Group).window.Ranks[c.Local].Withdrawn.Store(1)
 	}
-	if g := c.group; g != nil {
-		g.window.Ranks[c.local].Withdrawn.Store(1)
-		g.detach(c.local)
-		g.tell(func() { g.machine.Departed(c.local, fate, fate == goodbye) })
-	}
-	if t := s.restarter.taskOf(c.connection); t != nil {
-		s.restarter.remove(t)
-		s.restarter.tell(func() {})
-	}
-	s.poke()
 }
 
 // owe is background for work that other nodes depend on.
@@ -134,11 +111,11 @@ func (s *Server) owe(work func()) {
 }
 
 // settle waits a moment for the mail, the news and the trace that departed ranks have left behind to get out.
-func (s *Server) settle(launch string) {
+func (s *Server) settle(name string) {
 	start := shm.Now()
 	s.waitUntil(func() bool {
 		waited := shm.Now() - start
-		return waited > exitGrace || (s.traceSettled(launch, waited) && !s.inDebt())
+		return waited > exitGrace || (s.traceSettled(name, waited) && !s.inDebt())
 	})
 }
 
@@ -146,8 +123,8 @@ func (s *Server) inDebt() bool {
 	if s.debts > 0 {
 		return true
 	}
-	for _, g := range s.groups {
-		if g.path != nil && g.machine.Flooding() {
+	for g := range s.node.Groups() {
+		if resources(g).path != nil && g.Machine.Flooding() {
 			return true
 		}
 	}

@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"net"
 	"os"
+	"slices"
 	"testing"
 	"time"
 
@@ -49,17 +50,18 @@ func fuzzServer(f *testing.F, feed func(s *Server, rank *client, input []byte), 
 		s.mesh, s.log = network, slog.New(slog.DiscardHandler)
 		rank := connect(t, s, &wire.Join{Job: "fuzz", Size: 3, MinRanks: 1, OneNode: true, Timeout: time.Minute})
 		layout := &wire.Layout{Group: running.Group, Job: "fuzz", Size: 4, MinRanks: 1, Lanes: 1}
-		layout.Seat(0, s.local, rank.ticket)
+		layout.Seat(0, s.local, rank.Ticket)
 		layout.Seat(1, peers[0], 0)
 		layout.Seat(2, peers[1], 0)
 		s.locked(func() {
-			s.install(layout)
+			s.node.Install(layout)
+			s.drain()
 			s.handle(rank.connection, &wire.Request{Recover: &wire.Recover{Admit: true}})
 		})
 
 		feed(s, rank, input)
 
-		s.tick(time.Second, 0)
+		s.locked(func() { s.tick(time.Second, 0) })
 		s.locked(func() {
 			for _, c := range s.clients {
 				s.part(c, goodbye)
@@ -71,9 +73,9 @@ func fuzzServer(f *testing.F, feed func(s *Server, rank *client, input []byte), 
 		defer s.descriptors.release()
 		for start, now := time.Now(), time.Second; !s.closeIfIdle(t.Context()); now += time.Minute {
 			if time.Since(start) > 8*time.Second {
-				t.Fatalf("the daemon stays for %d epochs, %d formations and %d tasks", len(s.groups), len(s.formations), s.tasks)
+				t.Fatalf("the daemon stays for %d epochs, %d formations and %d tasks", len(slices.Collect(s.node.Groups())), len(s.node.Forming()), s.tasks)
 			}
-			s.tick(now, 0)
+			s.locked(func() { s.tick(now, 0) })
 			time.Sleep(100 * time.Microsecond)
 		}
 	})
@@ -141,10 +143,10 @@ func FuzzLayout(f *testing.F) {
 		}
 		for i, member := range layout.Members {
 			if member.Ticket == 1 {
-				layout.Members[i].Ticket = rank.ticket
+				layout.Members[i].Ticket = rank.Ticket
 			}
 		}
-		s.locked(func() { s.install(&layout) })
+		s.locked(func() { s.node.Install(&layout) })
 	}, next)
 }
 
@@ -155,7 +157,7 @@ func FuzzLocalRequest(f *testing.F) {
 		if wire.Unmarshal(input, &request) != nil {
 			return
 		}
-		if request.Join != nil && s.check(request.Join) == "" {
+		if request.Join != nil && s.node.Check(request.Join) == "" {
 			request.Join.Trace = "" // it names a file to write
 			s.admit(rank.conn, request.Join)
 		}

@@ -30,14 +30,14 @@ func (s *Server) joinHeap(c *client) error {
 	if c.heap != nil || c.isWrapper {
 		return nil
 	}
-	h := s.heaps[c.join.Job]
+	h := s.heaps[c.Join.Job]
 	if h == nil {
 		// Under ulimit -f only Alloc has to fail.
 		file, err := shm.Create("ringd-heap", min(shm.HeapRanges*shm.HeapRangeBytes, process.LargestFile()))
 		if err != nil {
 			return err
 		}
-		h = &heap{job: c.join.Job, file: file, leavers: map[int]*leaver{}}
+		h = &heap{job: c.Join.Job, file: file, leavers: map[int]*leaver{}}
 		s.heaps[h.job] = h
 	}
 	c.heap, c.heapRange, h.users = h, -1, append(h.users, c.connection)
@@ -87,8 +87,8 @@ func (s *Server) reclaim(h *heap) {
 		delete(h.leavers, pid)
 		for _, user := range h.users {
 			for _, c := range user.seats {
-				if c.group != nil && user.conn.Pid == pid {
-					c.group.window.Ranks[c.local].Withdrawn.Store(1)
+				if user.conn.Pid == pid {
+					c.markWithdrawn()
 				}
 			}
 		}

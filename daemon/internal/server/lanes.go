@@ -45,11 +45,11 @@ var machineCores = sync.OnceValue(func() int {
 // containers, are taken to be like this one, unless the rank is bound.
 func (g *group) share(c *client, clients []*client) (place, sharers int) {
 	alike := slices.DeleteFunc(slices.Clone(clients), func(other *client) bool { return other.cpus != c.cpus })
-	for node, other := range g.layout.Nodes {
-		if node == g.topology.Self {
+	for node, other := range g.Layout.Nodes {
+		if node == g.Topology.Self {
 			place = sharers + slices.Index(alike, c)
 		}
-		if node == g.topology.Self || (other.Machine == g.layout.Nodes[g.topology.Self].Machine && c.cpus.Count() >= machineCores()) {
+		if node == g.Topology.Self || (other.Machine == g.Layout.Nodes[g.Topology.Self].Machine && c.cpus.Count() >= machineCores()) {
 			sharers += len(alike)
 		}
 	}
@@ -75,10 +75,10 @@ func (s *Server) lanes(clients []*client, subgroup bool) int {
 // drivers says who runs each lane. A rank that waits anyway spares a call two wake-ups and two copies, so the daemon
 // keeps only lanes of large chunks, and only if it has a core for each. A subgroup costs it no thread.
 func (g *group) drivers(cores int) []int {
-	locals, drivers := g.topology.Locals(), make([]int, g.layout.Lanes)
+	locals, drivers := g.Topology.Locals(), make([]int, g.Layout.Lanes)
 	for lane := range drivers {
 		drivers[lane] = lane * locals / len(drivers)
-		if lane > 0 && g.layout.Name == "" && cores-locals >= len(drivers)-1 {
+		if lane > 0 && g.Layout.Name == "" && cores-locals >= len(drivers)-1 {
 			drivers[lane] = wire.Daemon
 		}
 	}
@@ -97,8 +97,8 @@ func (g *group) reserveThreads(drivers []int) error {
 		return shortage
 	}
 	lanes := g.threads
-	for _, other := range g.server.groups {
-		lanes += other.threads
+	for other := range g.server.node.Groups() {
+		lanes += resources(other).threads
 	}
 	if wanted := min(1<<bits.Len(uint(lanes+control)), most); wanted > runtime.GOMAXPROCS(0) {
 		runtime.GOMAXPROCS(wanted)
@@ -107,11 +107,12 @@ func (g *group) reserveThreads(drivers []int) error {
 }
 
 func (g *group) borrowers(cpus unix.CPUSet) (borrowers []datapath.Borrower) {
-	for _, c := range g.clients {
+	for _, seat := range g.Seats {
 		borrower := datapath.Borrower{Lend: func(_ wire.LinkNews, socket *os.File) { wire.CloseFiles([]*os.File{socket}) }}
-		if c != nil {
+		if seat != nil {
+			c := g.server.clients[seat.Ticket]
 			borrower = datapath.Borrower{Pid: c.conn.Pid, RDMA: g.rdmaFor(cpus, c.cpus), Lend: func(news wire.LinkNews, socket *os.File) {
-				news.Epoch = g.layout.Epoch
+				news.Epoch = g.Layout.Epoch
 				if socket == nil {
 					c.push(wire.Reply{Link: &news})
 				} else {
@@ -125,11 +126,11 @@ func (g *group) borrowers(cpus unix.CPUSet) (borrowers []datapath.Borrower) {
 }
 
 func (g *group) dial(ctx context.Context, node int, link datapath.Label) (net.Conn, error) {
-	label, err := wire.Marshal(streamLabel{epoch.ID{Group: g.layout.Group, Epoch: g.layout.Epoch}, link})
+	label, err := wire.Marshal(streamLabel{epoch.ID{Group: g.Layout.Group, Epoch: g.Layout.Epoch}, link})
 	if err != nil {
 		return nil, err
 	}
-	return g.server.mesh.Stream(ctx, g.layout.Nodes[node], link.Rail(), label)
+	return g.server.mesh.Stream(ctx, g.Layout.Nodes[node], link.Rail(), label)
 }
 
 // broken hears from whoever runs a link: a local rank, or wire.Daemon.
@@ -141,17 +142,17 @@ func (g *group) broken(owner int, fault wire.LinkFault) {
 	switch {
 	case g.ctx.Err() != nil || node < 0:
 	case fault.Cause == wire.Exhausted && owner == wire.Daemon:
-		g.machine.Exhausted(g.server.ranOut(errors.New(how)) + ", and so cannot open a link")
+		g.Machine.Exhausted(g.server.ranOut(errors.New(how)) + ", and so cannot open a link")
 	case fault.Cause == wire.Exhausted:
-		g.machine.Raised(owner, *g.layout.RanOut(g.topology.Ranks[g.topology.Self][owner], "take a link", errors.New(how)))
+		g.Machine.Raised(owner, *g.Layout.RanOut(g.Topology.Ranks[g.Topology.Self][owner], "take a link", errors.New(how)))
 	case fault.Cause == wire.Corrupt:
-		g.machine.Corrupted(how)
+		g.Machine.Corrupted(how)
 	case fault.Cause == wire.Mismatch:
 		// A number from shared memory may be wrong, and no rank of this node can finish the call in any case.
-		g.machine.Disagreed(node, min(fault.Seq, g.window.Ranks[0].Finished.Load()+shm.Cells), how)
+		g.Machine.Disagreed(node, min(fault.Seq, g.window.Ranks[0].Finished.Load()+shm.Cells), how)
 	case fault.ID.Lane == wire.Mail:
-		g.machine.MailFailed(fault.ID.Peer, how)
+		g.Machine.MailFailed(fault.ID.Peer, how)
 	default:
-		g.machine.LinkFailed(node, fault.Seq, how)
+		g.Machine.LinkFailed(node, fault.Seq, how)
 	}
 }

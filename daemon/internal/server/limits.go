@@ -63,13 +63,3 @@ func (s *Server) cannot(what string, err error) string {
 	}
 	return fmt.Sprintf("the daemon on %s cannot %s: %v", s.local.Host, what, err)
 }
-
-// starve fails all that waits on this node, since any of it may be waiting for what the daemon cannot get.
-func (s *Server) starve(shortage *process.Shortage) {
-	for _, f := range s.formations {
-		f.failForGood(-1, s.ranOut(shortage))
-	}
-	for _, g := range s.groups {
-		g.tell(func() { g.machine.Starved(s.ranOut(shortage)) })
-	}
-}

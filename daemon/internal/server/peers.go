@@ -104,61 +104,32 @@ func (s *Server) call(ctx context.Context, to wire.Node, q question, answer any)
 	return wire.Unmarshal(payload, answer)
 }
 
-// find returns a present epoch and a peer's place in it, or nil.
-func (s *Server) find(id epoch.ID, peer wire.Node) (*group, int) {
-	if g := s.groups[id.Group]; g != nil && g.machine.ID() == id {
-		if node := g.layout.NodeIndex(peer.Boot); node >= 0 {
-			return g, node
-		}
-	}
-	return nil, -1
-}
-
 func (s *Server) onMessage(from wire.Node, payload []byte) {
 	var heard notice
 	if err := wire.Unmarshal(payload, &heard); err != nil {
 		s.log.Warn("dropped a message", "from", from.Host, "error", err)
 		return
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if heard.Restart != nil {
-		s.restarter.tell(func() { s.restarter.machine.Hear(from, heard.Restart) })
-	} else if heard.Epoch != nil {
-		s.hearOfEpoch(from, heard.Epoch)
-	}
-}
-
-func (s *Server) hearOfEpoch(from wire.Node, m *epoch.Message) {
-	g, node := s.find(m.ID, from)
-	switch ended := s.past.machine(m.ID); {
-	case g != nil:
-		g.tell(func() { g.machine.Hear(node, m) })
-	case ended != nil && ended.Layout.NodeIndex(from.Boot) >= 0:
-		ended.Hear(ended.Layout.NodeIndex(from.Boot), m)
-		for action := ended.Next(); action != nil; action = ended.Next() {
-			if answer, ok := action.(epoch.Send); ok {
-				s.post(answer.To, notice{Epoch: &answer.Message})
-			}
+	s.locked(func() {
+		if heard.Restart != nil {
+			s.node.HearOfRestart(from, heard.Restart)
+		} else if heard.Epoch != nil {
+			s.node.HearOfEpoch(from, heard.Epoch)
 		}
-	case s.past.had(m.ID) && (m.Vote != nil || m.WantState):
-		s.post(from, notice{Epoch: &epoch.Message{ID: m.ID, Outdated: s.past.had(epoch.ID{Group: m.ID.Group, Epoch: m.ID.Epoch + 1})}})
-	case m.WantState:
-		time.AfterFunc(fetchAfter, func() { s.fetch(from, m.ID) })
-	}
+	})
 }
 
 // fetch joins an epoch whose announcement this node has missed, if only to say that its ranks are gone.
 func (s *Server) fetch(from wire.Node, id epoch.ID) {
 	var had bool
-	if s.locked(func() { had = s.past.had(id) }); had {
+	if s.locked(func() { had = s.node.Had(id) }); had {
 		return
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), s.settings.DeadAfter)
 	defer cancel()
 	var layout *wire.Layout
 	if s.call(ctx, from, question{ID: id, Fetch: true}, &layout) == nil && layout != nil {
-		s.locked(func() { s.install(layout) })
+		s.locked(func() { s.node.Install(layout) })
 	}
 }
 
@@ -173,7 +144,7 @@ func (s *Server) onCall(ctx context.Context, from wire.Node, payload []byte) []b
 	case q.Trace != nil:
 		answer = s.answerTrace(from, q.Trace)
 	case q.Finished:
-		s.locked(func() { answer = s.finished })
+		s.locked(func() { answer = s.node.Finished() })
 	case q.Behind != nil:
 		answer = s.answerTraceOrder(ctx, q.Behind)
 	case q.Inquiry != nil:
@@ -191,10 +162,10 @@ func (s *Server) onCall(ctx context.Context, from wire.Node, payload []byte) []b
 }
 
 func (s *Server) answerAboutEpoch(from wire.Node, q *question) any {
-	machine := s.past.machine(q.ID)
-	if g, node := s.find(q.ID, from); g != nil {
-		machine = g.machine
-		g.tell(func() { machine.Hear(node, &epoch.Message{State: q.Exchange}) })
+	machine := s.node.Ended(q.ID)
+	if g, node := s.node.GroupWith(q.ID, from); g != nil {
+		machine = g.Machine
+		g.Tell(func(m *epoch.Machine) { m.Hear(node, &epoch.Message{State: q.Exchange}) })
 	}
 	switch {
 	case machine == nil:
@@ -211,9 +182,9 @@ func (s *Server) onStream(from wire.Node, encoded []byte, conn net.Conn) {
 	waiting := wire.Unmarshal(encoded, &label) == nil
 	for start := time.Now(); waiting && time.Since(start) < s.settings.Timeout; time.Sleep(min(time.Since(start)/4+time.Millisecond, tickEvery)) {
 		s.mu.Lock()
-		g, node := s.find(label.ID, from)
-		if waiting = !s.past.had(label.ID); g != nil && g.path != nil {
-			g.path.Accept(node, label.Link, conn)
+		g, node := s.node.GroupWith(label.ID, from)
+		if waiting = !s.node.Had(label.ID); g != nil && resources(g).path != nil {
+			resources(g).path.Accept(node, label.Link, conn)
 			s.mu.Unlock()
 			return
 		}

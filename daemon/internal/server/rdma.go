@@ -45,7 +45,7 @@ func (s *Server) rails() int {
 // rdmaFor returns what an owner of a group's links may use, which is nil on a node that keeps to TCP.
 func (g *group) rdmaFor(group, owner unix.CPUSet) *wire.RDMA {
 	s := g.server
-	if !g.layout.Nodes[g.topology.Self].RDMA || g.topology.Nodes() == 1 {
+	if !g.Layout.Nodes[g.Topology.Self].RDMA || g.Topology.Nodes() == 1 {
 		return nil
 	}
 	ports := s.ports()
@@ -56,7 +56,7 @@ func (g *group) rdmaFor(group, owner unix.CPUSet) *wire.RDMA {
 // fellBack gives each reason one line, however many links and peers it holds for. It needs no lock.
 func (g *group) fellBack(node int, why string) {
 	const mostLines = 8
-	f, peer := &g.server.fabric, g.layout.Nodes[node].Host
+	f, peer := &g.server.fabric, g.Layout.Nodes[node].Host
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if kind := strings.ReplaceAll(why, peer, ""); !f.said[kind] && len(f.said) < mostLines {

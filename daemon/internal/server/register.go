@@ -3,140 +3,95 @@ package server
 import (
 	"context"
 	"errors"
-	"hash/fnv"
-	"math/rand/v2"
+	"sync"
 	"time"
 
+	"github.com/vmihailenco/msgpack/v5"
+
+	"github.com/ringd/ringd/daemon/internal/launch"
 	"github.com/ringd/ringd/daemon/internal/mesh"
 	"github.com/ringd/ringd/daemon/internal/roster"
 	"github.com/ringd/ringd/internal/wire"
 )
 
-const (
-	// pollFor is how long a leader holds a registration before it answers with its progress.
-	pollFor    = time.Second
-	retryAfter = 20 * time.Millisecond
-)
+// retryAfter keeps a registration that nobody holds from being repeated at once.
+const retryAfter = 20 * time.Millisecond
 
-// claim is what a job's leader gossips.
-func (n groupName) claim() uint64 {
-	hash := fnv.New64a()
-	hash.Write([]byte(n.job))
-	return hash.Sum64()
-}
-
-// register keeps the leader told of this node's waiting ranks, until they have all had an outcome.
-func (f *formation) register() {
-	claimed := false
-	for {
-		f.mu.Lock()
-		claimed = f.claimIfFirst(claimed)
-		if f.ended {
-			f.mu.Unlock()
-			return
-		}
-		ctx, cancel := context.WithCancel(context.Background())
-		f.interrupt = cancel
-		err := f.prepareNetwork() // the registration counts the rails that this finds
-		registration, leader := f.registration(), f.knownLeader()
-		if err != nil {
-			f.fail(f.cannot("open its port", err))
-			f.end()
-		}
-		network := f.mesh
-		f.mu.Unlock()
-
-		var result outcome
-		if err == nil {
-			err = f.ask(ctx, network, leader, &registration, &result)
-		}
+func (s *Server) register(a *launch.Register) {
+	ctx, cancel := context.WithCancel(context.Background())
+	s.interrupts[a] = cancel
+	go func(network *mesh.Mesh) {
+		defer cancel()
+		result, err := s.askLeader(ctx, network, a)
 		if ctx.Err() == nil && (err != nil || result.NotLeader) {
 			time.Sleep(retryAfter)
 		}
-		interrupted := ctx.Err() != nil
-		cancel()
-		f.locked(func() { f.absorb(&registration, &result, err, interrupted) })
-	}
+		s.locked(func() {
+			delete(s.interrupts, a)
+			s.secretsDiffer = s.secretsDiffer || result.Divided
+			a.Then(result, err, ctx.Err() != nil || errors.Is(err, context.Canceled))
+		})
+	}(s.mesh)
 }
 
-// claimIfFirst makes the daemon of rank 0 the leader of a job that is forming. It returns whether the claim stands.
-func (f *formation) claimIfFirst(claimed bool) bool {
-	if f.runningElastic(f.name) != nil {
-		return false // the claim is the epoch's now
-	}
-	first := !f.ended && f.join.Subgroup == nil && (f.waiting[0] != nil || (claimed && f.failure != ""))
-	if first && f.prepareNetwork() == nil && f.mesh != nil {
-		f.mesh.Claim(f.name.claim(), false)
-		return true
-	}
-	if successor := f.formations[f.name]; claimed && (successor == nil || successor == f) {
-		f.mesh.Unclaim(f.name.claim())
-	}
-	return false
-}
-
-func (f *formation) prepareNetwork() error {
-	if f.runningElastic(f.name) != nil || f.join.OneNode {
-		return nil
-	}
-	nodes := len(f.join.Hosts)
-	if nodes == 0 && f.join.LocalSize > 0 {
-		nodes = f.join.Size / f.join.LocalSize
-	}
-	return f.openMesh(nodes)
-}
-
-// knownLeader returns the zero Node where gossip has to say.
-func (f *formation) knownLeader() wire.Node {
-	switch {
-	case f.join.Subgroup != nil:
-		return f.join.Subgroup.Leader
-	case f.runningElastic(f.name) != nil || f.join.OneNode:
-		return f.self()
-	}
-	return wire.Node{}
-}
-
-func (f *formation) ask(ctx context.Context, network *mesh.Mesh, leader wire.Node, registration *roster.Registration, result *outcome) error {
+// askLeader must be called without the lock.
+func (s *Server) askLeader(ctx context.Context, network *mesh.Mesh, a *launch.Register) (result launch.Outcome, err error) {
+	leader := a.Leader
 	if leader.Boot == 0 {
-		findCtx, cancel := context.WithTimeout(ctx, pollFor)
+		findCtx, cancel := context.WithTimeout(ctx, launch.HoldFor)
 		defer cancel()
-		var err error
-		if leader, err = network.Find(findCtx, f.name.claim()); err != nil {
-			return err
+		if leader, err = network.Find(findCtx, a.Key); err != nil {
+			return result, err
 		}
 	}
-	ctx, cancel := context.WithTimeout(ctx, pollFor+f.settings.DeadAfter)
+	ctx, cancel := context.WithTimeout(ctx, launch.HoldFor+s.settings.DeadAfter)
 	defer cancel()
-	return f.call(ctx, leader, question{Register: registration}, result)
+	err = s.call(ctx, leader, question{Register: &a.Registration}, &result)
+	return result, err
 }
 
-func (f *formation) absorb(sent *roster.Registration, result *outcome, err error, interrupted bool) {
-	if result.Layout != nil {
-		f.attempt = rand.Uint64()
-		f.install(result.Layout)
-	}
-	f.secretsDiffer = f.secretsDiffer || result.Divided
-	if result.Applied {
-		f.heardAt = f.now
-	}
-	if result.Progress != nil || result.Applied || result.Failure != "" {
-		for _, c := range f.waiting {
-			c.push(wire.Reply{Led: true})
+// answerRegistration holds the answer back for a while, in the hope of an outcome. It must be called without the lock.
+func (s *Server) answerRegistration(ctx context.Context, from wire.Node, r *roster.Registration) (result launch.Outcome) {
+	ctx, cancel := context.WithTimeout(ctx, launch.HoldFor)
+	defer cancel()
+	for {
+		var settled <-chan struct{}
+		var outcome func() launch.Outcome
+		s.locked(func() { settled, outcome = s.node.Registered(from, r) })
+		if settled != nil {
+			select {
+			case <-settled:
+			case <-ctx.Done():
+			}
 		}
-		f.progress, f.applied = result.Progress, result.Applied
+		s.locked(func() { result = outcome() })
+		if !result.Applied || len(r.Entries) == 0 || ctx.Err() != nil {
+			return result
+		}
+		time.Sleep(retryAfter)
 	}
-	switch {
-	case result.Failure != "":
-		f.fail(wire.Printable(result.Failure), result.Odd...)
-		f.end()
-	case len(f.waiting) == 0 && (f.failure == "" || (err == nil && !result.NotLeader && sent.Failure != "")):
-		// The leader forgets a node that stops asking.
-		f.end()
-	case err != nil && !interrupted && !errors.Is(err, context.Canceled):
-		f.progress, f.applied, f.trouble = nil, false, err.Error()
+}
+
+// announcement spares the leader encoding the same member list for every node.
+type announcement struct {
+	mu      sync.Mutex
+	layout  *wire.Layout
+	encoded msgpack.RawMessage
+}
+
+// of returns something that encodes like the outcome.
+func (a *announcement) of(result launch.Outcome) any {
+	if result.Layout == nil {
+		return result
 	}
-	if len(f.waiting) == f.join.Size {
-		f.review()
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.layout != result.Layout {
+		encoded, err := wire.Marshal(result)
+		if err != nil {
+			return result // the caller meets the same error
+		}
+		a.layout, a.encoded = result.Layout, encoded
 	}
+	return a.encoded
 }

@@ -19,7 +19,7 @@ func (s *Server) askForSecret() {
 
 // takeSecret opens the daemon's port anew. Under its old secret no group can have formed.
 func (s *Server) takeSecret(secret []byte) {
-	if !s.job.SharesSecret || bytes.Equal(secret, s.job.Secret) || s.past.formed(s.job.ID) || (s.restarter != nil && s.restarter.machine != nil) {
+	if !s.job.SharesSecret || bytes.Equal(secret, s.job.Secret) || s.node.HasMet() {
 		return
 	}
 	s.job.Secret, s.secretsDiffer = secret, true
@@ -29,21 +29,9 @@ func (s *Server) takeSecret(secret []byte) {
 	old := s.mesh
 	old.Close(0)
 	s.mesh = nil
-	clear(s.leading)
-	err := s.openMesh(len(s.job.Hosts))
-	if err != nil {
-		s.mesh = old
+	problem := ""
+	if err := s.openMesh(len(s.job.Hosts)); err != nil {
+		s.mesh, problem = old, s.cannot("open its port again", err)
 	}
-	for _, f := range s.formations {
-		f.progress, f.trouble = nil, ""
-		if f.review(); err != nil {
-			f.fail(s.cannot("open its port again", err))
-		}
-	}
-}
-
-// divided reports whether some node of the job is known to have started from another secret.
-func (s *Server) divided() bool {
-	s.secretsDiffer = s.secretsDiffer || (s.mesh != nil && s.mesh.MetWrongSecret())
-	return s.secretsDiffer
+	s.node.Reopened(problem)
 }

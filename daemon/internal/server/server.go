@@ -1,5 +1,5 @@
-// Package server has the daemon's sockets, timers and descriptors. It forms groups, and carries out what their
-// epochs' machines decide.
+// Package server has the daemon's sockets, timers and descriptors. It tells package launch what happens, and carries
+// out what that decides.
 //
 // One lock guards all of it, and a method that must be called without it says so.
 // Nothing blocks under that lock, and no tensor passes through here.
@@ -17,10 +17,12 @@ import (
 	"time"
 
 	"github.com/ringd/ringd/daemon/internal/datapath"
+	"github.com/ringd/ringd/daemon/internal/launch"
 	"github.com/ringd/ringd/daemon/internal/mesh"
 	"github.com/ringd/ringd/daemon/internal/metrics"
 	"github.com/ringd/ringd/daemon/internal/uptime"
 	"github.com/ringd/ringd/internal/job"
+	"github.com/ringd/ringd/internal/process"
 	"github.com/ringd/ringd/internal/settings"
 	"github.com/ringd/ringd/internal/wire"
 )
@@ -56,25 +58,20 @@ type Server struct {
 	// now is running time: it stands still while the daemon is stopped.
 	now  time.Duration
 	mesh *mesh.Mesh
+	// node makes the decisions. Each event that it is told of must be followed by drain, which locked sees to.
+	node *launch.Node
 	// clients holds the seats of all connections, by ticket.
 	connections map[*connection]bool
 	clients     map[uint64]*client
 	descriptors descriptors
 	surveys     map[string]*sharedSurvey
 	served      bool
-	formations  map[groupName]*formation
-	leading     map[groupName]*leading
-	// groups holds those that have a present epoch here, and past the epochs that have ended.
-	groups     map[uint64]*group
-	past       history
-	heaps      map[string]*heap
-	exits      map[int]exit
-	earlyExits map[string]earlyExit
-	// finished describes the first rank of this daemon's elastic job that has ended here for good.
-	finished  string
-	lastFault *wire.Fault
-	// restarter is nil unless the wrappers have --spares.
-	restarter *restarter
+	// interrupts ends the waits of registrations, and daemonWatches the restarter's watches, by boot id.
+	interrupts    map[*launch.Register]context.CancelFunc
+	daemonWatches map[uint64]func()
+	heaps         map[string]*heap
+	exits         map[int]exit
+	lastFault     *wire.Fault
 	// secretsDiffer stays set, and warnedOfPids keeps a warning from being repeated.
 	secretsDiffer, warnedOfPids bool
 	traces                      map[string]*launchTrace
@@ -84,17 +81,15 @@ type Server struct {
 	closed       bool
 }
 
-// groupName identifies a group until it has formed.
-type groupName struct{ job, name string }
-
 // New prepares a daemon. A standing one serves launch after launch; the other kind ends with its trainers.
 func New(j job.Job, s settings.Settings, standing bool) *Server {
 	host := s.Host()
 	server := &Server{job: j, settings: s, standing: standing, local: wire.Node{Boot: rand.Uint64() | 1, Host: host},
 		connections: map[*connection]bool{}, surveys: map[string]*sharedSurvey{},
-		changed: make(chan struct{}, 1), clients: map[uint64]*client{}, formations: map[groupName]*formation{},
-		leading: map[groupName]*leading{}, groups: map[uint64]*group{}, heaps: map[string]*heap{},
-		exits: map[int]exit{}, earlyExits: map[string]earlyExit{}, traces: map[string]*launchTrace{}}
+		changed: make(chan struct{}, 1), clients: map[uint64]*client{}, interrupts: map[*launch.Register]context.CancelFunc{},
+		daemonWatches: map[uint64]func(){}, heaps: map[string]*heap{}, exits: map[int]exit{}, traces: map[string]*launchTrace{}}
+	server.node = launch.New(launch.Config{Daemon: facts{server}, Host: host, Job: j.ID, Hosts: j.Hosts, Standing: standing,
+		DeadAfter: s.DeadAfter, Timeout: s.Timeout, Clock: process.SinceBoot})
 	server.pool, server.fabric.said = datapath.NewPool(s.Encrypt), map[string]bool{}
 	var logTo io.Writer = &server.logRelay
 	if standing {
@@ -123,7 +118,7 @@ func (s *Server) Serve(ctx context.Context, listener *net.UnixListener) error {
 		case <-s.changed:
 		case <-ticker.C:
 			ticks++
-			s.tick(clock.Now(), ticks)
+			s.locked(func() { s.tick(clock.Now(), ticks) })
 		}
 	}
 	s.locked(s.descriptors.release)
@@ -138,15 +133,8 @@ func (s *Server) closeIfIdle(ctx context.Context) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	wanted := ctx.Err() == nil && (s.standing || (!s.served && s.now < firstClientWithin))
-	s.closed = !wanted && len(s.clients) == 0 && len(s.groups) == 0 && len(s.formations) == 0 && s.tasks == 0 && !s.owesOutcome()
+	s.closed = !wanted && len(s.clients) == 0 && s.tasks == 0 && s.node.Close()
 	return s.closed
-}
-
-func (s *Server) poke() {
-	select {
-	case s.changed <- struct{}{}:
-	default:
-	}
 }
 
 // background runs work outside the lock, which the caller holds. The daemon does not exit before it is done.
@@ -154,18 +142,22 @@ func (s *Server) background(work func()) {
 	s.tasks++
 	go func() {
 		work()
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		s.tasks--
-		s.poke()
+		s.locked(func() { s.tasks-- })
 	}()
 }
 
-// locked runs work under the lock.
+// locked runs work under the lock, and carries out what the node has decided meanwhile.
 func (s *Server) locked(work func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	work()
+	s.drain()
+	if len(s.clients) == 0 {
+		select {
+		case s.changed <- struct{}{}:
+		default:
+		}
+	}
 }
 
 // waitUntil polls a condition under the lock.
@@ -183,8 +175,6 @@ func (s *Server) waitUntil(condition func() bool) {
 func (s *Server) tick(now time.Duration, ticks int) {
 	// Reading /proc is most of what an idle daemon costs.
 	const processEvery = 3
-	s.mu.Lock()
-	defer s.mu.Unlock()
 	s.now = now
 	if ticks%processEvery == 0 {
 		for c := range s.connections {
@@ -195,26 +185,13 @@ func (s *Server) tick(now time.Duration, ticks int) {
 		}
 		s.forgetExits()
 	}
-	for _, f := range s.formations {
-		f.tick()
-	}
-	if s.tickLeading(); s.restarter != nil {
-		s.restarter.tick()
-	}
+	s.node.Tick(now)
+	s.drain()
 	s.pool.Sweep()
-	for _, g := range s.groups {
-		g.tell(func() { g.machine.Tick(now) })
-		if g.path != nil && g.ctx.Err() == nil {
-			for _, stuck := range g.path.Watch(now, s.settings.DeadAfter) {
-				if stuck.Port != "" {
-					g.tell(func() { g.machine.PortDown(stuck.Node, stuck.Port) })
-				} else {
-					g.tell(func() { g.machine.LinkStuck(stuck.Node, stuck.Opening) })
-				}
-			}
-		}
+	for g := range s.node.Groups() {
+		resources(g).watchLinks(now)
 	}
 	if shortage := s.descriptors.tick(now); shortage != nil {
-		s.starve(shortage)
+		s.node.Starved(s.ranOut(shortage))
 	}
 }

@@ -18,19 +18,13 @@ import (
 func (s *Server) status(local bool) *wire.Status {
 	s.mu.Lock()
 	status := &wire.Status{Host: s.local.Host, Pid: os.Getpid(), Job: s.job.ID, Allocation: s.job.Allocation, LastFault: s.lastFault,
-		Metrics: s.metrics.Address()}
-	if s.restarter != nil && s.restarter.machine != nil {
-		status.Restarts = s.restarter.machine.Status()
-	}
-	for _, f := range s.formations {
-		status.Forming = append(status.Forming, f.describe())
-	}
+		Metrics: s.metrics.Address(), Restarts: s.node.Restarts(), Forming: s.node.Forming()}
 	launches := map[string]bool{}
-	for _, g := range s.groups {
+	for g := range s.node.Groups() {
 		if local {
-			status.Groups = append(status.Groups, *g.machine.Status([]wire.NodeReport{g.report(false)}))
+			status.Groups = append(status.Groups, *g.Machine.Status([]wire.NodeReport{resources(g).report(false)}))
 		} else {
-			launches[g.layout.Job] = true
+			launches[g.Layout.Job] = true
 		}
 	}
 	s.mu.Unlock()

@@ -43,10 +43,10 @@ type nodePart struct {
 func (g *group) survey(within time.Duration, ofStall bool) (reports []wire.NodeReport) {
 	order := surveyOrder{Within: within}
 	if ofStall {
-		order.Watcher = g.topology.Self + 1
+		order.Watcher = g.Topology.Self + 1
 	}
-	g.server.locked(func() { order.Nodes = g.machine.Others() })
-	for _, part := range g.server.gather(g.ctx, g.machine, order, fanOut) {
+	g.server.locked(func() { order.Nodes = g.Machine.Others() })
+	for _, part := range g.server.gather(g.ctx, g.Machine, order, fanOut) {
 		for _, group := range part.Groups {
 			reports = append(reports, group.Reports...)
 		}
@@ -97,8 +97,8 @@ func (s *Server) gather(ctx context.Context, base *epoch.Machine, order surveyOr
 		var own nodePart
 		if order.Launch {
 			own = s.launchPart(base.Layout.Job, len(base.Layout.Nodes), order.Gauged)
-		} else if g := s.groups[base.Layout.Group]; g != nil && g.machine == base {
-			own.Groups = []wire.GroupStatus{{Reports: []wire.NodeReport{g.report(false)}}}
+		} else if g := s.node.Group(base.ID()); g != nil {
+			own.Groups = []wire.GroupStatus{{Reports: []wire.NodeReport{resources(g).report(false)}}}
 		}
 		own.Node = base.Topology.Self
 		keep(own)
@@ -110,9 +110,9 @@ func (s *Server) gather(ctx context.Context, base *epoch.Machine, order surveyOr
 func (s *Server) answerSurvey(ctx context.Context, from wire.Node, q *question) []nodePart {
 	order := *q.Survey
 	s.mu.Lock()
-	base := s.past.machine(q.ID)
-	if g, _ := s.find(q.ID, from); g != nil {
-		if base = g.machine; order.Watcher > 0 {
+	base := s.node.Ended(q.ID)
+	if g, _ := s.node.GroupWith(q.ID, from); g != nil {
+		if base = g.Machine; order.Watcher > 0 {
 			base.SurveyedBy(order.Watcher - 1)
 		}
 	}
@@ -126,40 +126,39 @@ func (s *Server) answerSurvey(ctx context.Context, from wire.Node, q *question) 
 }
 
 func (g *group) report(gauged bool) wire.NodeReport {
-	report := wire.NodeReport{Node: g.topology.Self, Clock: shm.Now()}
+	report := wire.NodeReport{Node: g.Topology.Self, Clock: shm.Now()}
 	if g.path != nil {
 		report.Links = g.path.Links()
 		inUse := func(l wire.LinkReport) bool { return l.Undelivered > 0 || l.Quiet < statusWithin }
-		if gauged && (g.layout.Name == "" || slices.ContainsFunc(report.Links, inUse)) {
+		if gauged && (g.Layout.Name == "" || slices.ContainsFunc(report.Links, inUse)) {
 			g.path.Gauge()
 		}
 	}
-	for _, c := range g.clients {
-		if c != nil {
-			report.Ranks = append(report.Ranks, g.reportOn(c))
-		}
+	for _, c := range g.server.clientsOf(g.Seats) {
+		report.Ranks = append(report.Ranks, g.reportOn(c))
 	}
 	return report
 }
 
 func (g *group) progress(local int) epoch.Progress {
-	shared, c := g.window.Ranks[local], g.clients[local]
-	p := epoch.Progress{Started: shared.Started.Load(), Finished: shared.Finished.Load(), Held: shared.Held.Load(),
-		InMail: shared.MailKind.Load()|shared.InBackend.Load() != 0, Stopped: c != nil && c.stopped.Load(), Naps: shared.Naps.Load(), GPU: shared.GPU.Name.String()}
+	shared, seat := g.window.Ranks[local], g.Seats[local]
+	p := epoch.Progress{Started: shared.Started.Load(), Finished: shared.Finished.Load(), Held: shared.Held.Load(), Made: shared.Made.Load(), InBackend: shared.InBackend.Load() != 0,
+		InMail: shared.MailKind.Load()|shared.InBackend.Load() != 0, Stopped: seat != nil && g.server.clients[seat.Ticket].stopped.Load(), Naps: shared.Naps.Load(), GPU: shared.GPU.Name.String()}
 	p.Moves = p.Started + p.Finished + shared.Reduced.Load() + shared.Released.Load() + shared.Packets.Load()
 	return p
 }
 
 func (g *group) reportOn(c *client) wire.RankReport {
-	shared := g.window.Ranks[c.local]
-	report := wire.RankReport{Rank: g.topology.Ranks[g.topology.Self][c.local], Pid: c.conn.Pid, Waited: time.Duration(shared.Waited.Load())}
-	report.Stalled, report.Recovering = g.machine.Stalled(c.local)
-	if report.Inert = g.machine.Inert(c.local); g.machine.Napping(c.local) {
+	shared := g.window.Ranks[c.Local]
+	report := wire.RankReport{Rank: g.Topology.Ranks[g.Topology.Self][c.Local], Pid: c.conn.Pid, Waited: time.Duration(shared.Waited.Load())}
+	report.Stalled, report.Recovering = g.Machine.Stalled(c.Local)
+	if report.Inert = g.Machine.Inert(c.Local); g.Machine.Napping(c.Local) {
 		report.Awaits = wire.Awaits(shared.Awaits.Load())
 	}
 	// Calls that are compared behind their launch hold the program up in the backend.
 	inBackend := wire.Awaits(shared.InBackend.Load()) & (wire.AwaitsCollective | wire.AwaitsMail)
 	report.Awaits, report.InBackend = report.Awaits|inBackend, inBackend != 0
+	report.Uncounted = shared.Made.Load() == wire.Uncounted
 	if c.stopped.Load() {
 		report.Stopped = max(g.server.now-c.stoppedSince, 1)
 	}

@@ -31,21 +31,21 @@ type launchTrace struct {
 
 // startTrace is called when the window is there and the ranks do not have it yet.
 func (g *group) startTrace(clients []*client) {
-	launch := g.layout.Job
+	launch := g.Layout.Job
 	t := g.server.traces[launch]
 	if t == nil {
 		path := g.server.settings.Trace
 		if len(clients) > 0 {
-			path = cmp.Or(clients[0].join.Trace, path)
+			path = cmp.Or(clients[0].Join.Trace, path)
 		}
-		if path == "" || g.layout.Name != "" {
+		if path == "" || g.Layout.Name != "" {
 			return
 		}
 		g.server.forgetTraces()
 		t = &launchTrace{path: path}
 		g.server.traces[launch] = t
 	}
-	if g.layout.Name == "" {
+	if g.Layout.Name == "" {
 		g.chooseWriter(t)
 	}
 	if t.recorder == nil {
@@ -54,7 +54,7 @@ func (g *group) startTrace(clients []*client) {
 		t.recorder, t.recording = recorder, t.recording+1
 		s.background(func() { s.record(t, recorder) })
 	}
-	t.recorder.Attach(g.window, g.layout, g.topology.Ranks[g.topology.Self])
+	t.recorder.Attach(g.window, g.Layout, g.Topology.Ranks[g.Topology.Self])
 }
 
 func (s *Server) forgetTraces() {
@@ -66,22 +66,22 @@ func (s *Server) forgetTraces() {
 }
 
 func (g *group) chooseWriter(t *launchTrace) {
-	if g.layout.NodeIndex(t.writer.Boot) < 0 {
-		t.writer = g.layout.Nodes[0]
+	if g.Layout.NodeIndex(t.writer.Boot) < 0 {
+		t.writer = g.Layout.Nodes[0]
 	}
 	if !g.server.isSelf(t.writer) {
 		return
 	}
 	if t.timeline == nil {
 		path := t.path
-		if g.layout.Epoch > 0 {
+		if g.Layout.Epoch > 0 {
 			// The first writer is lost, and its file may be this very one.
-			path = fmt.Sprintf("%s.epoch%d", path, g.layout.Epoch)
+			path = fmt.Sprintf("%s.epoch%d", path, g.Layout.Epoch)
 		}
 		t.timeline = tracing.NewTimeline(path)
 	}
 	t.awaited = map[uint64]bool{}
-	for _, node := range g.layout.Nodes {
+	for _, node := range g.Layout.Nodes {
 		if !g.server.isSelf(node) {
 			t.awaited[node.Boot] = true
 		}
@@ -90,7 +90,7 @@ func (g *group) chooseWriter(t *launchTrace) {
 
 // stopTrace is called as the epoch retires.
 func (g *group) stopTrace() {
-	launch := g.layout.Job
+	launch := g.Layout.Job
 	t := g.server.traces[launch]
 	if t == nil || t.recorder == nil || g.window == nil {
 		return
@@ -98,8 +98,8 @@ func (g *group) stopTrace() {
 	t.recorder.Detach(g.window)
 	// A next epoch would be installed before the lock is free again.
 	go g.server.locked(func() {
-		for _, other := range g.server.groups {
-			if other.layout.Job == launch {
+		for other := range g.server.node.Groups() {
+			if other.Layout.Job == launch {
 				return
 			}
 		}
@@ -111,7 +111,7 @@ func (g *group) stopTrace() {
 }
 
 func (g *group) traceFault(fault *wire.Fault) {
-	if t := g.server.traces[g.layout.Job]; t != nil && t.recorder != nil {
+	if t := g.server.traces[g.Layout.Job]; t != nil && t.recorder != nil {
 		t.recorder.Fault(fault)
 	}
 }

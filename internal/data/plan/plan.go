@@ -69,7 +69,7 @@ func RingPays(bytes, nodes int) bool { return nodes <= 3 || bytes/nodes >= ringS
 func (p *Plan) Make(t *Topology, s *Signature) {
 	*p = Plan{Kind: s.Kind, DType: s.DType, Op: s.Op, count: int(s.Count), Pieces: 1, Steps: 1}
 	switch {
-	case s.Kind == AllToAll && s.Flags&Watched == 0:
+	case s.Kind == AllToAll:
 		// The step sums a digest of the counts, which is zero when every pair agrees.
 		p.Kind, p.DType, p.Op, p.count = AllReduce, kernel.Int64, kernel.Sum, 1
 	case s.Kind == Barrier || s.Kind.Mailed() || s.Count == 0 || s.Flags&Watched != 0:

@@ -104,8 +104,10 @@ type Progress struct {
 	Naps, Awaits atomic.Uint64
 	// InBackend is the kind of call that a watched backend has held up for a while, if any.
 	InBackend atomic.Uint64
-	_         [lineBytes - 88]byte
-	Recent    [History]plan.Signature
+	// Made counts the watched collectives that the program has made, which are started here only later.
+	Made   atomic.Uint64
+	_      [lineBytes - 96]byte
+	Recent [History]plan.Signature
 }
 
 // Result is the node's side of one step.

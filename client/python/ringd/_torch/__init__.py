@@ -1,5 +1,5 @@
-"""The torch.distributed backend. Importing this module imports no torch.
+"""All that ringd does with PyTorch. Importing this module imports no torch.
 
-register hooks into torch, and rendezvous makes a group's handle. collectives holds the calls, which backend (torch 2.14
-and later) or legacy presents to torch. watch, watched and watcher look after another backend.
+register hooks into torch. start makes a job and its groups, carry serves their calls, and watch looks on at another backend's.
+private holds every name of torch's that is no part of its API.
 """

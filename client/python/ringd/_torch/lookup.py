@@ -1,9 +1,21 @@
 """Finds ringd behind torch's process groups, without importing torch."""
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ringd._torch.watch.groups import Watched
 
 NAME = "ringd"
+
+# The groups that have a watched backend, by their id.
+watched: "dict[int, Watched]" = {}
+
+
+def backends_in(backend: object) -> dict[str, str]:
+    """Reads "gloo" or "cpu:gloo,cuda:nccl" as the backend of each device. "" stands for all devices."""
+    pairs = (entry.rpartition(":") for entry in str(backend).lower().split(","))
+    return {device: name for device, _, name in pairs}
 
 
 def default_group() -> Any:
@@ -13,15 +25,14 @@ def default_group() -> Any:
 
 def backend_of(group: Any) -> Any:
     """The Collectives that serve a process group, or None if it has only other backends."""
-    for device in getattr(group, "_device_types", ()):
-        backend = group._get_backend(device)
-        # TORCH_DISTRIBUTED_DEBUG=DETAIL puts a wrapper round it.
-        backend = getattr(backend, "wrapped_pg", backend)
-        if hasattr(backend, "_handle"):
-            return backend
-    return None
+    if not hasattr(type(group), "group_name"):
+        return None
+    from ringd._torch import private
+
+    return next((backend for _, backend in private.backends_of(group) if hasattr(backend, "_handle")), None)
 
 
 def handle_of(group: Any) -> Any:
     """The Handle of a group that ringd serves or watches, or None."""
-    return getattr(backend_of(group) or group, "_handle", None)
+    handle = watched[id(group)].formed() if id(group) in watched else None
+    return getattr(backend_of(group) or group, "_handle", handle)

@@ -26,14 +26,3 @@ def wrap(name: str, serve: Callable[[Callable[..., Any], dict[str, Any]], Any]) 
     for module in list(sys.modules.values()):
         if issubclass(type(module), type(sys)) and object.__getattribute__(module, "__dict__").get(name) is stock:
             setattr(module, name, wrapper)
-
-
-def hide_from_dynamo(*classes: type) -> None:
-    """Inside torch.compile, Dynamo would trace any Python that torch's C++ calls. Unlike its decorator, this costs a call nothing."""
-    from torch._C._dynamo import eval_frame
-
-    skip = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP)
-    for kind in classes:
-        for method in vars(kind).values():
-            if hasattr(method, "__code__"):
-                eval_frame.set_code_exec_strategy(method.__code__, skip)

@@ -3,7 +3,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.functional import mse_loss
 
-from report import DATA, new_model, report
+from report import DATA, new_model, record
 
 dist.init_process_group()
 model = nn.Sequential(nn.BatchNorm1d(8), *new_model())
@@ -14,5 +14,5 @@ for inputs, targets in torch.utils.data.DataLoader(DATA, 8, sampler=torch.utils.
     (loss := mse_loss(compiled(inputs), targets)).backward()
     optimizer.step()
     losses.append(loss.item())
-report(losses + model[0].running_mean.tolist())
+record(dist.get_backend(), losses, model[0].running_mean.tolist())
 dist.destroy_process_group()

@@ -9,7 +9,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.functional import mse_loss
 
-from report import POINTS, report
+from report import POINTS, record
 
 
 def new_block(seed):
@@ -42,5 +42,6 @@ def with_a_pipeline():
 
 
 dist.init_process_group("gloo")
-report(with_tensor_parallelism() + with_a_pipeline())
+record(with_tensor_parallelism(), with_a_pipeline())
+dist.barrier()
 dist.destroy_process_group()

@@ -19,8 +19,15 @@ def new_model():
     return nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 1))
 
 
+def record(*values, name=None):
+    """Adds a line to this rank's output, which must be the same with ringd as without."""
+    with Path(f"{name or f'rank{dist.get_rank()}'}.out").open("a") as output:
+        print(*values, file=output)
+
+
 def report(numbers):
-    backend = dist.group.WORLD._get_backend(torch.device("cpu")).name()
+    # A replaced backend gives its name as gloo.
+    backend = "gloo" if type(dist.group.WORLD._get_backend(torch.device("cpu"))) is dist.ProcessGroupGloo else "ringd"
     Path(f"result{dist.get_rank()}.json").write_text(json.dumps({"backend": backend, "size": dist.get_world_size(), "numbers": numbers}))
     dist.barrier()
 

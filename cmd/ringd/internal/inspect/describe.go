@@ -71,7 +71,7 @@ func traceback(frames []wire.StackFrame) (lines []string) {
 func describeGroup(status *wire.GroupStatus) Group {
 	layout, survey := &status.Layout, diagnose.New(status)
 	group := Group{ID: fmt.Sprintf("%016x", layout.Group), Launch: layout.Job, Subgroup: layout.Name != "", Epoch: layout.Epoch,
-		Name: optional(status.Label), Links: []Link{}, Waits: []Wait{}, Fault: describeFault(status.Faults.Ending())}
+		Name: optional(status.Label), Role: optional(status.Role), Links: []Link{}, Waits: []Wait{}, Fault: describeFault(status.Faults.Ending())}
 	for _, node := range layout.Nodes {
 		group.Nodes = append(group.Nodes, Node{Host: node.Host, Addresses: list(node.Addrs)})
 	}

@@ -67,6 +67,7 @@ type Group struct {
 	Launch   string  `json:"launch"`
 	Subgroup bool    `json:"subgroup"`
 	Name     *string `json:"name"`
+	Role     *string `json:"role"`
 	Epoch    int     `json:"epoch"`
 	Nodes    []Node  `json:"nodes"`
 	Ranks    []Rank  `json:"ranks"`

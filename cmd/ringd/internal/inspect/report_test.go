@@ -11,7 +11,7 @@ import (
 	"github.com/ringd/ringd/internal/wire"
 )
 
-// stuck is the job in docs/observing.md.
+// stuck is the job in docs/troubleshooting.md.
 func stuck() wire.GroupStatus {
 	group := wire.GroupStatus{Layout: wire.Layout{Group: 0xab, Job: "job", Size: 4, Lanes: 1}, Reports: []wire.NodeReport{{Node: 0}, {Node: 1}}}
 	for rank := range 4 {
@@ -76,7 +76,7 @@ func TestTheJSONKeepsItsFieldsAndIsNullOnlyForTheUnknown(t *testing.T) {
 	const fault = `{"cause":"timeout","ranks":[],"host":null,"message":"late"}`
 	for want, report := range map[string]Report{`{"jobs":[],"silent_daemons":[]}`: Snapshot{}.Report(),
 		`{"jobs":[{"id":"job","slurm_job":null,"daemon":{"host":"node01","pid":257,"metrics":null},"culprits":[],"findings":[],"forming":[],` +
-			`"groups":[{"id":"00000000000000ab","launch":"job","subgroup":false,"name":null,"epoch":1,` +
+			`"groups":[{"id":"00000000000000ab","launch":"job","subgroup":false,"name":null,"role":null,"epoch":1,` +
 			`"nodes":[{"host":"a","addresses":[],"ranks":[5],"answered":true},{"host":"b","addresses":[],"ranks":[7],"answered":false}],` +
 			`"ranks":[{"rank":5,"host":"a","state":"calling","pid":42,"last_call":null,` +
 			`"pending_call":{"kind":"barrier","number":1,"description":"barrier #1"},"stalled_seconds":1,"waited_seconds":2},` +

@@ -118,7 +118,11 @@ func (g Group) title(job string) string {
 	if g.Launch != job {
 		title += " of " + g.Launch
 	}
-	return fmt.Sprintf("%s: %s on %s, epoch %d", title, counted(len(g.Ranks), "rank"), counted(len(g.Nodes), "node"), g.Epoch)
+	title += fmt.Sprintf(": %s on %s, epoch %d", counted(len(g.Ranks), "rank"), counted(len(g.Nodes), "node"), g.Epoch)
+	if g.Role != nil {
+		title += "; ringd " + *g.Role
+	}
+	return title
 }
 
 func counted(count int, noun string) string {

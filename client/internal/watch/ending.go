@@ -1,0 +1,208 @@
+package watch
+
+import (
+	"fmt"
+	"os"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/ringd/ringd/internal/process"
+	"github.com/ringd/ringd/internal/settings"
+	"github.com/ringd/ringd/internal/wire"
+)
+
+const (
+	tickEvery = 100 * time.Millisecond
+	// stuckAfter gives a backend time to fail a call by itself, which lets the program deal with that.
+	stuckAfter = 2 * time.Second
+	// savingBytes, written while a rank waits to be ended, is more than its log would take.
+	savingBytes = 256 << 10
+)
+
+// rank is this process, with all that it watches.
+type rank struct {
+	// calls counts those that the program has launched.
+	calls atomic.Uint64
+	// spoilt is a mismatch that has reached a backend, so that any result may be wrong. No recovery undoes it.
+	spoilt           atomic.Pointer[wire.Fault]
+	hasSaidUnwatched atomic.Bool
+
+	// mu guards the rest, and is never taken while an order's is held.
+	mu sync.Mutex
+	// orders is oldest first, so the first is that of the whole job.
+	orders   []*Order
+	settings settings.Settings
+	ticking  bool
+}
+
+var self rank
+
+// Spoilt returns the mismatch that has reached one of this process's backends, or nil.
+func Spoilt() error {
+	if fault := self.spoilt.Load(); fault != nil {
+		return fault
+	}
+	return nil
+}
+
+// MustFail is asked as the process exits. It says why, if the exit code must not be 0.
+func MustFail() bool {
+	fault := self.spoilt.Load()
+	if fault != nil {
+		self.say("its results may be wrong", fault)
+	}
+	return fault != nil
+}
+
+func (r *rank) spoil(fault *wire.Fault) { r.spoilt.CompareAndSwap(nil, fault) }
+
+func (r *rank) say(why string, fault *wire.Fault) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.settings.Logger(process.Stderr).Error(fmt.Sprintf("ringd ends this rank with code 1, since %s. The fault was: %s", why, fault.Message))
+}
+
+func (r *rank) add(o *Order) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.orders, r.settings = append(r.orders, o), o.comm.Settings()
+	if !r.ticking {
+		r.ticking = true
+		go r.run(r.settings)
+	}
+}
+
+func (r *rank) remove(o *Order) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.orders = slices.DeleteFunc(r.orders, func(other *Order) bool { return other == o })
+}
+
+// open returns the orders to tick, and whether to go on at all.
+func (r *rank) open() ([]*Order, bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.ticking = len(r.orders) > 0 || r.spoilt.Load() != nil
+	return slices.Clone(r.orders), r.ticking
+}
+
+// run needs nothing of the program, which may be stuck with Python's lock. It counts ticks, so a suspended job loses no time.
+func (r *rank) run(s settings.Settings) {
+	countdown := countdown{patience: s.DeadAfter, limit: s.Timeout, written: process.BytesWritten}
+	hasToldOthers := false
+	for orders, goOn := r.open(); goOn; orders, goOn = r.open() {
+		time.Sleep(tickEvery)
+		for _, o := range orders {
+			o.tick()
+		}
+		if fault := r.spoilt.Load(); fault != nil && !hasToldOthers {
+			hasToldOthers = true
+			for _, o := range orders {
+				o.abort(fault)
+			}
+		}
+		fault, isStuck := r.loss(orders)
+		if why := countdown.tick(fault != nil, isStuck); why != "" {
+			r.say(why, fault)
+			os.Exit(1)
+		}
+	}
+}
+
+// loss returns the fault for which the job is lost, if it is, and whether a backend holds the program up.
+func (r *rank) loss(orders []*Order) (fault *wire.Fault, isStuck bool) {
+	fault = r.spoilt.Load()
+	hasShrunk := len(orders) > 0 && orders[0].hasShrunk()
+	hasCrashed := slices.ContainsFunc(orders, (*Order).hasCrashed)
+	for _, o := range orders {
+		own, isHeld := o.loss(hasShrunk, hasCrashed)
+		isStuck = isStuck || (isHeld && (own != nil || r.spoilt.Load() != nil))
+		if fault == nil {
+			fault = own
+		}
+	}
+	return fault, isStuck
+}
+
+func (o *Order) hasShrunk() bool {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	return len(o.comm.Engine().View().Left) > 0
+}
+
+// hasCrashed reports whether a rank has ended by a signal or an error.
+func (o *Order) hasCrashed() bool {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	return slices.ContainsFunc(o.comm.Engine().View().Faults, wire.IsCrash)
+}
+
+// loss returns the group's fault, unless the program may outlive it. Some programs catch a timeout and go on: their
+// job is lost only once a rank has crashed, or has left one that waits. Nor is a rank lost that has gone on to make
+// calls in other groups.
+func (o *Order) loss(hasShrunk, hasCrashed bool) (fault *wire.Fault, isHeld bool) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	isHeld = o.held >= heldAfter
+	if o.fault == nil {
+		return nil, isHeld
+	}
+	isFinal := hasShrunk
+	switch o.fault.Cause {
+	case wire.RankLost, wire.NodeLost, wire.Excluded, wire.Aborted:
+		isFinal = true
+	case wire.Timeout:
+		isFinal = (hasShrunk && (isHeld || hasCrashed)) || hasOwnDeadline()
+	case wire.Regroup:
+		isFinal = isFinal || (isHeld && o.report.Awaits == wire.AwaitsMail) // its partner has left the scope
+	}
+	if isFinal && (isHeld || self.calls.Load() == o.callsAtFault) {
+		return o.fault, isHeld
+	}
+	return nil, isHeld
+}
+
+// abort passes a mismatch on to the ranks of another group.
+func (o *Order) abort(fault *wire.Fault) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if o.fault == nil {
+		go o.comm.Abort("another of its groups has failed: " + fault.Message)
+	}
+}
+
+// countdown is the time that a rank of a lost job gets to end by itself.
+type countdown struct {
+	// patience is for a rank that no backend holds up. One that is saving gets it again and again, up to limit.
+	patience, limit time.Duration
+	written         func() uint64
+
+	// total runs from the loss, and quiet from the last sign of saving, at which before bytes had been written.
+	total, quiet time.Duration
+	before       uint64
+	hasSaved     bool
+}
+
+// tick returns why the process must end now, or "".
+func (c *countdown) tick(isLost, isStuck bool) string {
+	if !isLost {
+		c.total = 0
+		return ""
+	}
+	written := c.written()
+	c.before = min(c.before, written) // a closed socket or an ended child no longer counts
+	if c.total == 0 || written-c.before >= savingBytes {
+		c.quiet, c.before, c.hasSaved = 0, written, c.total > 0
+	}
+	c.total += tickEvery
+	c.quiet += tickEvery
+	switch {
+	case isStuck && !c.hasSaved && c.quiet >= stuckAfter:
+		return "its backend holds it up in a call that cannot finish"
+	case c.quiet >= max(c.patience, stuckAfter) || c.total >= max(c.limit, c.patience):
+		return fmt.Sprintf("it has not ended by itself within %v", c.total.Round(time.Second))
+	}
+	return ""
+}

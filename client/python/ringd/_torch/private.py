@@ -1,0 +1,136 @@
+"""The names that ringd needs and torch does not promise. Each is in all releases from 2.6 to 2.16, unless it says otherwise.
+
+carry/legacy.py and carry/legacy_mixed.py are the exception: they imitate a whole group of torch 2.6 to 2.13, which no longer change.
+"""
+
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+# Python may derive from it from 2.14.
+from torch._C._distributed_c10d import Backend as Backend
+from torch.distributed import distributed_c10d as c10d
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+# Functions of distributed_c10d that patch.wrap is given. The second is there from 2.8.
+MAKE_GROUP, ESTIMATE_TIME = "_new_process_group_helper", "_time_estimator"
+# Methods that give a group's backend by name.
+NAME_METHODS = ("name", "_get_backend_name")
+
+# Backends
+
+
+def is_registered(backend: str) -> bool:
+    return backend.upper() in dist.Backend._plugins
+
+
+def has_xpu() -> bool:
+    return bool(torch._C._has_xpu)
+
+
+def backends_of(group: Any) -> Iterator[tuple[str, Any]]:
+    """Yields each type of device with its backend, without the wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL."""
+    for device in getattr(group, "_device_types", ()):
+        backend = group._get_backend(device)
+        yield device.type, getattr(backend, "wrapped_pg", backend)
+
+
+def timeout_of(options: Any) -> timedelta | None:
+    """Takes a backend's options."""
+    return getattr(options, "_timeout", None)
+
+
+def is_held_for_python(work: Any) -> bool:
+    """From 2.14, the holder of a Python backend's Work has the unknown type of operation, and the Work of Gloo or NCCL does not."""
+    unknown = 100
+    return bool(work._get_op_type() == unknown)
+
+
+# torch's records of its groups
+
+
+def default_store() -> dist.Store:
+    return c10d._get_default_store()
+
+
+def is_open(group: Any) -> bool:
+    return group in c10d._world.pg_map
+
+
+def backend_config(group: Any) -> str:
+    return c10d._world.pg_backend_config[group]
+
+
+def record_backend(group: Any, backend: str) -> None:
+    """Changes what get_backend and get_backend_config say."""
+    c10d._world.pg_map[group] = dist.Backend(backend), c10d._world.pg_map[group][1]
+    c10d._world.pg_backend_config[group] = str(c10d.BackendConfig(dist.Backend(backend)))
+
+
+def gathered_calls() -> dict[Any, Any]:
+    """Has the groups whose calls torch is gathering, to launch them together."""
+    return c10d._world.pg_coalesce_state
+
+
+def after_each_group(action: Callable[[Any], None]) -> None:
+    """Calls it with each new group, once that has its description."""
+    stock = c10d._register_process_group
+
+    def register(group_name: Any, process_group: Any) -> None:
+        stock(group_name, process_group)
+        action(process_group)
+
+    c10d._register_process_group = register
+
+
+# The dispatcher, Dynamo and autograd
+
+BELOW_BACKEND_SELECT = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+META = torch._C.DispatchKey.Meta
+without_torch_function = torch._C.DisableTorchFunction
+
+
+def argument_names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
+
+
+def hide_from_dynamo(*owners: object) -> None:
+    """Inside torch.compile, Dynamo would trace any Python that torch's C++ calls. Unlike its decorator, this costs a call nothing.
+
+    It takes functions and classes, from 2.8.
+    """
+    from torch._C._dynamo import eval_frame
+
+    skip = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP)
+    for owner in owners:
+        for method in vars(owner).values() if isinstance(owner, type) else [owner]:
+            if hasattr(method, "__code__"):
+                eval_frame.set_code_exec_strategy(method.__code__, skip)
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def at_end_of_backward(action: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(action)
+
+
+# Modules and tensors
+
+
+def is_fsdp2(module: torch.nn.Module) -> bool:
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+def reset_reducer(model: torch.nn.parallel.DistributedDataParallel) -> None:
+    model._update_process_group(model.process_group)
+
+
+def storage_swapper(storage: torch.UntypedStorage) -> Callable[[torch.UntypedStorage], None] | None:
+    """Gives the method that exchanges two storages' memory, from 2.13."""
+    return getattr(storage, "_swap_data_ptr_", None)

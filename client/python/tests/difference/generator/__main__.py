@@ -1,0 +1,5 @@
+import sys
+
+from difference.generator.program import generate
+
+print(generate(int(sys.argv[1])).source)

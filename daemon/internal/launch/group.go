@@ -1,0 +1,210 @@
+package launch
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/ringd/ringd/daemon/internal/agree"
+	"github.com/ringd/ringd/daemon/internal/epoch"
+	"github.com/ringd/ringd/internal/data/plan"
+	"github.com/ringd/ringd/internal/wire"
+)
+
+// Group is the present epoch of one group.
+type Group struct {
+	Layout *wire.Layout
+	// Topology.Self is this node.
+	Topology *plan.Topology
+	// Seats has an entry for each local rank, which is nil once the rank is gone.
+	Seats []*Seat
+	// Machine may be read. Its events go through Tell.
+	Machine *epoch.Machine
+	// Resources is for the daemon to set at Open. An epoch still has actions after it has retired.
+	Resources any
+	launch    *Launch
+}
+
+// Install starts an epoch, unless this node has had it or a later one. It may come from the leader of
+// a formation, from the agreement, or from a neighbour that was quicker.
+func (n *Node) Install(layout *wire.Layout) {
+	self := slices.IndexFunc(layout.Nodes, n.Daemon.IsSelf)
+	topology, err := layout.Topology(self)
+	if err != nil || len(layout.Nodes) > agree.MaxNodes {
+		if f := n.Find(layout.Job).formations[layout.Name]; f != nil {
+			f.fail(fmt.Sprintf("cannot run a group of %d nodes (the limit is %d): %v", len(layout.Nodes), agree.MaxNodes, err))
+		}
+		return
+	}
+	if n.closed || !n.past.advance(layout) {
+		return
+	}
+	l := n.activate(layout.Job)
+	l.hasFormed = true
+	if n.restarter != nil && layout.Job == n.restarter.terms.Join.Job {
+		n.restarter.met(layout, self)
+		return
+	}
+	g, old := &Group{Layout: layout, Topology: topology, launch: l}, n.groups[layout.Group]
+	for local, rank := range topology.Ranks[self] {
+		seat := n.claimSeat(layout.Members[rank].Ticket, old)
+		if seat != nil {
+			seat.Group, seat.Local = g, local
+		}
+		g.Seats = append(g.Seats, seat)
+	}
+	if layout.Epoch > 0 {
+		n.restarter.recovered(l)
+	}
+	if old != nil {
+		old.Tell((*epoch.Machine).Superseded)
+	}
+	n.forgiveNewcomers(layout, old)
+	n.do(Open{g, g.begin})
+}
+
+// claimSeat returns the seat that a ticket stands for, if it is waiting for an epoch.
+func (n *Node) claimSeat(ticket uint64, old *Group) *Seat {
+	seat := n.seats[ticket]
+	switch {
+	case seat == nil:
+		return nil
+	case seat.formation != nil:
+		seat.formation.placed(seat)
+	case old != nil && seat.Group == old && old.Machine.MoveOn(seat.Local):
+		old.detach(seat.Local)
+	default:
+		return nil
+	}
+	return seat
+}
+
+// forgiveNewcomers covers the nodes that enter a group after a recovery, and all nodes of a job that has restarted.
+func (n *Node) forgiveNewcomers(layout *wire.Layout, old *Group) {
+	if !n.Daemon.HasPort() || (layout.Epoch == 0 && (n.restarter == nil || layout.Name != "")) {
+		return
+	}
+	n.do(Forgive{slices.DeleteFunc(slices.Clone(layout.Nodes), func(peer wire.Node) bool {
+		return old != nil && old.Layout.Epoch+1 == layout.Epoch && old.Layout.NodeIndex(peer.Boot) >= 0
+	})})
+}
+
+// begin follows Open.
+func (g *Group) begin(failure *wire.Fault) {
+	n := g.launch.node
+	config := epoch.Config{Layout: g.Layout, Topology: g.Topology, DeadAfter: n.DeadAfter, Failure: failure,
+		Progress: func(local int) epoch.Progress { return n.Daemon.Progress(g, local) }}
+	present := make([]bool, len(g.Seats))
+	for local, seat := range g.Seats {
+		switch {
+		case seat == nil:
+		case failure != nil:
+			n.reply(seat, wire.Reply{Excluded: failure})
+			g.detach(local)
+		default:
+			present[local], config.Label, config.Role = true, seat.Label, seat.Role
+		}
+	}
+	g.launch = n.activate(g.Layout.Job) // a tick may have found it idle meanwhile
+	n.groups[g.Layout.Group], g.launch.groups[g.Layout.Group] = g, g
+	if g.leadsNewcomers() {
+		n.do(Claim{Key: g.launch.claimKey(), Leads: true, IsRunning: true})
+	}
+	g.Machine = epoch.New(config, n.now, present)
+	g.follow()
+}
+
+// Tell gives the epoch's machine an event.
+func (g *Group) Tell(event func(*epoch.Machine)) {
+	event(g.Machine)
+	g.follow()
+}
+
+// follow takes in what the machine has decided, and leaves to the daemon what needs a socket, a timer or the window.
+func (g *Group) follow() {
+	n := g.launch.node
+	for action := g.Machine.Next(); action != nil; action = g.Machine.Next() {
+		n.do(OfEpoch{g, action})
+		switch a := action.(type) {
+		case epoch.Show:
+			for _, seat := range g.Seats {
+				if seat != nil {
+					n.reply(seat, wire.Reply{View: a.View})
+				}
+			}
+		case epoch.Expel:
+			n.reply(g.Seats[a.Local], wire.Reply{Excluded: a.Fault})
+			g.detach(a.Local)
+		case epoch.Faulted:
+			n.restarter.faulted(g.launch, a.Fault)
+		case epoch.Install:
+			if slices.ContainsFunc(a.Layout.Nodes, n.Daemon.IsSelf) {
+				n.Install(a.Layout)
+			}
+			a.Then()
+		case epoch.Retire:
+			g.retire()
+		}
+	}
+}
+
+func (g *Group) detach(local int) { g.Seats[local].Group, g.Seats[local] = nil, nil }
+
+func (g *Group) leadsNewcomers() bool {
+	return g.Layout.MinRanks > 0 && g.Topology.Self == 0 && g.launch.node.Daemon.HasPort()
+}
+
+// retire ends this node's part. Its ranks are gone or have moved on.
+func (g *Group) retire() {
+	n := g.launch.node
+	delete(n.groups, g.Layout.Group)
+	delete(g.launch.groups, g.Layout.Group)
+	n.past.keep(g.Machine)
+	if g.leadsNewcomers() {
+		n.do(Claim{Key: g.launch.claimKey()})
+	}
+}
+
+// Group returns the present epoch that an id names, or nil.
+func (n *Node) Group(id epoch.ID) *Group {
+	if g := n.groups[id.Group]; g != nil && g.Layout.Epoch == id.Epoch {
+		return g
+	}
+	return nil
+}
+
+// GroupWith also returns a peer's place in the epoch, and nil if it has none.
+func (n *Node) GroupWith(id epoch.ID, peer wire.Node) (*Group, int) {
+	if g := n.Group(id); g != nil {
+		if node := g.Layout.NodeIndex(peer.Boot); node >= 0 {
+			return g, node
+		}
+	}
+	return nil, -1
+}
+
+// Ended returns the machine of an epoch that has ended not long ago, or nil.
+func (n *Node) Ended(id epoch.ID) *epoch.Machine { return n.past.machine(id) }
+
+// Had reports whether this node has had an epoch, or a later one of its group.
+func (n *Node) Had(id epoch.ID) bool { return n.past.had(id) }
+
+// HearOfEpoch takes another node's message, also about an epoch that has ended here or has yet to begin.
+func (n *Node) HearOfEpoch(from wire.Node, message *epoch.Message) {
+	g, node := n.GroupWith(message.ID, from)
+	switch ended := n.past.machine(message.ID); {
+	case g != nil:
+		g.Tell(func(m *epoch.Machine) { m.Hear(node, message) })
+	case ended != nil && ended.Layout.NodeIndex(from.Boot) >= 0:
+		ended.Hear(ended.Layout.NodeIndex(from.Boot), message)
+		for action := ended.Next(); action != nil; action = ended.Next() {
+			if answer, ok := action.(epoch.Send); ok {
+				n.do(Post{To: answer.To, Epoch: &answer.Message})
+			}
+		}
+	case n.past.had(message.ID) && (message.Vote != nil || message.WantState):
+		isOutdated := n.past.had(epoch.ID{Group: message.ID.Group, Epoch: message.ID.Epoch + 1})
+		n.do(Post{To: from, Epoch: &epoch.Message{ID: message.ID, Outdated: isOutdated}})
+	case message.WantState:
+		n.do(Fetch{from, message.ID})
+	}
+}

@@ -1,0 +1,192 @@
+package launch
+
+import (
+	"cmp"
+	"fmt"
+	"hash/fnv"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/ringd/ringd/daemon/internal/epoch"
+	"github.com/ringd/ringd/internal/wire"
+)
+
+// Launch is one start of a job's ranks, as this node sees it. With --spares, each life of the job is a launch of its own.
+type Launch struct {
+	Name string
+	node *Node
+	// formations holds the groups that local ranks wait for, and leading those that this node gathers. The whole
+	// job's group has the name "".
+	formations map[string]*formation
+	leading    map[string]*leading
+	groups     map[uint64]*Group
+	hasFormed  bool
+	// earlyExit is a rank that has failed before it joined, so that its group cannot form.
+	earlyExit *earlyExit
+}
+
+type earlyExit struct {
+	rank    int
+	message string
+}
+
+// Seat is a rank's place in one group, through all its epochs, or a wrapper's among the tasks.
+type Seat struct {
+	// Ticket stands for the seat in member lists.
+	Ticket uint64
+	// Join is nil for a wrapper, unless it has enrolled.
+	Join *wire.Join
+	Pid  int
+	// OnlyWatches reports whether another backend carries the rank's calls, so that its program does not wait for the group to form.
+	OnlyWatches func() bool
+	// Label and Role are as in the group's status.
+	Label, Role string
+	// A rank is in a formation, or in a Group as its Local rank, or has been turned away and is in neither.
+	Group     *Group
+	Local     int
+	formation *formation
+	joinedAt  time.Duration
+	id        int
+}
+
+// ID is the rank that the seat's process was launched with.
+func (s *Seat) ID() int { return s.id }
+
+// Describe changes the label or the role, or both.
+func (s *Seat) Describe(label, role string) {
+	s.Label, s.Role = cmp.Or(label, s.Label), cmp.Or(role, s.Role)
+	if s.Group != nil {
+		s.Group.Machine.Label, s.Group.Machine.Role = s.Label, s.Role
+	}
+}
+
+// Join takes a seat whose request has passed Check.
+func (n *Node) Join(seat *Seat) {
+	n.seats[seat.Ticket], seat.joinedAt, seat.id = seat, n.now, seat.Join.Rank
+	if subgroup := seat.Join.Subgroup; subgroup != nil {
+		seat.id = slices.Sorted(slices.Values(subgroup.IDs))[seat.Join.Rank]
+	}
+	n.activate(seat.Join.Job).enlist(seat)
+}
+
+func (n *Node) reply(to *Seat, reply wire.Reply) { n.do(Reply{to, reply}) }
+
+// Departure is how a process has left its seat. Fate completes a sentence about it.
+type Departure struct {
+	Fate string
+	// Closed says that it has closed the group, and Succeeded that it has exited with 0 instead.
+	Closed, Succeeded bool
+}
+
+// Leave takes a seat out of its group.
+func (n *Node) Leave(seat *Seat, how Departure) {
+	delete(n.seats, seat.Ticket)
+	if f := seat.formation; f != nil {
+		f.withdraw(seat)
+		if !how.Closed && seat.Join.MinRanks == 0 {
+			f.fail(fmt.Sprintf("rank %d (%s) %s before the group formed", seat.id, n.Host, how.Fate))
+		}
+	}
+	if g := seat.Group; g != nil {
+		g.detach(seat.Local)
+		g.Tell(func(m *epoch.Machine) { m.Departed(seat.Local, how.Fate, how.Closed || how.Succeeded) })
+	}
+	n.restarter.remove(seat)
+}
+
+// Exit is a wrapper's word on how a rank's process has ended. Fate completes a sentence about it.
+type Exit struct {
+	*wire.Exit
+	Code int
+	Fate string
+}
+
+// Exited hears of a rank's end, also of one that never came. seat is the wrapper's, or nil.
+func (n *Node) Exited(seat *Seat, exit Exit) {
+	join := &exit.Join
+	rank := fmt.Sprintf("rank %d (%s) %s", join.Rank, n.Host, exit.Fate)
+	switch {
+	case join.MinRanks > 0:
+		if exit.Final && join.Job == n.Job {
+			n.finished = cmp.Or(n.finished, rank)
+		}
+	case exit.Code != 0 && n.Check(join) == "":
+		if l := n.activate(join.Job); !l.hasFormed && l.earlyExit == nil {
+			l.formationFor(join).failForGood(join.Rank, rank+" before the group formed")
+		}
+	}
+	n.restarter.exited(seat, exit)
+}
+
+// Groups returns the present epochs, in an order that all nodes share.
+func (l *Launch) Groups() []*Group {
+	return slices.SortedFunc(maps.Values(l.groups), func(a, b *Group) int { return cmp.Compare(a.Layout.Group, b.Layout.Group) })
+}
+
+// Widest returns the epoch whose nodes a survey of the launch goes to, or nil. It may have ended.
+func (l *Launch) Widest() *epoch.Machine {
+	var widest *epoch.Machine
+	for _, g := range l.groups {
+		if g.Layout.Name == "" {
+			return g.Machine
+		}
+		if widest == nil || len(g.Layout.Nodes) > len(widest.Layout.Nodes) {
+			widest = g.Machine
+		}
+	}
+	return cmp.Or(l.node.past.whole(l.Name), widest)
+}
+
+// Joining lists the local ranks that wait for the other members of a subgroup.
+func (l *Launch) Joining() (subgroups []wire.Joining) {
+	for _, f := range l.formations {
+		if f.join.Subgroup != nil && len(f.waiting) > 0 {
+			joining := wire.Joining{Name: f.name, Members: f.join.Subgroup.IDs, For: l.node.now - f.began}
+			for _, seat := range f.waiting {
+				joining.Waiting = append(joining.Waiting, seat.id)
+			}
+			subgroups = append(subgroups, joining)
+		}
+	}
+	return subgroups
+}
+
+func (l *Launch) tick() {
+	for _, f := range l.formations {
+		f.tick()
+	}
+	l.tickLeading()
+	for _, g := range l.groups {
+		g.Tell(func(m *epoch.Machine) { m.Tick(l.node.now) })
+	}
+}
+
+func (l *Launch) isIdle() bool { return len(l.formations)+len(l.leading)+len(l.groups) == 0 }
+
+// isNeeded reports whether ranks here, or other nodes, still wait for an outcome.
+func (l *Launch) isNeeded() bool {
+	for _, gathered := range l.leading {
+		if gathered.Ended() && len(gathered.heard) > 0 {
+			return true
+		}
+	}
+	return len(l.formations) > 0
+}
+
+// claimKey is what the launch's leader gossips.
+func (l *Launch) claimKey() uint64 {
+	hash := fnv.New64a()
+	hash.Write([]byte(l.Name))
+	return hash.Sum64()
+}
+
+// runningElastic returns the epoch that a rank of a group would join as a newcomer, or nil.
+func (l *Launch) runningElastic(name string) *Group {
+	for _, g := range l.groups {
+		if g.Layout.MinRanks > 0 && g.Layout.Name == name && g.Machine.Present() {
+			return g
+		}
+	}
+	return nil
+}

@@ -1,0 +1,227 @@
+package launch
+
+import (
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/ringd/ringd/daemon/internal/restart"
+	"github.com/ringd/ringd/internal/job"
+	"github.com/ringd/ringd/internal/wire"
+)
+
+// restarter follows a job whose ranks restart together, from each launch to the next. Its wrappers meet as a group's ranks
+// do, and from then on its machine makes the decisions. The methods that a Node calls do nothing on a nil one.
+type restarter struct {
+	node  *Node
+	terms wire.Enrol
+	// machine is nil until all tasks of the launch have met.
+	machine *restart.Machine
+	// tasks stand in the launcher's order.
+	tasks []*task
+	// shown is the newest plan that the wrappers have a memo of, and started the newest whose ranks they have started.
+	shown, started *restart.Plan
+	// unfinished counts those of its local ranks that have yet to succeed, and fault is its first that no recovery has followed.
+	unfinished        int
+	fault             *wire.Fault
+	leased, orderedAt time.Duration
+	stranded          bool
+	// end is set once the wrappers have been let go.
+	end *wire.End
+}
+
+// memo lets a wrapper tell the next daemon where its dead one was.
+type memo struct {
+	Node int           `msgpack:"node"`
+	Plan *restart.Plan `msgpack:"plan"`
+}
+
+// Enrol takes a wrapper that offers its task for ranks. The seat of a rank, or of one that has enrolled, is refused.
+func (n *Node) Enrol(seat *Seat, terms *wire.Enrol) {
+	if refusal := n.Check(&terms.Join); refusal != "" || seat.Join != nil || n.Standing || terms.Spares < 0 {
+		n.reply(seat, wire.Reply{Refusal: "this daemon cannot restart the job: " + refusal})
+		return
+	}
+	if n.restarter == nil {
+		n.restarter = &restarter{node: n, terms: *terms}
+	}
+	r := n.restarter
+	seat.Join = &terms.Join
+	r.tasks = append(r.tasks, &task{seat: seat, rank: -1})
+	slices.SortFunc(r.tasks, func(a, b *task) int { return a.seat.Join.Rank - b.seat.Join.Rank })
+	if terms.Memo == nil {
+		n.Join(seat)
+	} else if err := r.resume(terms.Memo); err != nil {
+		n.reply(seat, wire.Reply{Refusal: "this node's new daemon cannot rejoin the job: " + err.Error()})
+	}
+}
+
+// Withdraw hears that a wrapper starts no further rank.
+func (n *Node) Withdraw(seat *Seat) {
+	if t := n.restarter.taskOf(seat); t != nil {
+		n.restarter.tell(func() { t.withdrawn = true })
+	}
+}
+
+// HearOfRestart takes another node's message.
+func (n *Node) HearOfRestart(from wire.Node, message *restart.Message) {
+	n.restarter.tell(func() { n.restarter.machine.Hear(from, message) })
+}
+
+// DaemonGone hears of the death of a daemon that WatchDaemons has listed.
+func (n *Node) DaemonGone(boot uint64) { n.restarter.tell(func() { n.restarter.machine.Gone(boot) }) }
+
+// Restarts describes them, or returns nil for a job that has none.
+func (n *Node) Restarts() *wire.Restarts {
+	if n.restarter == nil || n.restarter.machine == nil {
+		return nil
+	}
+	return n.restarter.machine.Status()
+}
+
+func (r *restarter) resume(encoded []byte) error {
+	if r.machine == nil {
+		last := memo{Plan: new(restart.Plan)}
+		if err := wire.Unmarshal(encoded, &last); err != nil || last.Plan == nil {
+			return fmt.Errorf("its memo is damaged: %w", err)
+		}
+		if err := last.Plan.Validate(last.Node); err != nil {
+			return err
+		}
+		if len(last.Plan.Nodes) > 1 {
+			if err := r.node.Daemon.OpenPort(len(last.Plan.Nodes)); err != nil {
+				return err
+			}
+		}
+		r.begin(last)
+	}
+	r.tell(func() {})
+	return nil
+}
+
+// met takes the member list of the launch's tasks.
+func (r *restarter) met(layout *wire.Layout, self int) {
+	if r.machine != nil {
+		return
+	}
+	nodes := make([]restart.Node, len(layout.Nodes))
+	for _, member := range layout.Members {
+		nodes[member.Node].Daemon = layout.Nodes[member.Node]
+		nodes[member.Node].Tasks++
+		if member.Node == self {
+			r.node.claimSeat(member.Ticket, nil)
+		}
+	}
+	plan, err := restart.First(nodes, r.terms.Spares, r.terms.MaxRestarts)
+	if err != nil {
+		r.finish(wire.End{Code: 2, Cause: err.Error()}, self == 0)
+		return
+	}
+	if len(nodes) == 2 && r.terms.Spares == 1 && self == 0 {
+		r.node.do(Warn{"of two nodes, the spare cannot tell a lost node from a cut, so it only replaces one whose ranks keep failing: use three or more"})
+	}
+	r.begin(memo{self, plan})
+	r.tell(func() {})
+}
+
+func (r *restarter) begin(from memo) {
+	r.machine = restart.New(restart.Config{Node: from.Node, Daemon: r.node.Daemon.Self(), DeadAfter: r.node.DeadAfter, GiveUpAfter: r.node.Timeout,
+		Clock: r.node.Clock}, from.Plan, r.taskState(), r.node.now)
+}
+
+// tell gives the machine an event, and carries out what follows.
+func (r *restarter) tell(event func()) {
+	if r == nil || r.machine == nil {
+		return
+	}
+	event()
+	r.machine.Observe(r.taskState())
+	r.command()
+	r.machine.Observe(r.taskState())
+	for _, envelope := range r.machine.Outbox() {
+		r.node.do(Post{To: envelope.To, Restart: &envelope.Message})
+	}
+	if plan := r.machine.Plan(); plan != r.shown {
+		r.shown, r.leased = plan, 0
+		encoded, _ := wire.Marshal(memo{r.machine.Node, plan}) // it has fitted in a message before
+		for _, t := range r.tasks {
+			r.order(t, wire.Order{Memo: encoded})
+		}
+	}
+	if end := r.machine.Outcome(); end != nil && !r.taskState().Running {
+		r.finish(*end, end != r.shown.End || r.machine.Speaks())
+	}
+}
+
+// finish lets the wrappers go. One of them says why, if the node speaks for the job.
+func (r *restarter) finish(end wire.End, speaks bool) {
+	if r.end != nil {
+		return
+	}
+	r.end = &wire.End{Code: end.Code}
+	for i, t := range r.tasks {
+		if i > 0 || !speaks {
+			end.Cause = ""
+		}
+		r.order(t, wire.Order{End: new(end)})
+	}
+}
+
+func (r *restarter) tick() {
+	if r == nil {
+		return
+	}
+	n := r.node
+	if n.now-r.orderedAt >= n.DeadAfter/4 {
+		r.orderedAt = n.now
+		for _, t := range r.tasks {
+			r.order(t, wire.Order{End: r.end})
+		}
+	}
+	r.tell(func() {
+		r.machine.Tick(n.now)
+		n.do(WatchDaemons{r.machine.Watched()})
+		r.killStuck()
+		if r.fault != nil && r.isStuckInFault() {
+			r.machine.Fail(r.failureOf(r.fault))
+		}
+		if r.machine.Stranded() && !r.stranded {
+			n.do(Warn{"this node has lost touch with most of the job, so it runs no ranks, and waits to become a spare"})
+		}
+		r.stranded = r.machine.Stranded()
+	})
+}
+
+func (r *restarter) isCurrent() bool { return r.started == r.machine.Plan() }
+
+// runs reports whether a launch is that of the present plan.
+func (r *restarter) runs(l *Launch) bool {
+	return r != nil && r.started != nil && r.isCurrent() && l.Name == job.Launch(r.node.Job, r.started.Generation+1)
+}
+
+// faulted restarts at once if a rank is lost. After any other fault the program may recover, or say why it ends.
+func (r *restarter) faulted(l *Launch, fault *wire.Fault) {
+	if !r.runs(l) || r.fault != nil {
+		return
+	}
+	r.fault = fault
+	if fault.Cause == wire.NodeLost || (fault.Cause == wire.RankLost && !fault.Goodbye) {
+		r.tell(func() { r.machine.Fail(r.failureOf(fault)) })
+	}
+}
+
+func (r *restarter) recovered(l *Launch) {
+	if r.runs(l) {
+		r.fault = nil
+	}
+}
+
+// isStuckInFault reports whether ranks have neither left a failed group, nor begun to recover.
+func (r *restarter) isStuckInFault() bool {
+	for _, g := range r.node.groups {
+		if r.runs(g.launch) && g.Machine.Ignored() > r.node.DeadAfter {
+			return true
+		}
+	}
+	return false
+}

@@ -1,0 +1,173 @@
+package launch
+
+import (
+	"crypto/rand"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/ringd/ringd/daemon/internal/restart"
+	"github.com/ringd/ringd/internal/wire"
+)
+
+const (
+	// leaseStep is how much longer a lease must have become before the wrappers are told.
+	leaseStep = 200 * time.Millisecond
+	// killMargin lets a wrapper kill its rank before the daemon does.
+	killMargin = 100 * time.Millisecond
+)
+
+// task is the wrapper of a job whose ranks restart together. The methods here turn the machine's state into its orders.
+type task struct {
+	seat *Seat
+	// rank is -1 while it runs none. stopAt is when it was told to end that one.
+	rank              int
+	mark              string
+	stopping          bool
+	stopAt            time.Duration
+	withdrawn, killed bool
+}
+
+func (r *restarter) taskOf(seat *Seat) *task {
+	if r != nil {
+		if index := slices.IndexFunc(r.tasks, func(t *task) bool { return t.seat == seat }); index >= 0 {
+			return r.tasks[index]
+		}
+	}
+	return nil
+}
+
+func (r *restarter) taskState() (local restart.Local) {
+	for _, t := range r.tasks {
+		if !t.withdrawn {
+			local.Tasks++
+		}
+		local.Running = local.Running || t.rank >= 0
+	}
+	local.Done = r.machine != nil && r.isCurrent() && r.unfinished == 0
+	return local
+}
+
+func (r *restarter) order(t *task, order wire.Order) { r.node.reply(t.seat, wire.Reply{Order: &order}) }
+
+// command starts and stops ranks as the machine says, and passes on a longer lease.
+func (r *restarter) command() {
+	lease := r.machine.Lease()
+	if !r.isCurrent() && !r.machine.Ending() && lease > r.node.Clock() && !r.taskState().Running {
+		r.start(r.machine.Plan())
+	}
+	for _, t := range r.tasks {
+		switch {
+		case t.rank < 0 || t.stopping:
+		case !r.isCurrent() || r.machine.Ending():
+			t.stopping, t.stopAt = true, r.node.now
+			r.order(t, wire.Order{Stop: true})
+		case lease-r.leased > leaseStep:
+			r.order(t, wire.Order{Lease: lease})
+		}
+	}
+	if lease-r.leased > leaseStep {
+		r.leased = lease
+	}
+}
+
+func (r *restarter) start(plan *restart.Plan) {
+	own := plan.PlaceOf(r.machine.Node)
+	place := wire.Place{Restarts: plan.Generation, Node: own, Master: r.node.Daemon.AddressOf(plan.Nodes[plan.Places[0].Node].Daemon)}
+	first := 0
+	for i, held := range plan.Places {
+		place.Hosts, place.Ranks = append(place.Hosts, plan.Host(held.Node)), append(place.Ranks, held.Ranks)
+		if i < own {
+			first += held.Ranks
+		}
+	}
+	r.started, r.unfinished, r.fault = plan, place.Ranks[own], nil
+	if own == 0 && len(plan.History) > 0 {
+		r.node.do(Warn{plan.History[len(plan.History)-1]})
+	}
+	for _, t := range r.tasks {
+		if !t.withdrawn && place.LocalRank < place.Ranks[own] {
+			place.Mark = "RINGD_TASK_MARK=" + rand.Text()
+			t.rank, t.mark, t.stopping, t.killed = first+place.LocalRank, place.Mark, false, false
+			r.order(t, wire.Order{Start: new(place), Lease: r.machine.Lease()})
+			place.LocalRank++
+		}
+	}
+}
+
+// exited hears of the end of a task's rank.
+func (r *restarter) exited(seat *Seat, exit Exit) {
+	t := r.taskOf(seat)
+	if t == nil {
+		return
+	}
+	r.tell(func() {
+		rank := t.rank
+		t.rank = -1
+		switch {
+		case rank < 0 || exit.Ordered || !r.isCurrent():
+		case exit.Code == 0:
+			r.unfinished--
+		default:
+			r.rankFailed(rank, exit.Code, exit.Fate)
+		}
+	})
+}
+
+// rankFailed blames a rank only if no fault has come before, which its end would follow from.
+func (r *restarter) rankFailed(rank, code int, fate string) {
+	failure := restart.Failure{Certainty: restart.Witnessed, Node: r.machine.Node, Message: fmt.Sprintf("rank %d (%s) %s", rank, r.node.Host, fate)}
+	if r.fault != nil && (r.fault.Cause != wire.RankLost || !slices.Contains(r.fault.Ranks, rank)) {
+		failure = r.failureOf(r.fault)
+	}
+	failure.Code = code
+	r.machine.Fail(failure)
+}
+
+func (r *restarter) failureOf(fault *wire.Fault) restart.Failure {
+	failure := restart.Failure{Certainty: restart.Reported, Node: -1, Message: fault.Message}
+	if len(fault.Ranks) > 0 {
+		failure.Node = r.started.NodeOf(fault.Ranks[0])
+	}
+	return failure
+}
+
+// remove takes a wrapper that has left. The kernel has killed its child, but not that one's.
+func (r *restarter) remove(seat *Seat) {
+	t := r.taskOf(seat)
+	if t == nil {
+		return
+	}
+	r.tasks = slices.DeleteFunc(r.tasks, func(other *task) bool { return other == t })
+	r.tell(func() {
+		if t.rank >= 0 {
+			r.kill(t)
+		}
+		if t.rank >= 0 && !t.stopping && r.isCurrent() {
+			r.rankFailed(t.rank, 1, "has lost its ringd run")
+		}
+	})
+}
+
+func (r *restarter) kill(t *task) {
+	t.killed = true
+	r.node.do(KillRank{t.mark})
+}
+
+// killStuck keeps a frozen wrapper from holding the job up. A rank that a signal is ending gets its time, unless other tasks
+// have had none, and wait to go on.
+func (r *restarter) killStuck() {
+	for _, t := range r.tasks {
+		switch waited := r.node.now - t.stopAt; {
+		case t.rank < 0 || !t.stopping:
+		case t.withdrawn && (waited < r.node.DeadAfter || !r.machine.IsAwaited()):
+		case !t.killed && waited > wire.TermWithin+killMargin:
+			r.kill(t)
+			t.stopAt = r.node.now
+		case t.killed && waited > r.node.DeadAfter && t.seat.Pid > 0:
+			r.node.do(Warn{fmt.Sprintf("rank %d has not ended, so its ringd run (pid %d) is killed", t.rank, t.seat.Pid)})
+			r.node.do(KillWrapper{t.seat.Pid})
+			t.stopAt = r.node.now
+		}
+	}
+}
