@@ -24,14 +24,17 @@ func TestCLibrary(t *testing.T) {
 	check(t, err)
 	symbols, err := library.DynamicSymbols()
 	check(t, err)
+	header, err := os.ReadFile(tree(t) + "/client/c/ringd.h")
+	check(t, err)
 
+	// What the header does not declare is for the Python package alone.
 	found := facts{"soname": strings.Join(soname, " ")}
 	for _, symbol := range symbols {
-		if symbol.Section != elf.SHN_UNDEF && symbol.Section != elf.SHN_ABS {
+		if symbol.Section != elf.SHN_UNDEF && strings.Contains(string(header), symbol.Name+"(") {
 			found[symbol.Name] = "exported as " + symbol.Version
 		}
 	}
-	found.compare(t, "library.json", nil)
+	found.compare(t, "library.txt", nil)
 }
 
 // The compiler reads the header, so its layout, comments and parameter names do not count.
@@ -53,7 +56,7 @@ func TestCHeader(t *testing.T) {
 	}
 	addCTypes(t, found, folder+"/types.o")
 
-	found.compare(t, "header.json", func(name, was, is string) bool {
+	found.compare(t, "header.txt", func(name, was, is string) bool {
 		if name == "RINGD_API_VERSION" {
 			old, _ := strconv.Atoi(was)
 			now, _ := strconv.Atoi(is) // 0 if it is no number

@@ -1,28 +1,39 @@
 package promise
 
 import (
-	"encoding/json"
+	"fmt"
 	"maps"
 	"os"
 	"slices"
+	"strings"
 	"testing"
 )
 
-// facts maps each promised thing to a description of it.
+// facts maps each promised thing to a description of it. As text, each is a line "name: description".
 type facts map[string]string
+
+func parse(text string) facts {
+	parsed := facts{}
+	for line := range strings.Lines(text) {
+		name, description, _ := strings.Cut(strings.TrimSpace(line), ": ")
+		parsed[name] = description
+	}
+	return parsed
+}
 
 // compare fails for each recorded fact that is gone or has changed. A change passes if allowed is set and accepts it.
 func (found facts) compare(t *testing.T, file string, allowed func(name, was, is string) bool) {
 	t.Helper()
 	if *release != "" {
-		text, err := json.MarshalIndent(found, "", "\t")
-		check(t, err)
-		check(t, os.WriteFile(record+file, append(text, '\n'), 0o644))
+		var text []byte
+		for _, name := range slices.Sorted(maps.Keys(found)) {
+			text = fmt.Appendf(text, "%s: %s\n", name, found[name])
+		}
+		check(t, os.WriteFile(record+file, text, 0o644))
 	}
 	text, err := os.ReadFile(record + file)
 	check(t, err)
-	var recorded facts
-	check(t, json.Unmarshal(text, &recorded))
+	recorded := parse(string(text))
 	if len(recorded) == 0 {
 		t.Fatalf("%s records nothing", file)
 	}

@@ -40,5 +40,8 @@ func TestFlags(t *testing.T) {
 			}
 		}
 	}
-	found.compare(t, "flags.json", nil)
+	found.compare(t, "flags.txt", func(name, was, is string) bool {
+		// This default differs from the release's on purpose, because watching must delay no call.
+		return strings.HasSuffix(name, " --watch-compare") && is == strings.Replace(was, "default before", "default behind", 1)
+	})
 }

@@ -1,70 +1,64 @@
 package promise
 
 import (
-	"bytes"
-	"go/token"
+	"fmt"
 	"go/types"
 	"os"
 	"regexp"
 	"testing"
 
-	"golang.org/x/exp/apidiff"
-	"golang.org/x/tools/go/gcexportdata"
 	"golang.org/x/tools/go/packages"
 )
 
-// public lists the packages of the recorded release.
-var public = []string{"./client", "./client/cuda", "./daemon", "./env", "./ring", "./transport"}
-
-var (
-	firstName      = regexp.MustCompile(`\w+`)
-	typeChange     = regexp.MustCompile(`: changed from (.+) to (.+)`)
-	internalFolder = regexp.MustCompile(`[\w./-]*/internal/(\w+/)*`)
-)
-
+// The manual tells a program to import these two packages. No other is promised.
 func TestGo(t *testing.T) {
-	var recorded, present []*types.Package
-	imports := map[string]*types.Package{}
-	for _, p := range load(t, packages.NeedTypes, public...) {
-		file := record + p.Name + ".export"
-		if *release != "" {
-			var data bytes.Buffer
-			check(t, gcexportdata.Write(&data, p.Fset, p.Types))
-			check(t, os.WriteFile(file, data.Bytes(), 0o644))
+	found := facts{}
+	for _, p := range load(t, packages.NeedTypes, "./client", "./client/cuda") {
+		for _, name := range p.Types.Scope().Names() {
+			addGo(found, p.Name+".", p.Types.Scope().Lookup(name))
 		}
-		data, err := os.ReadFile(file)
-		check(t, err)
-		old, err := gcexportdata.Read(bytes.NewReader(data), token.NewFileSet(), imports, p.PkgPath)
-		check(t, err)
-		recorded, present = append(recorded, old), append(present, p.Types)
 	}
+	found.compare(t, "go.txt", nil)
+}
 
-	now := exposed(present)
-	for name, old := range exposed(recorded) {
-		if now[name].Package == nil {
-			t.Errorf("package %s: no public package exposes its types any more", name)
-			continue
-		}
-		for _, change := range apidiff.Changes(old.Package, now[name].Package).Changes {
-			promised := !isInternal(old.Package) || old.types[firstName.FindString(change.Message)]
-			if promised && !change.Compatible && !isMove(change.Message) {
-				t.Errorf("package %s: %s", name, change.Message)
+func addGo(found facts, prefix string, object types.Object) {
+	if !object.Exported() {
+		return
+	}
+	name := prefix + object.Name()
+	switch object := object.(type) {
+	case *types.Const:
+		found[name] = fmt.Sprintf("const %s = %s", spell(object.Type()), object.Val())
+	case *types.TypeName:
+		found[name] = "type " + spell(object.Type().Underlying())
+		if fields, ok := object.Type().Underlying().(*types.Struct); ok {
+			found[name] = "type struct"
+			for field := range fields.Fields() {
+				// A type that is defined as an internal one promises none of that one's fields.
+				if field.Pkg() == object.Pkg() {
+					addGo(found, name+".", field)
+				}
 			}
 		}
+		for method := range types.NewMethodSet(types.NewPointer(object.Type())).Methods() {
+			addGo(found, name+".", method.Obj())
+		}
+	default:
+		found[name] = spell(object.Type())
 	}
 }
 
-// isMove reports whether a type differs only in the folder of an internal package, which no user can name.
-func isMove(message string) bool {
-	sides := typeChange.FindStringSubmatch(message)
-	return sides != nil && sides[1] != sides[2] && internalFolder.ReplaceAllString(sides[1], "") == internalFolder.ReplaceAllString(sides[2], "")
+var parameterName = regexp.MustCompile(`(\(|, )\w+ `)
+
+// spell leaves out the names of parameters, on which no caller can depend.
+func spell(t types.Type) string {
+	return parameterName.ReplaceAllString(types.TypeString(t, (*types.Package).Name), "$1")
 }
 
 func load(t *testing.T, mode packages.LoadMode, patterns ...string) []*packages.Package {
 	t.Helper()
-	// -trimpath keeps this machine's folders out of the record.
 	loaded, err := packages.Load(&packages.Config{Mode: mode | packages.NeedName, Dir: tree(t), Env: append(os.Environ(), "CGO_ENABLED=0"),
-		BuildFlags: []string{"-trimpath", "-buildvcs=false"}}, patterns...)
+		BuildFlags: []string{"-buildvcs=false"}}, patterns...)
 	check(t, err)
 	if packages.PrintErrors(loaded) > 0 {
 		t.Fatalf("cannot load %q", patterns)

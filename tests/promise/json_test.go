@@ -26,7 +26,7 @@ func TestJSON(t *testing.T) {
 			}
 		}
 	}
-	found.compare(t, "json.json", nil)
+	found.compare(t, "json.txt", nil)
 }
 
 func addJSON(found facts, path string, t types.Type) {

@@ -1,4 +1,5 @@
-// Package promise compares this tree with the record of the last release. Additions pass, and all other changes fail.
+// Package promise compares this tree with the record of what the last release offered in its manual, its C header and
+// its examples. Additions pass, and all other changes fail.
 package promise
 
 import (

@@ -1,18 +1,19 @@
 package promise
 
 import (
+	"regexp"
 	"strings"
 	"testing"
 
 	"github.com/ringd/ringd/internal/testbed"
 )
 
-// The names come from the source, since a daemon serves some only after a fault or with a peer.
+// The metrics come from the source, since a daemon serves some only after a fault or with a peer.
 func TestMetrics(t *testing.T) {
-	grep := testbed.Command{Args: []string{"grep", "-rhoE", "--include=*.go", "--exclude=*_test.go", `"ringd_\w+"`, tree(t) + "/daemon"}}
+	source := testbed.Command{Args: []string{"grep", "-rh", "--include=*.go", "--exclude=*_test.go", `"ringd_`, tree(t) + "/daemon"}}.MustRun(t).Stdout
 	found := facts{}
-	for _, name := range grep.MustRun(t).Lines() {
-		found[strings.Trim(name, `"`)] = "metric"
+	for _, metric := range regexp.MustCompile(`(?i)(counter|gauge|histogram)[^"\n]*"(ringd_\w+)"`).FindAllStringSubmatch(source, -1) {
+		found[metric[2]] = strings.ToLower(metric[1])
 	}
-	found.compare(t, "metrics.json", nil)
+	found.compare(t, "metrics.txt", nil)
 }
