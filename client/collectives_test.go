@@ -12,21 +12,26 @@ import (
 	"github.com/ringd/ringd/client"
 )
 
-// tensor is what a rank holds, so that any rank can work out any result.
+// addTensor adds what a rank holds, so that any rank can work out any result. It only ever fills fresh memory,
+// where the race detector would find nothing and take most of the tests' time.
+//
+//go:norace
+func addTensor(sum []int32, rank int, salt int32) {
+	for i := range sum {
+		sum[i] += int32(i)*(2*int32(rank)+1) + salt*int32(rank+7)
+	}
+}
+
 func tensor(rank, count int, salt int32) []int32 {
 	data := make([]int32, count)
-	for i := range data {
-		data[i] = int32(i)*(2*int32(rank)+1) + salt*int32(rank+7)
-	}
+	addTensor(data, rank, salt)
 	return data
 }
 
 func naiveSum(size, count int, salt int32) []int32 {
 	sum := make([]int32, count)
 	for rank := range size {
-		for i, value := range tensor(rank, count, salt) {
-			sum[i] += value
-		}
+		addTensor(sum, rank, salt)
 	}
 	return sum
 }
