@@ -116,12 +116,7 @@ func (o *benchOptions) parse() (sizes []int, err error) {
 }
 
 // connectWith joins the job as a trainer does. The client reads its settings from the environment.
-func connectWith(ctx context.Context, s settings.Settings) (_ *client.Comm, err error) {
-	if s.Binary == "" {
-		if s.Binary, err = os.Executable(); err != nil {
-			return nil, err
-		}
-	}
+func connectWith(ctx context.Context, s settings.Settings) (*client.Comm, error) {
 	environ := s.ReplaceIn(os.Environ())
 	os.Clearenv()
 	for _, entry := range environ {

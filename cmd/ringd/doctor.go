@@ -12,6 +12,7 @@ import (
 	"github.com/ringd/ringd/cmd/ringd/internal/doctor"
 	"github.com/ringd/ringd/env"
 	"github.com/ringd/ringd/internal/job"
+	"github.com/ringd/ringd/internal/process"
 	"github.com/ringd/ringd/internal/settings"
 )
 
@@ -50,7 +51,7 @@ func runDoctor(s settings.Settings, _ []string) error {
 	if _, printErr := fmt.Print(findings.Text()); printErr != nil || err != nil || findings.Problems() == 0 {
 		return errors.Join(err, printErr)
 	}
-	return exitCode(1)
+	return process.ExitCode(1)
 }
 
 // examine returns findings on the ranks that are to print them: rank 0, or each node's first if the group fails.
@@ -68,7 +69,7 @@ func examine(ctx context.Context, s settings.Settings) (*doctor.Findings, error)
 		// A launcher that ends the job with its first failure must let the node's first rank speak.
 		if id.LocalRank > 0 && j.ID != "" {
 			time.Sleep(time.Second)
-			return nil, exitCode(1)
+			return nil, process.ExitCode(1)
 		}
 		findings := doctor.JudgeAlone(own, j.ID, j.Seeds)
 		findings.Problem(own.Host, what, remedy)

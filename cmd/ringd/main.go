@@ -11,13 +11,9 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/ringd/ringd/internal/process"
 	"github.com/ringd/ringd/internal/settings"
 )
-
-// exitCode is an error that has been reported already.
-type exitCode int
-
-func (c exitCode) Error() string { return fmt.Sprintf("exit code %d", int(c)) }
 
 // usageError is a mistake on the command line. The exit code is 2.
 type usageError struct{ error }
@@ -26,7 +22,7 @@ func usagef(format string, args ...any) error { return usageError{fmt.Errorf(for
 
 func main() {
 	c, err := rootCommand().ExecuteC()
-	var code exitCode
+	var code process.ExitCode
 	switch name := c.CommandPath(); {
 	case err == nil, errors.As(err, &code):
 	case errors.As(err, new(usageError)):
@@ -60,7 +56,7 @@ func runBare(root *cobra.Command, args []string) error {
 	switch {
 	case len(args) == 0:
 		fmt.Fprint(os.Stderr, help(root))
-		return exitCode(2)
+		return process.ExitCode(2)
 	case args[0] == "--help" || args[0] == "-h":
 		return root.Help()
 	case args[0] == "--version":
@@ -91,6 +87,9 @@ func withSettings(c *cobra.Command, run func(s settings.Settings, args []string)
 	c.RunE = func(_ *cobra.Command, args []string) error {
 		if loadErr != nil {
 			return usageError{loadErr}
+		}
+		if s.Binary == "" {
+			s.Binary, _ = os.Executable() // without /proc, the daemon's program is looked for on PATH
 		}
 		return run(s, args)
 	}

@@ -2,13 +2,10 @@ package main
 
 import (
 	"fmt"
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
 	"testing"
-	"time"
 
 	"github.com/ringd/ringd/internal/testbed"
 )
@@ -73,21 +70,11 @@ func TestRunPassesOnSignalsAndThenRestartsNothing(t *testing.T) {
 }
 
 func TestKillingRunKillsItsChildren(t *testing.T) {
-	process := runScript(t, "", "-n 2", `echo $$; exec sleep 60`).Start(t)
-	pids := strings.Fields(process.AwaitOutput("\n", 2))
+	process := runScript(t, "", "-n 2", `echo rank $$; exec sleep 60`).Start(t)
+	pids := awaitPids(t, process, "rank", 2)
 	process.Signal(syscall.SIGKILL)
-	deadline := time.Now().Add(10 * time.Second)
 	for _, pid := range pids {
-		for {
-			stat, err := os.ReadFile(filepath.Join("/proc", pid, "stat"))
-			if err != nil || strings.Contains(string(stat), ") Z ") {
-				break
-			}
-			if time.Now().After(deadline) {
-				t.Fatalf("still there: %s", stat)
-			}
-			time.Sleep(10 * time.Millisecond)
-		}
+		awaitState(t, pid, "", "Z")
 	}
 }
 

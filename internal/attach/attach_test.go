@@ -128,7 +128,7 @@ func TestADaemonThatCannotStartIsAnError(t *testing.T) {
 }
 
 func TestAWrapperHoldsTheStandingDaemonAndTellsItHowItsTrainerEnded(t *testing.T) {
-	j, s := job.Job{ID: rand.Text(), Allocation: rand.Text()}, settings.Settings{Binary: "false", DeadAfter: time.Minute}
+	j, s := job.Job{ID: rand.Text(), Allocation: rand.Text(), Rank: 3}, settings.Settings{Binary: "false", DeadAfter: time.Minute}
 	var exited, left wire.Request
 	heard := make(chan struct{})
 	listen(t, StandingSocket(j, s), func(conn *wire.Conn) {
@@ -146,7 +146,7 @@ func TestAWrapperHoldsTheStandingDaemonAndTellsItHowItsTrainerEnded(t *testing.T
 			t.Fatal("the wrapper never hears that its job is over")
 		}
 	}
-	held.Exited(3, 4711, 9, true)
+	held.Exited(4711, 9, true)
 	held.Close()
 	<-heard
 	if e := exited.Exited; e == nil || e.Join.Rank != 3 || e.Pid != 4711 || e.Status != 9 || !e.Final || left.Leave == nil || left.Leave.Launch != j.ID {

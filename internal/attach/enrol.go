@@ -36,8 +36,8 @@ func (h *Held) passOrder(reply *wire.Reply) {
 }
 
 // Ended answers an order to start.
-func (h *Held) Ended(pid int, status syscall.WaitStatus, ordered bool) {
-	_ = h.conn.Send(wire.Request{Exited: &wire.Exit{Pid: pid, Status: uint32(status), Ordered: ordered}}, SendWithin)
+func (h *Held) Ended(exit wire.Exit) {
+	_ = h.conn.Send(wire.Request{Exited: &exit}, SendWithin)
 }
 
 // Withdraw says that the wrapper starts no further rank.

@@ -84,6 +84,9 @@ func (h *Held) Secret() []byte {
 	return nil
 }
 
+// Pid is the daemon's, or zero if that is in another pid namespace.
+func (h *Held) Pid() int { return h.conn.Pid }
+
 // JobOver reports whether the daemon has found that the job's other ranks have ended.
 func (h *Held) JobOver() bool { return h.over.Load() }
 
@@ -95,9 +98,8 @@ func PrintLog(reply *wire.Reply) {
 }
 
 // Exited tells the daemon how a rank's process ended, so that the other ranks can be told.
-func (h *Held) Exited(rank, pid int, status syscall.WaitStatus, final bool) {
+func (h *Held) Exited(pid int, status syscall.WaitStatus, final bool) {
 	exit := wire.Exit{Pid: pid, Status: uint32(status), Final: final, Join: h.join}
-	exit.Join.Rank = rank
 	_ = h.conn.Send(wire.Request{Exited: &exit}, SendWithin) // a daemon that is gone has been reported already
 }
 

@@ -113,6 +113,11 @@ func Fate(status syscall.WaitStatus) string {
 	return fmt.Sprintf("exited with code %d", status.ExitStatus())
 }
 
+// ExitCode is an error that has been reported already, so that only the exit with this code is left to do.
+type ExitCode int
+
+func (c ExitCode) Error() string { return fmt.Sprintf("exit code %d", int(c)) }
+
 // ShellCode is the exit code that a shell would give.
 func ShellCode(status syscall.WaitStatus) int {
 	if status.Signaled() {

@@ -88,6 +88,8 @@ type Exit struct {
 	Final bool `msgpack:"final"`
 	// Ordered says that the wrapper had been told to end it.
 	Ordered bool `msgpack:"ordered"`
+	// Remains says that its descendants are still being killed. A second Exit, which is Ordered, follows when all have gone.
+	Remains bool `msgpack:"remains"`
 	// Join is the place that the trainer would have asked for.
 	Join Join `msgpack:"join"`
 }

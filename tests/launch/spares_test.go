@@ -241,8 +241,9 @@ func TestScancelRestartsNothing(t *testing.T) {
 
 // A rank may take longer over its last checkpoint than it would get in a restart.
 func TestPreemptionLetsRanksSave(t *testing.T) {
-	// TERM ends the outer shell at once.
-	const saver = `sh -c '(trap "[ $RANK = 0 ] || exit 143; sleep 5; echo saved; exit 143" TERM; echo life $RINGD_RESTART_COUNT $RANK; rank sum; sleep 60 & wait); exit'`
+	// TERM ends the outer shell at once. The last process to start says that the rank is ready, because one that started after the
+	// signal would never get it, and would be waited for as the one that saves is.
+	const saver = `sh -c '(trap "[ $RANK = 0 ] || exit 143; sleep 5; echo saved; exit 143" TERM; echo life $RINGD_RESTART_COUNT $RANK; sh -c "rank sum >/dev/null; echo sum done; exec sleep 60" & wait); exit'`
 	job := startRestartable(t, shell(t, "exec ringd run -n 3 --nodes 3 --spares 1 -- "+saver), 2)
 	job.Signal(syscall.SIGTERM)
 	if result := job.Wait(); result.Code != 143 || !strings.Contains(result.Stdout, "saved") || strings.Contains(result.Stdout, "life 1") {

@@ -103,7 +103,9 @@ func (r *restarter) exited(seat *Seat, exit Exit) {
 	}
 	r.tell(func() {
 		rank := t.rank
-		t.rank = -1
+		if !exit.Remains {
+			t.rank = -1
+		}
 		switch {
 		case rank < 0 || exit.Ordered || !r.isCurrent():
 		case exit.Code == 0:

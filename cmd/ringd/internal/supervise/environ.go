@@ -1,4 +1,4 @@
-package main
+package supervise
 
 import (
 	"cmp"
@@ -14,8 +14,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/spf13/pflag"
-
 	"github.com/ringd/ringd/env"
 	"github.com/ringd/ringd/internal/gpu/gpubind"
 	"github.com/ringd/ringd/internal/job"
@@ -29,25 +27,15 @@ const (
 	lookupTimeout                = 2 * time.Second
 )
 
-// newTask prepares one rank. gpuTurn is its place among the ranks that share this machine's GPUs.
-func (o *runOptions) newTask(j job.Job, s settings.Settings, gpuTurn int, masterAddr, masterPort string) (*task, error) {
-	child, err := o.childEnviron(j, s, gpuTurn, masterAddr, masterPort)
-	if err != nil {
-		return nil, err
-	}
-	child.seal()
-	return &task{job: j, settings: s, environ: child.list()}, nil
-}
-
-func (o *runOptions) childEnviron(j job.Job, s settings.Settings, gpuTurn int, masterAddr, masterPort string) (environment, error) {
+func (o Options) childEnviron(j job.Job, s settings.Settings, gpuTurn int, masterAddr, masterPort string) (environment, error) {
 	child := make(environment)
 	childSettings := s
-	if o.bindGPU {
+	if o.BindGPU {
 		// The list has been applied, and would not fit the one GPU that is left.
 		childSettings.Devices = ""
 	}
 	child.add(childSettings.ReplaceIn(os.Environ())...)
-	if o.bindGPU {
+	if o.BindGPU {
 		device, err := gpubind.Pick(gpuTurn, os.LookupEnv, gpubind.Uncounted, s.Devices)
 		if err != nil {
 			return nil, fmt.Errorf("rank %d: %w", j.Rank, err)
@@ -56,11 +44,9 @@ func (o *runOptions) childEnviron(j job.Job, s settings.Settings, gpuTurn int, m
 			child[gpubind.Variable] = device.Visible
 		}
 	}
-	// These have had their effect; a ringd run inside the child must not repeat it.
-	own := pflag.NewFlagSet("", pflag.ContinueOnError)
-	new(runOptions).bind(own)
-	own.VisitAll(func(flag *pflag.Flag) { delete(child, settings.Variable(flag.Name)) })
-
+	for _, name := range o.Consumed {
+		delete(child, name)
+	}
 	child.add(j.Environ()...)
 	child["RANK"], child["WORLD_SIZE"] = strconv.Itoa(j.Rank), strconv.Itoa(j.Size)
 	child["MASTER_ADDR"], child["MASTER_PORT"] = masterAddr, masterPort
@@ -75,8 +61,8 @@ func (o *runOptions) childEnviron(j job.Job, s settings.Settings, gpuTurn int, m
 
 // launcherMaster returns where torch's env:// store is to be: on rank 0's host, unless the user has chosen.
 func launcherMaster(ctx context.Context, id job.Identity, j job.Job) (host, port string) {
-	isAnOuterWrappers := os.Getenv("RINGD_TASK_RANK") != "" && !slices.Contains([]string{"ringd", "torchrun", "plain"}, id.Launcher)
-	if !isAnOuterWrappers {
+	setByOuterRun := os.Getenv("RINGD_TASK_RANK") != "" && !slices.Contains([]string{"ringd", "torchrun", "plain"}, id.Launcher)
+	if !setByOuterRun {
 		host, port = id.MasterAddr, id.MasterPort
 	}
 	if host == "" {
@@ -115,7 +101,8 @@ func freeMasterPort(ctx context.Context, jobID string) (port int, err error) {
 	for attempt := range 100 {
 		port = masterPort(jobID, attempt)
 		var probe net.Listener
-		if probe, err = new(net.ListenConfig).Listen(ctx, "tcp", net.JoinHostPort(loopback, strconv.Itoa(port))); err == nil {
+		probe, err = new(net.ListenConfig).Listen(ctx, "tcp", net.JoinHostPort(loopback, strconv.Itoa(port)))
+		if err == nil {
 			return port, probe.Close()
 		}
 	}
@@ -133,14 +120,15 @@ func (e environment) add(entries ...string) {
 }
 
 func (e environment) setOrDelete(name, value string) {
-	if e[name] = value; value == "" {
+	e[name] = value
+	if value == "" {
 		delete(e, name)
 	}
 }
 
-// seal comes last. It records the launchers that are outside the child, and those of torch's variables that the child would
+// sealed returns the finished list. It records the launchers that are outside the child, and those of torch's variables that the child would
 // lack without ringd. The Python package withdraws these where a library wants to set them itself.
-func (e environment) seal() {
+func (e environment) sealed() []string {
 	supplied := map[string]string{}
 	for name := range strings.FieldsSeq("RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE GROUP_RANK MASTER_ADDR MASTER_PORT") {
 		if e[name] != "" && os.Getenv(name) == "" {
@@ -150,15 +138,10 @@ func (e environment) seal() {
 	record, _ := json.Marshal(supplied) // which takes any text
 	e["RINGD_TASK_SUPPLIED"] = string(record)
 	delete(e, "RINGD_TASK_MEMBER") // a rank that runs this command asks for a new job
-	e.add(env.Stamp(e.lookup))
-}
-
-func (e environment) lookup(name string) (string, bool) {
-	value, ok := e[name]
-	return value, ok
-}
-
-func (e environment) list() []string {
+	e.add(env.Stamp(func(name string) (string, bool) {
+		value, ok := e[name]
+		return value, ok
+	}))
 	entries := make([]string, 0, len(e))
 	for name, value := range e {
 		entries = append(entries, name+"="+value)

@@ -1,4 +1,4 @@
-package main
+package supervise
 
 import (
 	"errors"
@@ -9,7 +9,7 @@ import (
 )
 
 // environAt returns the variables of a rank under --spares. To it, the nodes that hold ranks are the whole launch.
-func (o *runOptions) environAt(t *task, place *wire.Place) ([]string, error) {
+func (s *supervisor) environAt(t *task, place *wire.Place) ([]string, error) {
 	if place.Node < 0 || place.Node >= len(place.Ranks) {
 		return nil, errors.New("the daemon has ordered a rank on no node")
 	}
@@ -18,10 +18,10 @@ func (o *runOptions) environAt(t *task, place *wire.Place) ([]string, error) {
 	j.Rank, j.Size = sum(place.Ranks[:place.Node])+place.LocalRank, sum(place.Ranks)
 	j.LocalRank, j.LocalSize = place.LocalRank, place.Ranks[place.Node]
 	gpuTurn := j.LocalRank
-	if o.ranks > 0 || o.layout != nil {
+	if s.oneMachine {
 		gpuTurn = t.job.Rank
 	}
-	child, err := o.childEnviron(j, t.settings, gpuTurn, place.Master, strconv.Itoa(masterPort(j.ID, place.Restarts)))
+	child, err := s.childEnviron(j, t.settings, gpuTurn, place.Master, strconv.Itoa(masterPort(j.ID, place.Restarts)))
 	if err != nil {
 		return nil, err
 	}
@@ -48,8 +48,7 @@ func (o *runOptions) environAt(t *task, place *wire.Place) ([]string, error) {
 			}
 		}
 	}
-	child.seal()
-	return child.list(), nil
+	return child.sealed(), nil
 }
 
 func sum(numbers []int) (total int) {

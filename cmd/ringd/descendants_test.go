@@ -1,0 +1,215 @@
+package main
+
+import (
+	"crypto/rand"
+	"fmt"
+	"os"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/prometheus/procfs"
+	"golang.org/x/sys/unix"
+
+	"github.com/ringd/ringd/internal/testbed"
+)
+
+// escape defines a shell function that leaves an orphan with a session of its own and no environment, and prints its pid.
+const escape = `escape() { echo "orphan $(env -i setsid sh -c 'sleep 600 >/dev/null 2>&1 & echo $!') of $RANK"; }; `
+
+// awaitPids returns the numbers that follow a word in the output. They are killed when the test ends.
+func awaitPids(t *testing.T, job *testbed.Process, word string, count int) (pids []int) {
+	t.Helper()
+	for line := range strings.Lines(job.AwaitOutput(word+" ", count)) {
+		var pid int
+		if _, err := fmt.Sscanf(line, word+" %d", &pid); err == nil {
+			handle, _ := os.FindProcess(pid) // it never fails on Linux
+			t.Cleanup(func() { _ = handle.Kill() })
+			pids = append(pids, pid)
+		}
+	}
+	return pids
+}
+
+// statOf has no state if the process has been reaped.
+func statOf(pid int) (stat procfs.ProcStat) {
+	if proc, err := procfs.NewProc(pid); err == nil {
+		stat, _ = proc.Stat()
+	}
+	return stat
+}
+
+func awaitState(t *testing.T, pid int, states ...string) {
+	t.Helper()
+	for start := time.Now(); ; time.Sleep(5 * time.Millisecond) {
+		state := statOf(pid).State
+		if slices.Contains(states, state) {
+			return
+		}
+		if time.Since(start) > 20*time.Second {
+			t.Fatalf("process %d stays in state %q, want %q", pid, state, states)
+		}
+	}
+}
+
+func kill(t *testing.T, pid int, signal syscall.Signal) {
+	t.Helper()
+	if err := syscall.Kill(pid, signal); err != nil {
+		t.Fatal(err)
+	}
+}
+
+func TestOrphansAreReapedButNeitherKilledNorAwaited(t *testing.T) {
+	for flags, ranks := range map[string]int{"": 1, "-n 2": 2, "-n 2 --max-restarts 1": 2, "-n 2 --spares 0": 2} {
+		t.Run(flags, func(t *testing.T) {
+			finish := filepath.Join(t.TempDir(), "finish")
+			job := runScript(t, "FINISH="+finish, flags, escape+`escape; escape; until [ -e $FINISH ]; do sleep 0.02; done`).Start(t)
+			orphans := awaitPids(t, job, "orphan", 2*ranks)
+			if parent := statOf(orphans[0]).PPID; parent != job.Pid {
+				t.Errorf("an orphan went to process %d, not to ringd run", parent)
+			}
+			kill(t, orphans[0], syscall.SIGKILL)
+			awaitState(t, orphans[0], "")
+			if err := os.WriteFile(finish, nil, 0o600); err != nil {
+				t.Fatal(err)
+			}
+			if result := job.Wait(); result.Code != 0 || result.Stderr != "" {
+				t.Error(result)
+			}
+			awaitState(t, orphans[1], "S")
+		})
+	}
+}
+
+func TestARestartKillsEveryDescendantAndNothingElse(t *testing.T) {
+	// The shell leaves ringd run a child, and another that becomes an orphan later. Rank 0 succeeds before rank 1 fails.
+	const bystanders = `setsid sleep 600 >/dev/null 2>&1 & echo bystander $!
+		(sleep 0.3; sleep 600 >/dev/null 2>&1 & echo bystander $!) & exec "$@"`
+	const script = escape + `[ $RINGD_RESTART_COUNT = 0 ] || { echo restarted; exec sleep 600; }
+		escape; [ $RANK = 0 ] || { echo rank $$; exec sleep 600; }`
+	for _, flags := range []string{"-n 2 --spares 0", "-n 2 --nodes 2 --spares 0"} {
+		t.Run(flags, func(t *testing.T) {
+			command := runScript(t, "", flags, script)
+			command.Args = append([]string{"sh", "-c", bystanders, "sh"}, command.Args...)
+			job := command.Start(t)
+			orphans, others := awaitPids(t, job, "orphan", 2), awaitPids(t, job, "bystander", 2)
+			kill(t, awaitPids(t, job, "rank", 1)[0], syscall.SIGKILL)
+			job.AwaitOutput("restarted", 1)
+			for _, pid := range orphans {
+				if state := statOf(pid).State; state != "" {
+					t.Errorf("an orphan of the first generation is in state %s", state)
+				}
+			}
+			for _, pid := range others {
+				awaitState(t, pid, "S")
+			}
+			job.AwaitOutput("restarted", 2)
+			job.Signal(syscall.SIGTERM)
+			if result := job.Wait(); strings.Count(result.Stderr, `msg="restart `) != 1 {
+				t.Error(result)
+			}
+		})
+	}
+}
+
+// delayDeath holds a process in the middle of its exit, as a GPU's driver may, until the returned function is called.
+func delayDeath(t *testing.T, pid int) (release func()) {
+	attached, released := make(chan unix.Errno), make(chan struct{})
+	go func() {
+		runtime.LockOSThread() // the tracer is a thread, and lets go by ending
+		_, _, errno := unix.Syscall6(unix.SYS_PTRACE, unix.PTRACE_SEIZE, uintptr(pid), 0, unix.PTRACE_O_TRACEEXIT, 0, 0)
+		attached <- errno
+		<-released
+		_ = unix.PtraceDetach(pid)
+	}()
+	release = sync.OnceFunc(func() { close(released) })
+	t.Cleanup(release)
+	if errno := <-attached; errno != 0 {
+		t.Skip("cannot trace a process:", errno)
+	}
+	return release
+}
+
+func TestNoRankStartsWhileAKilledGrandchildLives(t *testing.T) {
+	// Each rank has a ringd run of its own, as under srun, so only the daemon can hold rank 0 back.
+	const script = escape + `[ $RINGD_RESTART_COUNT = 0 ] || exec echo restarted; escape; echo rank $$; exec sleep 600`
+	variables := fmt.Sprintf("RINGD_SECRET=%s RINGD_JOB=%[1]s WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 ", rand.Text())
+	var tasks [2]*testbed.Process
+	for rank := range tasks {
+		tasks[rank] = runScript(t, variables+fmt.Sprintf("RANK=%d LOCAL_RANK=%[1]d", rank), "--spares 0", script).Start(t)
+	}
+	healthy, orphan := awaitPids(t, tasks[0], "rank", 1)[0], awaitPids(t, tasks[1], "orphan", 1)[0]
+	release := delayDeath(t, orphan)
+	kill(t, awaitPids(t, tasks[1], "rank", 1)[0], syscall.SIGKILL)
+	awaitState(t, healthy, "") // the failure is known at once
+	time.Sleep(2 * time.Second)
+	for rank, task := range tasks {
+		if strings.Contains(task.AwaitOutput("", 0), "restarted") {
+			t.Errorf("rank %d has started while the orphan is in state %q", rank, statOf(orphan).State)
+		}
+	}
+	release()
+	for _, task := range tasks {
+		if result := task.Wait(); result.Code != 0 || !strings.Contains(result.Stdout, "restarted") {
+			t.Error(result)
+		}
+	}
+}
+
+func TestTheDaemonEndsWhatAKilledRunLeaves(t *testing.T) {
+	job := runScript(t, "", "-n 1 --spares 0", `(setsid sleep 600 >/dev/null 2>&1 & echo orphan $!); exec sleep 600`).Start(t)
+	orphan := awaitPids(t, job, "orphan", 1)[0]
+	job.Signal(syscall.SIGKILL)
+	awaitState(t, orphan, "", "Z")
+}
+
+func TestAStoppedRankDoesNotOutlastAFailedJob(t *testing.T) {
+	for name, c := range map[string]struct {
+		flags, others, last string
+		code                int
+		killed              bool
+	}{
+		"stopped":                    {"", "exit 3", `kill -STOP $$`, 3, true},
+		"stopped under a shell":      {"", "exit 3", `sh -c 'kill -STOP $$'; exit`, 3, true},
+		"left behind":                {"--min-ranks 2", "exit 0", `kill -STOP $$`, 0, true},
+		"slow":                       {"", "exit 3", `sleep 4`, 3, false},
+		"busy, with a stopped child": {"", "exit 3", `sleep 600 & p=$!; kill -STOP $p; sleep 4 & while [ -e /proc/$!/fd/1 ]; do :; done; kill -KILL $p`, 3, false},
+		"in a job with no fault":     {"", "exit 0", `(sleep 4; kill -CONT $$) & kill -STOP $$`, 0, false},
+		"while another still runs":   {"", `[ $RANK = 0 ] || sleep 5; exit 3`, `(sleep 4; kill -CONT $$) & kill -STOP $$`, 3, false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			result := runScript(t, "", "-n 3 --dead-after 1s "+c.flags, fmt.Sprintf("if [ $RANK = 2 ]; then %s; else %s; fi", c.last, c.others)).Run(t)
+			if result.Code != c.code || strings.Contains(result.Stderr, "rank 2 has been stopped for 1s") != c.killed {
+				t.Error(result)
+			}
+		})
+	}
+}
+
+func TestTheFirstRankToDieGivesTheExitCode(t *testing.T) {
+	job := runScript(t, "", "-n 3", `echo rank$RANK $$; exec sleep 600`).Start(t)
+	var pids []int
+	for rank := range 3 {
+		pids = append(pids, awaitPids(t, job, "rank"+strconv.Itoa(rank), 1)...)
+	}
+	time.Sleep(100 * time.Millisecond) // the last rank may print before ringd run has finished starting it
+	job.Signal(syscall.SIGSTOP)
+	awaitState(t, job.Pid, "T")
+	kill(t, pids[1], syscall.SIGUSR1)
+	awaitState(t, pids[1], "Z")
+	for _, pid := range []int{pids[0], pids[2]} {
+		kill(t, pid, syscall.SIGKILL)
+		awaitState(t, pid, "Z")
+	}
+	job.Signal(syscall.SIGCONT)
+	if result := job.Wait(); result.Code != 128+int(syscall.SIGUSR1) {
+		t.Error(result)
+	}
+}

@@ -1,0 +1,119 @@
+package supervise
+
+import (
+	"os"
+	"syscall"
+
+	"github.com/prometheus/procfs"
+)
+
+// tree finds the descendants of this process. It reads the parent of every process, because not all kernels list a process's
+// children, and the list may skip some while others exit. That is slow on a large node, so it is done only while ranks are
+// being ended or paused, and at most once between two rounds of reaping.
+type tree struct {
+	// byParent is nil until it is needed.
+	byParent map[int][]procfs.ProcStat
+	// exempted has the children that belong to no rank.
+	exempted map[identity]bool
+}
+
+// An identity tells a process from a later one with the same pid.
+type identity struct {
+	pid     int
+	started uint64
+}
+
+func identify(pid int) identity {
+	proc, err := procfs.NewProc(pid)
+	if err != nil {
+		return identity{}
+	}
+	stat, _ := proc.Stat() // a process that has gone has no identity
+	return identity{stat.PID, stat.Starttime}
+}
+
+func (t *tree) forget() { t.byParent = nil }
+
+func (t *tree) childrenOf(pid int) []procfs.ProcStat {
+	if t.byParent == nil {
+		t.byParent = readParents()
+	}
+	return t.byParent[pid]
+}
+
+// readParents finds nothing if /proc is missing, or shows the pids of another namespace.
+func readParents() map[int][]procfs.ProcStat {
+	byParent := map[int][]procfs.ProcStat{}
+	if self, err := procfs.Self(); err != nil || self.PID != os.Getpid() {
+		return byParent
+	}
+	all, _ := procfs.AllProcs()
+	for _, proc := range all {
+		if stat, err := proc.Stat(); err == nil {
+			byParent[stat.PPID] = append(byParent[stat.PPID], stat)
+		}
+	}
+	return byParent
+}
+
+// exempt keeps signals from a child and its descendants.
+func (t *tree) exempt(pid int) { t.exempted[identify(pid)] = true }
+
+// exemptPresent exempts all that there is before the first rank, such as the tee of a shell that has become this process.
+func (t *tree) exemptPresent() {
+	t.walk(t.childrenOf(os.Getpid()), func(p procfs.ProcStat) { t.exempted[identity{p.PID, p.Starttime}] = true })
+}
+
+// walk visits some processes and all their descendants, parents first.
+func (t *tree) walk(roots []procfs.ProcStat, visit func(procfs.ProcStat)) {
+	for _, p := range roots {
+		visit(p)
+		t.walk(t.childrenOf(p.PID), visit)
+	}
+}
+
+// signal reaches the chosen children of this process, with their descendants, and reports whether there was such a child.
+// A zombie counts: it may have left an orphan just after that was passed over. So once this reports none, there is none.
+func (t *tree) signal(signal syscall.Signal, chosen func(child procfs.ProcStat) bool) (found bool) {
+	for _, child := range t.childrenOf(os.Getpid()) {
+		if chosen(child) && !t.exempted[identity{child.PID, child.Starttime}] {
+			found = send(child, signal) || found
+			t.walk(t.childrenOf(child.PID), func(p procfs.ProcStat) { send(p, signal) })
+		}
+	}
+	return found
+}
+
+// send signals a process unless it has gone, or is another user's. The handle is opened before the identity is checked, so on a
+// kernel with pidfds the signal cannot reach a later process with the same pid.
+func send(to procfs.ProcStat, signal syscall.Signal) bool {
+	handle, err := os.FindProcess(to.PID)
+	if err != nil {
+		return false
+	}
+	defer func() { _ = handle.Release() }()
+	return identify(to.PID) == identity{to.PID, to.Starttime} && handle.Signal(signal) == nil
+}
+
+// stoppedAtOrBelow reports whether a child of this process is stopped, or one of its descendants. If so, it also returns the
+// processor time of those above the stopped one.
+func (t *tree) stoppedAtOrBelow(pid int) (cpu uint, stopped bool) {
+	for _, child := range t.childrenOf(os.Getpid()) {
+		if child.PID == pid {
+			return t.findStopped(child)
+		}
+	}
+	return 0, false
+}
+
+func (t *tree) findStopped(p procfs.ProcStat) (cpu uint, stopped bool) {
+	if p.State == "T" { // a debugger's stop is "t"
+		return 0, true
+	}
+	for _, child := range t.childrenOf(p.PID) {
+		if cpu, stopped := t.findStopped(child); stopped {
+			return cpu + p.UTime + p.STime, true
+		}
+	}
+	return 0, false
+}
