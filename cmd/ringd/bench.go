@@ -28,10 +28,10 @@ func benchCommand() *cobra.Command {
 	c := &cobra.Command{
 		Use:   "bench [flags]",
 		Short: "check and time a collective, as one rank of a job",
-		Example: `ringd run -n 4 --nodes 2 -- ringd bench --sizes 8,4K,25M
-srun -N4 --ntasks-per-node=8 ringd bench --json
-mpirun -np 8 ringd bench --collective all-gather --dtype bfloat16`,
-		Args: noArguments,
+		Example: `  ringd run -n 4 --nodes 2 -- ringd bench --sizes 8,4K,25M
+  srun -N4 --ntasks-per-node=8 ringd bench --json
+  mpirun -np 8 ringd bench --collective all-gather --dtype bfloat16`,
+		Args: cobra.NoArgs,
 	}
 	flags := c.Flags()
 	o := new(benchOptions)

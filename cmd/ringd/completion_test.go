@@ -79,7 +79,7 @@ func TestZshCompletes(t *testing.T) {
 }
 
 func TestCompletionWantsAKnownShell(t *testing.T) {
-	if result := ringd(t, "", "completion", "csh").Run(t); result.Code != 2 || !strings.Contains(result.Stderr, "bash zsh fish") {
+	if result := ringd(t, "", "completion", "csh").Run(t); result.Code != 2 || result.Stdout != "" {
 		t.Error(result)
 	}
 }

@@ -12,9 +12,9 @@ func daemonCommand() *cobra.Command {
 	c := &cobra.Command{
 		Use:   "daemon [flags]",
 		Short: "serve the trainers of all later steps on this node",
-		Example: `srun --overlap --ntasks-per-node=1 ringd daemon &
-ringd daemon --job NAME --join node01:7400`,
-		Args: noArguments,
+		Example: `  srun --overlap --ntasks-per-node=1 ringd daemon &
+  ringd daemon --job NAME --join node01:7400`,
+		Args: cobra.NoArgs,
 	}
 	flags := c.Flags()
 	spawned := flags.Bool("spawned", false, "take the job and the socket from the task that started this daemon")

@@ -27,10 +27,10 @@ func doctorCommand() *cobra.Command {
 	c := &cobra.Command{
 		Use:   "doctor [flags]",
 		Short: "check a launch's addresses, links, secret, CPUs and GPUs, as one rank of it",
-		Example: `srun -N4 --ntasks-per-node=8 ringd doctor
-mpirun -np 32 ringd doctor --interface ib0
-ringd run -n 4 --nodes 2 -- ringd doctor`,
-		Args: noArguments,
+		Example: `  srun -N4 --ntasks-per-node=8 ringd doctor
+  mpirun -np 32 ringd doctor --interface ib0
+  ringd run -n 4 --nodes 2 -- ringd doctor`,
+		Args: cobra.NoArgs,
 	}
 	return withSettings(c, runDoctor)
 }
@@ -56,13 +56,12 @@ func runDoctor(s settings.Settings, _ []string) error {
 
 // examine returns findings on the ranks that are to print them: rank 0, or each node's first if the group fails.
 func examine(ctx context.Context, s settings.Settings) (*doctor.Findings, error) {
-	detected, err := env.Detect(job.LookupEnv)
+	id, err := env.Detect(job.LookupEnv)
 	if err != nil {
 		findings := new(doctor.Findings)
 		findings.Problem("", err.Error(), "unset the variables of a launcher that did not start this process")
 		return findings, nil
 	}
-	id := job.Identity(detected)
 	j, err := job.Resolve(ctx, id, s)
 	own := doctor.Examine(id, j, s)
 	alone := func(what, remedy string) (*doctor.Findings, error) {

@@ -17,12 +17,11 @@ func envCommand() *cobra.Command {
 	c := &cobra.Command{
 		Use:   "env [flags]",
 		Short: "show which launcher and rank this process has, and why",
-		Example: `srun -N2 --ntasks-per-node=2 ringd env
-mpirun -np 4 ringd env --json`,
-		Args: noArguments,
+		Example: `  srun -N2 --ntasks-per-node=2 ringd env
+  mpirun -np 4 ringd env --json`,
+		Args: cobra.NoArgs,
 	}
-	flags := c.Flags()
-	asJSON := flags.Bool("json", false, "print one line of JSON, with null for what is unknown")
+	asJSON := c.Flags().Bool("json", false, "print one line of JSON, with null for what is unknown")
 	c.RunE = func(*cobra.Command, []string) error {
 		id, err := detect()
 		if err != nil {
@@ -38,12 +37,12 @@ mpirun -np 4 ringd env --json`,
 }
 
 // detect reads this process's identity and reports its warnings.
-func detect() (job.Identity, error) {
+func detect() (env.Identity, error) {
 	id, err := env.Detect(job.LookupEnv)
 	for _, warning := range id.Warnings {
 		report("ringd: warning: %s", warning)
 	}
-	return job.Identity(id), err
+	return id, err
 }
 
 type identitySummary struct {
@@ -55,7 +54,7 @@ type identitySummary struct {
 	Hosts     []string `json:"hosts"`
 }
 
-func summarize(id job.Identity) identitySummary {
+func summarize(id env.Identity) identitySummary {
 	known := func(n, least int) *int {
 		if n < least {
 			return nil
@@ -65,7 +64,7 @@ func summarize(id job.Identity) identitySummary {
 	return identitySummary{id.Launcher, id.Rank, known(id.Size, 1), known(id.LocalRank, 0), known(id.LocalSize, 1), id.Hosts}
 }
 
-func explain(id job.Identity) string {
+func explain(id env.Identity) string {
 	summary := summarize(id)
 	show := func(n *int) string {
 		if n == nil {

@@ -2,18 +2,27 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
+	"runtime"
+	"runtime/debug"
 	"strconv"
 	"strings"
 	"unicode"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
+	"github.com/ringd/ringd/internal/data/kernel"
 	"github.com/ringd/ringd/internal/process"
 	"github.com/ringd/ringd/internal/settings"
+	"github.com/ringd/ringd/internal/wire"
 )
+
+// version is set with -ldflags "-X main.version=..."; otherwise the module's version is shown.
+var version string
 
 // usageError is a mistake on the command line. The exit code is 2.
 type usageError struct{ error }
@@ -21,11 +30,21 @@ type usageError struct{ error }
 func usagef(format string, args ...any) error { return usageError{fmt.Errorf(format, args...)} }
 
 func main() {
-	c, err := rootCommand().ExecuteC()
+	// Every error is a usage error until the command line has been accepted.
+	root, accepted := rootCommand(), false
+	root.PersistentPreRunE = func(c *cobra.Command, _ []string) error {
+		var err error
+		if c != root {
+			err = settings.FillFlags(c.Flags(), os.LookupEnv)
+		}
+		accepted = err == nil
+		return err
+	}
+	c, err := root.ExecuteC()
 	var code process.ExitCode
 	switch name := c.CommandPath(); {
 	case err == nil, errors.As(err, &code):
-	case errors.As(err, new(usageError)):
+	case !accepted, errors.As(err, new(usageError)):
 		report("%s: %v; see '%s --help'", name, err, name)
 		code = 2
 	default:
@@ -37,57 +56,68 @@ func main() {
 
 func rootCommand() *cobra.Command {
 	cobra.EnableCommandSorting = false
-	root := &cobra.Command{Use: "ringd", Args: cobra.ArbitraryArgs, DisableFlagParsing: true, RunE: runBare,
-		SilenceErrors: true, SilenceUsage: true}
-	root.AddCommand(runCommand(), daemonCommand(), statusCommand(), topCommand(), doctorCommand(), benchCommand(), envCommand(),
-		completionCommand(), versionCommand())
-	for _, c := range root.Commands() {
-		c.PreRunE, c.Flags().SortFlags = fillFlags, false
-		offerValues(c)
+	root := &cobra.Command{
+		Use: "ringd",
+		Long: "ringd gives the trainers of a Slurm or MPI job their collectives.\n" +
+			"Each flag of a command has a variable: --some-flag is RINGD_SOME_FLAG.",
+		Example: `  ringd run -n 4 -- python train.py
+  srun -N4 --ntasks-per-node=8 ringd doctor
+  ringd status`,
+		Version:       describeVersion(),
+		RunE:          showUsage,
+		SilenceErrors: true, SilenceUsage: true, DisableSuggestions: true,
 	}
-	root.SetFlagErrorFunc(func(_ *cobra.Command, err error) error { return usageError{err} })
-	root.SetHelpFunc(func(c *cobra.Command, _ []string) { fmt.Print(help(c)) })
-	root.SetHelpCommand(helpCommand(root))
+	root.AddCommand(runCommand(), daemonCommand(), statusCommand(), topCommand(), doctorCommand(), benchCommand(), envCommand(),
+		versionCommand())
+	root.InitDefaultCompletionCmd()
+	for _, c := range root.Commands() {
+		c.Flags().SortFlags = false
+		if !c.Runnable() {
+			c.RunE = showUsage // or an unknown shell would get the help in place of a script
+		}
+	}
 	return root
 }
 
-// runBare serves a command line that names no subcommand.
-func runBare(root *cobra.Command, args []string) error {
-	switch {
-	case len(args) == 0:
-		fmt.Fprint(os.Stderr, help(root))
-		return process.ExitCode(2)
-	case args[0] == "--help" || args[0] == "-h":
-		return root.Help()
-	case args[0] == "--version":
-		return printVersion(root, nil)
-	}
-	return usagef("unknown command %q", args[0])
+// showUsage serves a command line that lacks a subcommand.
+func showUsage(c *cobra.Command, _ []string) error {
+	return cmp.Or[error](c.Usage(), process.ExitCode(2))
 }
 
-func noArguments(_ *cobra.Command, args []string) error {
-	if len(args) > 0 {
-		return usagef("unexpected argument %q", args[0])
+func versionCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "version",
+		Short: "print the version of ringd and of its protocol",
+		Args:  cobra.NoArgs,
+		Run:   func(c *cobra.Command, _ []string) { fmt.Println("ringd", c.Root().Version) },
 	}
-	return nil
 }
 
-// fillFlags gives each flag its RINGD_* variable.
-func fillFlags(c *cobra.Command, _ []string) error {
-	if err := settings.FillFlags(c.Flags(), os.LookupEnv); err != nil {
-		return usageError{err}
+func describeVersion() string {
+	module := "(unknown)"
+	if build, ok := debug.ReadBuildInfo(); ok {
+		module = build.Main.Version
 	}
-	return nil
+	return fmt.Sprintf("%s, protocol %d, %s %s/%s, %s kernels",
+		cmp.Or(version, module), wire.Version, runtime.Version(), runtime.GOOS, runtime.GOARCH, kernel.Implementation())
 }
 
 // withSettings gives a command a flag for each setting, and what to run with them.
 func withSettings(c *cobra.Command, run func(s settings.Settings, args []string) error) *cobra.Command {
-	s, loadErr := settings.Load(os.LookupEnv)
+	s := settings.Default()
 	s.Bind(c.Flags())
-	c.RunE = func(_ *cobra.Command, args []string) error {
-		if loadErr != nil {
-			return usageError{loadErr}
+	c.Flags().VisitAll(func(flag *pflag.Flag) {
+		if fixed, ok := flag.Value.(interface{ Choices() []string }); ok {
+			// It fails only for a flag that is unknown, or has its values already.
+			_ = c.RegisterFlagCompletionFunc(flag.Name, cobra.FixedCompletions(fixed.Choices(), cobra.ShellCompDirectiveNoFileComp))
 		}
+	})
+	c.RunE = func(_ *cobra.Command, args []string) error {
+		fromVariables, err := settings.Load(os.LookupEnv)
+		if err != nil {
+			return usageError{err}
+		}
+		s.Secret = fromVariables.Secret // which has no flag
 		if s.Binary == "" {
 			s.Binary, _ = os.Executable() // without /proc, the daemon's program is looked for on PATH
 		}

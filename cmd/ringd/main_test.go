@@ -20,13 +20,19 @@ func TestEveryCommandHasHelpDespiteABadVariable(t *testing.T) {
 	overview := ringd(t, "", "--help").MustRun(t).Stdout
 	for _, c := range rootCommand().Commands() {
 		help := ringd(t, "RINGD_TIMEOUT=soon", c.Name(), "--help").MustRun(t).Stdout
-		if !strings.Contains(overview, c.Short) || !strings.Contains(help, "Usage: ringd "+c.Name()) ||
+		if !strings.Contains(overview, c.Short) || !strings.Contains(help, "Usage:\n  ringd "+c.Name()) ||
 			strings.Contains(help, "--dead-after duration") != (c.Flag("timeout") != nil) {
 			t.Errorf("%s:\n%s", c.Name(), help)
 		}
 	}
 	if result := ringd(t, "", "version").MustRun(t); !strings.Contains(result.Stdout, "protocol") {
 		t.Error(result)
+	}
+}
+
+func TestHelpShowsDefaultsWhateverTheVariablesSay(t *testing.T) {
+	if help := ringd(t, "RINGD_TIMEOUT=7s", "help", "run").MustRun(t).Stdout; !strings.Contains(help, "(default 30m0s)") {
+		t.Error(help)
 	}
 }
 
@@ -38,8 +44,8 @@ func TestBadCommandLines(t *testing.T) {
 	}{
 		{"", "", 2, "Usage"},
 		{"", "rum", 2, `unknown command "rum"`},
-		{"", "help rum", 2, `unknown command "rum"`},
-		{"", "env extra", 2, "unexpected argument"},
+		{"", "status 1 2", 2, "at most 1 arg"},
+		{"", "env extra", 2, `"extra"`},
 		{"", "env --\x1b[2J", 2, `\x1b[2J`},
 		{"RINGD_JSON=maybe", "env", 2, "RINGD_JSON"},
 		{"RANK=x WORLD_SIZE=2", "env", 1, `RANK="x"`},

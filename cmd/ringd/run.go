@@ -28,11 +28,11 @@ func runCommand() *cobra.Command {
 	c := &cobra.Command{
 		Use:   "run [flags] -- COMMAND [ARG...]",
 		Short: "wrap one rank under a launcher, or launch several on this machine",
-		Example: `ringd run -n 4 -- python train.py
-ringd run -n 4 --nodes 2 -- ./trainer
-srun -N4 --ntasks-per-node=8 ringd run --bind-gpu -- python train.py
-srun -N5 --no-kill -K0 ringd run --spares 1 -- python train.py
-mpirun -np 32 ringd run -- ./trainer`,
+		Example: `  ringd run -n 4 -- python train.py
+  ringd run -n 4 --nodes 2 -- ./trainer
+  srun -N4 --ntasks-per-node=8 ringd run --bind-gpu -- python train.py
+  srun -N5 --no-kill -K0 ringd run --spares 1 -- python train.py
+  mpirun -np 32 ringd run -- ./trainer`,
 	}
 	flags := c.Flags()
 	o := &runOptions{Options: supervise.Options{Report: report}}

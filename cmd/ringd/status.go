@@ -9,7 +9,6 @@ import (
 	"os"
 
 	"github.com/spf13/cobra"
-	"github.com/spf13/pflag"
 
 	"github.com/ringd/ringd/cmd/ringd/internal/inspect"
 )
@@ -18,21 +17,12 @@ func statusCommand() *cobra.Command {
 	c := &cobra.Command{
 		Use:   "status [flags] [JOB]",
 		Short: "show where each rank of your running jobs is, and who waits for whom",
-		Example: `ringd status
-ringd status 81234    # a Slurm job id, also from a login node
-ringd status --json`,
+		Example: `  ringd status
+  ringd status 81234    # a Slurm job id, also from a login node
+  ringd status --json`,
 	}
-	flags := c.Flags()
-	asJSON := flags.Bool("json", false, "print one line of JSON")
-	choose := defineJobChoice(flags)
-	c.RunE = func(_ *cobra.Command, args []string) error {
-		choice, err := choose(args)
-		if err != nil {
-			return err
-		}
-		return printStatus(choice, *asJSON)
-	}
-	return c
+	asJSON := c.Flags().Bool("json", false, "print one line of JSON")
+	return withJobChoice(c, func(choice jobChoice) error { return printStatus(choice, *asJSON) })
 }
 
 // jobChoice is which job to look at.
@@ -43,20 +33,18 @@ type jobChoice struct {
 	slurmJob string
 }
 
-func defineJobChoice(flags *pflag.FlagSet) func(args []string) (jobChoice, error) {
-	here := flags.Bool("here", false, "look only on this machine, never through srun")
-	return func(args []string) (choice jobChoice, err error) {
-		if len(args) > 1 {
-			return choice, usagef("unexpected argument %q", args[1])
-		}
-		if len(args) == 1 {
-			choice.name = args[0]
-		}
+// withJobChoice gives a command the argument JOB, and what to run with it.
+func withJobChoice(c *cobra.Command, run func(jobChoice) error) *cobra.Command {
+	here := c.Flags().Bool("here", false, "look only on this machine, never through srun")
+	c.Args = cobra.MaximumNArgs(1)
+	c.RunE = func(*cobra.Command, []string) error {
+		choice := jobChoice{name: c.Flags().Arg(0)}
 		if id := cmp.Or(choice.name, os.Getenv("SLURM_JOB_ID")); inspect.IsSlurmJob(id) && !*here {
 			choice.slurmJob = id
 		}
-		return choice, nil
+		return run(choice)
 	}
+	return c
 }
 
 func (c jobChoice) notFound(silent []inspect.SilentDaemon) error {
@@ -68,14 +56,6 @@ func (c jobChoice) notFound(silent []inspect.SilentDaemon) error {
 		return fmt.Errorf("no daemon of job %.80q runs on %s", c.name, host)
 	}
 	return fmt.Errorf("no ringd job of yours runs on %s; from a login node, give the Slurm job id", host)
-}
-
-// askSlurm returns the job's report, and the node that gave it.
-func (c jobChoice) askSlurm(ctx context.Context) (allocation inspect.Allocation, node int, found inspect.Report, err error) {
-	if allocation, err = inspect.FindAllocation(ctx, c.slurmJob); err == nil {
-		found, node, err = allocation.Ask(ctx)
-	}
-	return allocation, node, found, err
 }
 
 func printStatus(choice jobChoice, asJSON bool) error {
@@ -90,9 +70,8 @@ func printStatus(choice jobChoice, asJSON bool) error {
 		failure = choice.notFound(snapshot.Silent)
 	} else if len(found.Jobs) == 0 {
 		var remote inspect.Report
-		if _, _, remote, failure = choice.askSlurm(ctx); failure == nil {
-			found.Jobs = remote.Jobs
-		}
+		_, remote, failure = inspect.AskSlurm(ctx, choice.slurmJob)
+		found.Jobs = append(found.Jobs, remote.Jobs...)
 	}
 	if asJSON {
 		err = json.NewEncoder(os.Stdout).Encode(found)

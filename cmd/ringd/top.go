@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"os/exec"
 	"syscall"
 	"time"
 
@@ -22,27 +21,18 @@ func topCommand() *cobra.Command {
 	c := &cobra.Command{
 		Use:   "top [flags] [JOB]",
 		Short: "watch a running job's links and waits, and name its straggler",
-		Example: `ringd top
-ringd top 81234    # a Slurm job id, also from a login node
-ringd top --interval 5s > frame.txt`,
+		Example: `  ringd top
+  ringd top 81234    # a Slurm job id, also from a login node
+  ringd top --interval 5s > frame.txt`,
 	}
-	flags := c.Flags()
-	interval := flags.Duration("interval", time.Second, "the `time` between two surveys")
-	choose := defineJobChoice(flags)
-	c.RunE = func(_ *cobra.Command, args []string) error {
-		choice, err := choose(args)
-		if err != nil {
-			return err
-		}
-		if *interval < shortestInterval || *interval > longestInterval {
-			return usagef("--interval wants %v to %v, not %v", shortestInterval, longestInterval, *interval)
-		}
-		return watch(choice, *interval)
-	}
-	return c
+	interval := c.Flags().Duration("interval", time.Second, "the `time` between two surveys")
+	return withJobChoice(c, func(choice jobChoice) error { return watch(choice, *interval) })
 }
 
 func watch(choice jobChoice, interval time.Duration) error {
+	if interval < shortestInterval || interval > longestInterval {
+		return usagef("--interval wants %v to %v, not %v", shortestInterval, longestInterval, interval)
+	}
 	ctx := context.Background()
 	snapshot, err := inspect.Collect(ctx, choice.name)
 	switch {
@@ -54,11 +44,13 @@ func watch(choice jobChoice, interval time.Duration) error {
 		return choice.notFound(snapshot.Silent)
 	}
 	var view top.View
-	if view.Add(snapshot); top.OnTerminal() {
+	view.Add(snapshot)
+	if top.OnTerminal() {
 		return view.Watch(ctx, choice.name, interval)
 	}
 	time.Sleep(interval)
-	if snapshot, err = inspect.Collect(ctx, choice.name); err != nil {
+	snapshot, err = inspect.Collect(ctx, choice.name)
+	if err != nil {
 		return err
 	}
 	view.Add(snapshot)
@@ -68,13 +60,10 @@ func watch(choice jobChoice, interval time.Duration) error {
 
 // watchThroughSlurm becomes srun, which then owns the terminal and gets the signals.
 func watchThroughSlurm(ctx context.Context, choice jobChoice, interval time.Duration) error {
-	allocation, node, _, err := choice.askSlurm(ctx)
-	var step *exec.Cmd
-	if err == nil {
-		step, err = allocation.Step(ctx, node, top.OnTerminal(), "top", "--interval="+interval.String())
-	}
+	node, _, err := inspect.AskSlurm(ctx, choice.slurmJob)
 	if err != nil {
 		return err
 	}
+	step := node.Step(ctx, top.OnTerminal(), "top", "--interval="+interval.String())
 	return errors.Join(step.Err, os.NewSyscallError("run srun", syscall.Exec(step.Path, step.Args, step.Env)))
 }

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"strconv"
 	"strings"
+
+	"github.com/ringd/ringd/env"
 )
 
 // maxList keeps a list of hosts below the 128 KiB that Linux allows one variable.
@@ -44,7 +46,7 @@ func (j Job) Environ() []string {
 }
 
 // inherit reads what Environ wrote. The identity already holds the layout.
-func inherit(id Identity, getenv func(string) string) (Job, error) {
+func inherit(id env.Identity, getenv func(string) string) (Job, error) {
 	j := fromIdentity(id)
 	j.ID = id.Launch
 	// A job that ringd run launched itself has no part in the allocation around it.

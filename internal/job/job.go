@@ -9,20 +9,6 @@ import (
 	"os"
 )
 
-// Identity is env.Identity, which this package may not import. Callers convert: job.Identity(id).
-type Identity struct {
-	Launcher               string
-	Rank, Size             int
-	LocalRank, LocalSize   int
-	Hosts                  []string
-	Launch                 string
-	Allocation             string
-	AllocationHosts        []string
-	MasterAddr, MasterPort string
-	Used, Ignored          []string
-	Warnings               []string
-}
-
 // Job is one process's view of its job.
 type Job struct {
 	// ID is the same on all ranks, and differs between jobs, steps, array elements and requeues. It is no secret.

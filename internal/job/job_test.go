@@ -25,7 +25,7 @@ const (
 )
 
 // given reads an identity and settings from variables, of which later ones replace earlier ones.
-func given(t *testing.T, variables string) (Identity, settings.Settings) {
+func given(t *testing.T, variables string) (env.Identity, settings.Settings) {
 	t.Helper()
 	lookup := func(name string) (string, bool) {
 		for _, entry := range slices.Backward(strings.Fields("RINGD_SECRET=key " + variables)) {
@@ -43,7 +43,7 @@ func given(t *testing.T, variables string) (Identity, settings.Settings) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	return Identity(id), s
+	return id, s
 }
 
 func resolve(t *testing.T, variables string) Job {

@@ -11,6 +11,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/ringd/ringd/env"
 	"github.com/ringd/ringd/internal/job/pmi"
 	"github.com/ringd/ringd/internal/job/pmix"
 	"github.com/ringd/ringd/internal/settings"
@@ -80,7 +81,7 @@ func (l *session) finalize() error {
 
 // protocolOf returns how to reach the launcher that gave the identity, or nil. The variables of PMI and
 // PMIx may also belong to an outer launcher, whose ranks are other ones.
-func protocolOf(id Identity) opener {
+func protocolOf(id env.Identity) opener {
 	if id.Launcher == "slurm" || usesMaster(id) {
 		return nil
 	}
@@ -109,7 +110,7 @@ func openPMIx(ctx context.Context) (connection, error) {
 }
 
 // exchange hands a value that rank 0 makes to all ranks. Later calls get the first one's outcome.
-func (l *session) exchange(ctx context.Context, open opener, id Identity, s settings.Settings, value func() (string, error)) (answer, error) {
+func (l *session) exchange(ctx context.Context, open opener, id env.Identity, s settings.Settings, value func() (string, error)) (answer, error) {
 	if open == nil {
 		return answer{}, errors.New("the launcher's variables for PMI and PMIx are gone")
 	}
@@ -132,7 +133,7 @@ func (l *session) exchange(ctx context.Context, open opener, id Identity, s sett
 	return l.answer, l.err
 }
 
-func (l *session) ask(ctx context.Context, open opener, id Identity, value func() (string, error)) (answer, error) {
+func (l *session) ask(ctx context.Context, open opener, id env.Identity, value func() (string, error)) (answer, error) {
 	conn, err := open(ctx)
 	if err != nil {
 		return answer{}, err

@@ -10,6 +10,7 @@ import (
 	"os"
 	"strings"
 
+	"github.com/ringd/ringd/env"
 	"github.com/ringd/ringd/internal/job/pmi"
 	"github.com/ringd/ringd/internal/job/pmix"
 	"github.com/ringd/ringd/internal/settings"
@@ -20,7 +21,7 @@ var processName = "alone/" + rand.Text()
 
 // Resolve finds the job of a trainer or of its wrapper. Under an MPI launcher with several nodes it waits
 // until every rank has called it, within ctx and the start timeout; that happens once per process.
-func Resolve(ctx context.Context, id Identity, s settings.Settings) (Job, error) {
+func Resolve(ctx context.Context, id env.Identity, s settings.Settings) (Job, error) {
 	if id.Launcher == "ringd" {
 		return inherit(id, os.Getenv)
 	}
@@ -46,7 +47,7 @@ func Resolve(ctx context.Context, id Identity, s settings.Settings) (Job, error)
 
 // Standing finds the job of a daemon that was started by hand and serves any number of launches.
 // It never speaks to the launcher. Rank and Size count the daemons' own step.
-func Standing(id Identity, s settings.Settings) (Job, error) {
+func Standing(id env.Identity, s settings.Settings) (Job, error) {
 	j := fromIdentity(id)
 	if j.Hosts == nil {
 		j.Hosts = id.AllocationHosts
@@ -75,13 +76,13 @@ func Standing(id Identity, s settings.Settings) (Job, error) {
 	return j.finish(s)
 }
 
-func fromIdentity(id Identity) Job {
+func fromIdentity(id env.Identity) Job {
 	return Job{Allocation: id.Allocation, AllocationHosts: id.AllocationHosts, Hosts: id.Hosts,
 		Rank: id.Rank, Size: id.Size, LocalRank: id.LocalRank, LocalSize: id.LocalSize}
 }
 
 // isOnOneNode must give all ranks the same answer.
-func isOnOneNode(id Identity, s settings.Settings) bool {
+func isOnOneNode(id env.Identity, s settings.Settings) bool {
 	switch {
 	case id.Size == 1:
 		return true
@@ -92,7 +93,7 @@ func isOnOneNode(id Identity, s settings.Settings) bool {
 }
 
 // usesMaster reports whether MASTER_ADDR is the launcher's. Elsewhere it is a script's, and jobs may share it.
-func usesMaster(id Identity) bool { return id.Launcher == "torchrun" || id.Launcher == "plain" }
+func usesMaster(id env.Identity) bool { return id.Launcher == "torchrun" || id.Launcher == "plain" }
 
 func isLoopback(host string) bool {
 	address, err := netip.ParseAddr(strings.Trim(host, "[]"))
@@ -100,7 +101,7 @@ func isLoopback(host string) bool {
 }
 
 // route returns as much of the job's name and seeds as variables and settings give.
-func route(id Identity, s settings.Settings, oneNode bool) (name string, seeds []string) {
+func route(id env.Identity, s settings.Settings, oneNode bool) (name string, seeds []string) {
 	switch {
 	case id.Launcher == "slurm":
 		name, seeds = id.Allocation+"/step/"+id.Launch, id.Hosts
@@ -122,16 +123,16 @@ func route(id Identity, s settings.Settings, oneNode bool) (name string, seeds [
 	return name, seeds
 }
 
-func joinName(id Identity, s settings.Settings) string {
+func joinName(id env.Identity, s settings.Settings) string {
 	return strings.TrimSuffix("join/"+s.Join+"/"+id.Allocation, "/")
 }
 
-func masterRoute(id Identity) (name string, seeds []string) {
+func masterRoute(id env.Identity) (name string, seeds []string) {
 	return "master/" + digest(id.Launch, id.MasterAddr, id.MasterPort, id.Allocation), []string{strings.Trim(id.MasterAddr, "[]")}
 }
 
 // localName names a launch on this node without a word to the launcher, or is empty.
-func localName(id Identity) string {
+func localName(id env.Identity) string {
 	launch := id.Launch
 	if pid := pmi.ServerPID(os.LookupEnv); id.Launcher == "hydra" && pid > 0 {
 		// Hydra starts one proxy per launch and node.
@@ -144,7 +145,7 @@ func localName(id Identity) string {
 }
 
 // askLauncher fills in what route left open.
-func (j *Job) askLauncher(ctx context.Context, id Identity, s settings.Settings) error {
+func (j *Job) askLauncher(ctx context.Context, id env.Identity, s settings.Settings) error {
 	open := protocolOf(id)
 	if open == nil && id.MasterAddr != "" {
 		name, seeds := masterRoute(id)

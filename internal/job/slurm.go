@@ -13,6 +13,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/ringd/ringd/env"
 	"github.com/ringd/ringd/internal/settings"
 )
 
@@ -86,7 +87,7 @@ func stepChannel(rank int) opener {
 // ShareSecret returns rank 0's secret, once all ranks of a step that can share one have called it.
 func ShareSecret(ctx context.Context, j Job, s settings.Settings) ([]byte, error) {
 	own := func() (string, error) { return hex.EncodeToString(j.Secret), nil }
-	got, err := launcher.exchange(ctx, stepChannel(j.Rank), Identity{Rank: j.Rank, Size: j.Size}, s, own)
+	got, err := launcher.exchange(ctx, stepChannel(j.Rank), env.Identity{Rank: j.Rank, Size: j.Size}, s, own)
 	if err != nil {
 		return nil, err
 	}

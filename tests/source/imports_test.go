@@ -19,7 +19,8 @@ func TestImports(t *testing.T) {
 	// The folders that start with a key must import nothing that starts with one of its values.
 	noIO := []string{"net", "os", "sync", "context", "syscall", "log", "golang.org/x/sys", module + "daemon/internal/mesh", module + "internal/data/shm"}
 	forbidden := map[string][]string{
-		"internal/":               {module + "client", module + "daemon", module + "cmd", module + "env"},
+		"internal/":               {module + "client", module + "daemon", module + "cmd"},
+		"env":                     {module},
 		"daemon":                  {module + "client", module + "internal/gpu"},
 		"client/internal/engine":  {module + "client/internal/device", module + "client/internal/comm", module + "internal/gpu"},
 		"client/internal/mail":    {module + "client/internal/engine"},

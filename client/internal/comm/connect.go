@@ -109,7 +109,7 @@ func (o Options) job(ctx context.Context, s settings.Settings) (job.Job, error) 
 		return job.Job{}, err
 	}
 	warn(s, identity.Warnings)
-	return job.Resolve(ctx, job.Identity(identity), s)
+	return job.Resolve(ctx, identity, s)
 }
 
 func warn(s settings.Settings, warnings []string) {

@@ -6,6 +6,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/ringd/ringd/env"
 	"github.com/ringd/ringd/internal/gpu"
 	"github.com/ringd/ringd/internal/job"
 	"github.com/ringd/ringd/internal/settings"
@@ -83,7 +84,7 @@ func TestLeadersStandInTheOrderOfTheirLowestRanks(t *testing.T) {
 
 func TestRanksThatCannotMeetCanCompareTheirSecretsWithoutShowingThem(t *testing.T) {
 	examine := func(secret string) Facts {
-		return Examine(job.Identity{}, job.Job{ID: "job", Secret: []byte(secret)}, settings.Settings{Secret: secret, Interface: "lo"})
+		return Examine(env.Identity{}, job.Job{ID: "job", Secret: []byte(secret)}, settings.Settings{Secret: secret, Interface: "lo"})
 	}
 	first, same, other := examine("swordfish"), examine("swordfish"), examine("catfish")
 	if len(first.Fingerprint) != 4 || same.Fingerprint != first.Fingerprint || other.Fingerprint == first.Fingerprint {

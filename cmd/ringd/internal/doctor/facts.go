@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/ringd/ringd/env"
 	"github.com/ringd/ringd/internal/data/rdma"
 	"github.com/ringd/ringd/internal/gpu"
 	"github.com/ringd/ringd/internal/gpu/gpubind"
@@ -46,7 +47,7 @@ type Facts struct {
 }
 
 // Examine gathers a rank's facts. The job is the zero one if it could not be resolved.
-func Examine(id job.Identity, j job.Job, s settings.Settings) Facts {
+func Examine(id env.Identity, j job.Job, s settings.Settings) Facts {
 	f := Facts{Rank: id.Rank, Host: s.NodeName, Launcher: id.Launcher, Warnings: append(settings.Misspelt(os.Environ()), id.Warnings...), GPUPath: s.GPUPath}
 	if f.Host == "" {
 		f.Host, _ = os.Hostname() // the daemon reports a failure
@@ -94,7 +95,7 @@ func (f *Facts) findPorts(s settings.Settings) {
 	}
 }
 
-func (f *Facts) findSecret(id job.Identity, j job.Job, s settings.Settings) {
+func (f *Facts) findSecret(id env.Identity, j job.Job, s settings.Settings) {
 	switch {
 	case j.ID == "":
 		return

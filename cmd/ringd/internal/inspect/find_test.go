@@ -58,14 +58,14 @@ func TestWhatPointsOutsideItsLayoutIsDropped(t *testing.T) {
 	}
 }
 
-// pretend makes a script the only program on PATH.
+// pretend puts a script first on PATH.
 func pretend(t *testing.T, program, script string) {
 	t.Helper()
 	folder := t.TempDir()
 	if err := os.WriteFile(filepath.Join(folder, program), []byte("#!/bin/sh\n"+script), 0o700); err != nil {
 		t.Fatal(err)
 	}
-	t.Setenv("PATH", folder)
+	t.Setenv("PATH", folder+":"+os.Getenv("PATH"))
 }
 
 func TestOnlyOneRunningSlurmJobCanBeAsked(t *testing.T) {
@@ -79,7 +79,7 @@ func TestOnlyOneRunningSlurmJobCanBeAsked(t *testing.T) {
 		"echo no such job >&2; echo 2 >&2; false": "cannot look up Slurm job 12: no such job",
 	} {
 		pretend(t, "squeue", squeue)
-		if got := fmt.Sprint(FindAllocation(t.Context(), "12")); !strings.Contains(got, want) {
+		if got := fmt.Sprint(findAllocation(t.Context(), "12")); !strings.Contains(got, want) {
 			t.Errorf("%q: %s, want %s", squeue, got, want)
 		}
 	}
@@ -88,15 +88,16 @@ func TestOnlyOneRunningSlurmJobCanBeAsked(t *testing.T) {
 func TestTheFirstOfEightNodesThatAnswersSpeaksForASlurmJob(t *testing.T) {
 	t.Setenv("SLURM_NTASKS", "64")
 	t.Setenv("SLURM_CONF", "kept")
+	pretend(t, "squeue", "echo 12 RUNNING 20")
 	for answering, want := range map[int]string{2: "kept, from node 2", 7: "kept, from node 7", 8: "answered on 8 of its 20 nodes:\nno daemon"} {
 		pretend(t, "srun", fmt.Sprintf(`case "$*" in
 --jobid=12\ --overlap*--relative=%d*status\ --json\ --here\ 12) echo "{\"jobs\":[{\"id\":\"$SLURM_CONF$SLURM_NTASKS\"}]}";;
 *) echo no daemon >&2; exit 1;;
 esac`, answering))
-		report, node, err := Allocation{ID: "12", nodes: 20}.Ask(t.Context())
+		node, report, err := AskSlurm(t.Context(), "12")
 		got := fmt.Sprint(err)
 		if len(report.Jobs) == 1 {
-			got = fmt.Sprint(report.Jobs[0].ID, ", from node ", node)
+			got = fmt.Sprint(report.Jobs[0].ID, ", from node ", node.place)
 		}
 		if !strings.Contains(got, want) {
 			t.Errorf("%q, want %q", got, want)

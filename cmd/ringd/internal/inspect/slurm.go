@@ -2,6 +2,7 @@ package inspect
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -21,84 +22,88 @@ const (
 	mostNodes = 8
 )
 
-// Allocation is a running Slurm job, seen from outside.
-type Allocation struct {
-	// ID is the job's own number, also for an element of an array.
-	ID    string
+// An allocation is a running Slurm job, seen from outside.
+type allocation struct {
+	// id is the job's own number, also for an element of an array.
+	id    string
 	nodes int
 }
 
-// FindAllocation asks Slurm about a job id.
-func FindAllocation(ctx context.Context, id string) (Allocation, error) {
+// findAllocation asks Slurm about a job id.
+func findAllocation(ctx context.Context, id string) (allocation, error) {
 	ctx, cancel := context.WithTimeout(ctx, slurmWithin)
 	defer cancel()
 	listed, err := output(ctx, slurmCommand(ctx, "squeue", "--noheader", "--states=all", "--jobs="+id, "--format=%A %T %D"))
 	if err != nil {
-		return Allocation{}, fmt.Errorf("cannot look up Slurm job %s: %w", id, err)
+		return allocation{}, fmt.Errorf("cannot look up Slurm job %s: %w", id, err)
 	}
 	state := "not in the queue"
-	var running []Allocation
+	var running []allocation
 	for line := range strings.Lines(string(listed)) {
-		var a Allocation
-		if _, err := fmt.Sscan(line, &a.ID, &state, &a.nodes); err != nil {
-			return Allocation{}, fmt.Errorf("cannot read squeue's line %.80q: %w", line, err)
+		var a allocation
+		if _, err := fmt.Sscan(line, &a.id, &state, &a.nodes); err != nil {
+			return allocation{}, fmt.Errorf("cannot read squeue's line %.80q: %w", line, err)
 		}
 		if state == "RUNNING" {
 			running = append(running, a)
 		}
 	}
-	if own := slices.IndexFunc(running, func(a Allocation) bool { return a.ID == id }); own >= 0 {
+	if own := slices.IndexFunc(running, func(a allocation) bool { return a.id == id }); own >= 0 {
 		return running[own], nil
 	}
 	switch len(running) {
 	case 0:
-		return Allocation{}, fmt.Errorf("job %s is %s, so it has no daemon to ask", id, strings.ToLower(state))
+		return allocation{}, fmt.Errorf("job %s is %s, so it has no daemon to ask", id, strings.ToLower(state))
 	case 1:
 		return running[0], nil
 	}
-	return Allocation{}, fmt.Errorf("job %s has %d running parts; name one, such as %s", id, len(running), running[0].ID)
+	return allocation{}, fmt.Errorf("job %s has %d running parts; name one, such as %s", id, len(running), running[0].id)
 }
 
-// Ask runs ringd status on one node of the job after another, until one has a daemon that answers.
-// It returns that node's place in the allocation.
-func (a Allocation) Ask(ctx context.Context) (Report, int, error) {
+// AskSlurm runs ringd status on one node of a Slurm job after another, until one has a daemon that answers.
+func AskSlurm(ctx context.Context, id string) (SlurmNode, Report, error) {
+	a, findErr := findAllocation(ctx, id)
+	self, selfErr := os.Executable()
+	if err := cmp.Or(findErr, selfErr); err != nil {
+		return SlurmNode{}, Report{}, err
+	}
 	var problems []error
-	for node := range min(a.nodes, mostNodes) {
-		report, err := a.askNode(ctx, node)
+	for place := range min(a.nodes, mostNodes) {
+		node := SlurmNode{a.id, place, self}
+		report, err := node.ask(ctx)
 		if err == nil || ctx.Err() != nil {
-			return report, node, err
+			return node, report, err
 		}
 		problems = append(problems, err)
 	}
-	return Report{}, 0, fmt.Errorf("no daemon of Slurm job %s answered on %d of its %d nodes:\n%w", a.ID, len(problems), a.nodes, errors.Join(problems...))
+	return SlurmNode{}, Report{}, fmt.Errorf("no daemon of Slurm job %s answered on %d of its %d nodes:\n%w", a.id, len(problems), a.nodes, errors.Join(problems...))
 }
 
-func (a Allocation) askNode(ctx context.Context, node int) (report Report, err error) {
+// A SlurmNode is a node of a Slurm job, on which this program has the same path.
+type SlurmNode struct {
+	job     string
+	place   int
+	program string
+}
+
+func (n SlurmNode) ask(ctx context.Context) (report Report, err error) {
 	ctx, cancel := context.WithTimeout(ctx, slurmWithin)
 	defer cancel()
-	command, err := a.Step(ctx, node, false, "status", "--json")
-	if err != nil {
-		return report, err
-	}
-	printed, err := output(ctx, command)
+	printed, err := output(ctx, n.Step(ctx, false, "status", "--json"))
 	if err == nil {
 		err = json.Unmarshal(printed, &report)
 	}
 	return report, err
 }
 
-// Step prepares a subcommand of this program as a step beside the job's own, which it takes nothing from.
-func (a Allocation) Step(ctx context.Context, node int, terminal bool, args ...string) (*exec.Cmd, error) {
-	self, err := os.Executable()
-	if err != nil {
-		return nil, err
-	}
-	options := []string{"--jobid=" + a.ID, "--overlap", "--nodes=1", "--ntasks=1", "--relative=" + strconv.Itoa(node), "--cpus-per-task=1",
+// Step prepares a subcommand of this program as a step beside the job's own, which it takes no resources from.
+func (n SlurmNode) Step(ctx context.Context, terminal bool, args ...string) *exec.Cmd {
+	options := []string{"--jobid=" + n.job, "--overlap", "--nodes=1", "--ntasks=1", "--relative=" + strconv.Itoa(n.place), "--cpus-per-task=1",
 		"--gres=none", "--mpi=none", "--chdir=/", "--quiet", "--job-name=ringd-" + args[0]}
 	if terminal {
 		options = append(options, "--pty")
 	}
-	return slurmCommand(ctx, "srun", slices.Concat(options, []string{self}, args, []string{"--here", a.ID})...), nil
+	return slurmCommand(ctx, "srun", slices.Concat(options, []string{n.program}, args, []string{"--here", n.job})...)
 }
 
 // slurmCommand drops the variables of an allocation around the caller, which srun would apply to another job.

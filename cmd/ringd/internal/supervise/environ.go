@@ -60,7 +60,7 @@ func (o Options) childEnviron(j job.Job, s settings.Settings, gpuTurn int, maste
 }
 
 // launcherMaster returns where torch's env:// store is to be: on rank 0's host, unless the user has chosen.
-func launcherMaster(ctx context.Context, id job.Identity, j job.Job) (host, port string) {
+func launcherMaster(ctx context.Context, id env.Identity, j job.Job) (host, port string) {
 	setByOuterRun := os.Getenv("RINGD_TASK_RANK") != "" && !slices.Contains([]string{"ringd", "torchrun", "plain"}, id.Launcher)
 	if !setByOuterRun {
 		host, port = id.MasterAddr, id.MasterPort

@@ -11,6 +11,7 @@ import (
 	"os/exec"
 	"strconv"
 
+	"github.com/ringd/ringd/env"
 	"github.com/ringd/ringd/internal/job"
 	"github.com/ringd/ringd/internal/process"
 	"github.com/ringd/ringd/internal/settings"
@@ -31,7 +32,7 @@ type Options struct {
 
 // Wrap runs the one rank that a launcher gave this process. A rank's failure is a process.ExitCode.
 // The caller must exit afterwards, because the process keeps its signal handlers and stays a subreaper.
-func Wrap(o Options, id job.Identity, s settings.Settings) error {
+func Wrap(o Options, id env.Identity, s settings.Settings) error {
 	sup := newSupervisor(o)
 	job.KeepForChild()
 	j, err := job.Resolve(sup.ctx, id, s)

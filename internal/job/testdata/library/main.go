@@ -18,7 +18,7 @@ import (
 func resolve() {
 	id, err := env.Detect(os.LookupEnv)
 	check(err)
-	j, err := job.Resolve(context.Background(), job.Identity(id), settings.Default())
+	j, err := job.Resolve(context.Background(), id, settings.Default())
 	check(err)
 	check(json.NewEncoder(os.Stdout).Encode(j))
 }

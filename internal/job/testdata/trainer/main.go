@@ -17,9 +17,9 @@ func main() {
 	check(err)
 	s, err := settings.Load(os.LookupEnv)
 	check(err)
-	first, err := job.Resolve(context.Background(), job.Identity(id), s)
+	first, err := job.Resolve(context.Background(), id, s)
 	check(err)
-	again, err := job.Resolve(context.Background(), job.Identity(id), s)
+	again, err := job.Resolve(context.Background(), id, s)
 	check(err)
 	if again.ID != first.ID {
 		log.Fatalf("first %s, then %s", first.ID, again.ID)
