@@ -52,7 +52,7 @@ func goCall(call *C.struct_call) C.ringd_status_t {
 		if order := g.order.Load(); order != nil && spec.Kind < plan.Send {
 			order.MakeWay()
 		}
-		if gpu == nil && m.timeout == 0 && c.TryQuick(&spec, m.patience) {
+		if gpu == nil && m.timeout == 0 && c.TryShort(&spec, m.patience) {
 			return nil
 		}
 		if rules := g.torch.Load(); rules != nil {

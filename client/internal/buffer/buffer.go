@@ -48,6 +48,8 @@ func On(device Device, address uintptr, bytes int) Buffer {
 // Len counts bytes.
 func (b Buffer) Len() int { return b.size }
 
+func (b Buffer) IsHost() bool { return b.memory == nil }
+
 func (b Buffer) OnDevice() bool { return b.memory != nil && b.memory != held }
 
 func (b Buffer) IsHeld() bool { return b.memory == held }

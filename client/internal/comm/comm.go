@@ -116,10 +116,10 @@ func (c *Comm) Submit(ctx context.Context, spec *engine.Spec, patience time.Dura
 	return Request{plain: c.current.Load().engine.Submit(ctx, spec, patience)}
 }
 
-// TryQuick spares a caller what Submit needs, if the call can be made at once. If not, the caller must Submit it.
-func (c *Comm) TryQuick(spec *engine.Spec, patience time.Duration) bool {
+// TryShort spares a caller what Submit needs, if the call can be made at once. If not, the caller must Submit it.
+func (c *Comm) TryShort(spec *engine.Spec, patience time.Duration) bool {
 	running := c.current.Load().engine
-	return c.elastic == nil && running.OneNode && patience != engine.Async && running.TryQuick(spec, patience)
+	return c.elastic == nil && running.OneNode && patience != engine.Async && running.TryShort(spec, patience)
 }
 
 // Engine is the present epoch's.

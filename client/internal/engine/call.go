@@ -32,8 +32,8 @@ type Call struct {
 	checked bool
 	// submitted is set only in a job that is traced.
 	submitted time.Duration
-	// generation grows when the call succeeds. A failed call is never reused.
-	generation uint64
+	// uses counts the calls that have succeeded in this struct. A failed call is never reused.
+	uses uint64
 	err        error
 }
 
@@ -50,16 +50,15 @@ func (c *Call) String() string {
 	return fmt.Sprintf("a receive from %s with tag %d", c.Layout.Who(c.transfer.Partner), c.Tag)
 }
 
-// reset forgets the caller's memory.
+// reset forgets what the pipeline and the mail have noted, which points into the caller's memory.
 func (c *Call) reset() {
 	clear(c.transfer.In)
 	clear(c.transfer.Out)
-	c.Spec, c.ctx, c.route, c.Issued, c.Released, c.waited, c.checked = Spec{}, nil, nil, 0, 0, 0, false
+	c.route, c.Issued, c.Released, c.waited, c.checked = nil, 0, 0, 0, false
 	c.transfer.Data, c.transfer.Ready = buffer.Buffer{}, nil
 	if c.transfer.Patient {
 		c.transfer.Awaited.Store(false)
 	}
-	c.generation++
 }
 
 // message prepares the transfer of a send or receive.

@@ -46,25 +46,13 @@ func (s *Spec) checkBuffers(rank, size int) (int, error) {
 	if s.listed() {
 		return s.checkLists(rank, size)
 	}
-	root := rank == s.Root
+	piece, whole, place, pieces := &s.In, &s.Out, rank, size
 	switch s.Kind {
-	case plan.AllReduce, plan.Broadcast:
-		return s.In.Len(), s.checkPiece(s.In, s.Out, 0, 1)
-	case plan.Reduce:
-		if root {
-			return s.In.Len(), s.checkPiece(s.In, s.Out, 0, 1)
-		}
-		return s.In.Len(), nil
+	case plan.AllReduce, plan.Broadcast, plan.Reduce:
+		place, pieces = 0, 1
 	case plan.AllGather, plan.Gather:
-		if root || s.Kind == plan.AllGather {
-			return s.In.Len(), s.checkPiece(s.In, s.Out, rank, size)
-		}
-		return s.In.Len(), nil
 	case plan.ReduceScatter, plan.Scatter:
-		if root || s.Kind == plan.ReduceScatter {
-			return s.Out.Len(), s.checkPiece(s.Out, s.In, rank, size)
-		}
-		return s.Out.Len(), nil
+		piece, whole = whole, piece
 	case plan.AllToAll:
 		if s.In.Overlaps(s.Out) {
 			return 0, errs.Invalid(s.Kind, "the input and the output overlap")
@@ -72,8 +60,13 @@ func (s *Spec) checkBuffers(rank, size int) (int, error) {
 		return 0, errors.Join(s.checkCounts("input", s.In, s.InCounts, size), s.checkCounts("output", s.Out, s.OutCounts, size))
 	case plan.Send, plan.Receive:
 		return 0, nil
+	default:
+		return 0, errs.Invalid(s.Kind, "no such call")
 	}
-	return 0, errs.Invalid(s.Kind, "no such call")
+	if rank != s.Root && (s.Kind == plan.Reduce || s.Kind == plan.Gather || s.Kind == plan.Scatter) {
+		return piece.Len(), nil // only the root has the other buffer
+	}
+	return piece.Len(), s.checkPiece(piece, whole, place, pieces)
 }
 
 // checkLists is checkBuffers for a call that lists its pieces.
@@ -92,7 +85,7 @@ func (s *Spec) checkLists(rank, size int) (int, error) {
 		return 0, nil
 	}
 	for place, other := range listed {
-		if err := s.checkPiece(piece, other, 0, 1); err != nil {
+		if err := s.checkPiece(&piece, &listed[place], 0, 1); err != nil {
 			return 0, err
 		}
 		if place != rank && piece.Overlaps(other) {
@@ -120,13 +113,13 @@ func anyOverlap(these, those []buffer.Buffer) bool {
 }
 
 // checkPiece requires whole to hold exactly some pieces, and piece to be outside it or exactly in its place.
-func (s *Spec) checkPiece(piece, whole buffer.Buffer, place, pieces int) error {
+func (s *Spec) checkPiece(piece, whole *buffer.Buffer, place, pieces int) error {
 	if whole.Len() != piece.Len()*pieces {
 		element := s.DType.Size()
 		return errs.Invalid(s.Kind, "one buffer has %d elements, so the other needs %d, not %d",
 			piece.Len()/element, piece.Len()/element*pieces, whole.Len()/element)
 	}
-	if piece.Overlaps(whole) && piece.Address() != whole.Address()+uintptr(place*piece.Len()) {
+	if piece.Overlaps(*whole) && piece.Address() != whole.Address()+uintptr(place*piece.Len()) {
 		return errs.Invalid(s.Kind, "the input and the output overlap without being in place")
 	}
 	return nil

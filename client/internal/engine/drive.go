@@ -45,7 +45,7 @@ func (e *Engine) drive(until *Request, patience time.Duration) bool {
 			moves++
 		} else if e.busy() {
 			if e.backoff.Pause() && !e.shouldMakeWay(until) {
-				if patience != Forever && e.backoff.Yielding() && e.backoff.Waited() > patience {
+				if e.backoff.Outlasts(patience) {
 					return false
 				}
 				if until == nil && e.backoff.Yielding() {

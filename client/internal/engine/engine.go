@@ -164,8 +164,8 @@ func (e *Engine) Submit(ctx context.Context, spec *Spec, patience time.Duration)
 		e.mu.Unlock()
 		return Failed(err)
 	}
-	quick := e.mayBeQuick(ctx, spec)
-	if quick && patience != Async && e.quick(spec, count, patience) {
+	short := e.mayBeShort(ctx, spec, count)
+	if short && patience != Async && e.runShort(spec, count, patience) {
 		e.mu.Unlock()
 		return Request{}
 	}
@@ -179,8 +179,8 @@ func (e *Engine) Submit(ctx context.Context, spec *Spec, patience time.Duration)
 	if e.spans != nil {
 		c.submitted = shm.NodeClock()
 	}
-	request := Request{engine: e, call: c, generation: c.generation}
-	if quick && patience == Async && e.postAhead(c) {
+	request := Request{engine: e, call: c, uses: c.uses}
+	if short && patience == Async && !spec.listed() && e.postAhead(c) {
 		e.mu.Unlock()
 		return request
 	}
@@ -273,9 +273,16 @@ func (e *Engine) succeed(c *Call) {
 	e.mu.Lock()
 	e.uncompared.add(&c.Spec, -1)
 	c.reset()
-	e.spare = append(e.spare, c)
+	e.recycle(c)
 	e.changed.Broadcast()
 	e.mu.Unlock()
+}
+
+// recycle shows a call's requests that it has succeeded, and keeps it for reuse. It needs the lock.
+func (e *Engine) recycle(c *Call) {
+	c.Spec, c.ctx = Spec{}, nil
+	c.uses++
+	e.spare = append(e.spare, c)
 }
 
 // Update passes on the daemon's news.

@@ -153,3 +153,56 @@ func TestCallsThatAreWrongOnTheirFaceAreRefused(t *testing.T) {
 		}
 	}
 }
+
+// smallCalls returns a call of each kind for a rank of three, and the output that it must give. Rank 1 is the root.
+func smallCalls(rank int) (specs []*Spec, want [][]byte) {
+	r := byte(rank)
+	add := func(kind plan.Kind, in, out []byte) {
+		spec := sum(make([]byte, len(out)), in)
+		spec.Kind, spec.Root = kind, 1
+		if kind == plan.Broadcast {
+			spec.Out = spec.In
+		}
+		specs, want = append(specs, spec), append(want, out)
+	}
+	onRoot := func(data ...byte) []byte { return map[int][]byte{1: data}[rank] }
+	add(plan.AllReduce, []byte{r, 1}, []byte{3, 3})
+	add(plan.Barrier, nil, nil)
+	add(plan.Broadcast, []byte{r, 7}, []byte{1, 7})
+	add(plan.Reduce, []byte{r}, onRoot(3))
+	add(plan.AllGather, []byte{r}, []byte{0, 1, 2})
+	add(plan.ReduceScatter, []byte{r, r + 1, r + 2}, []byte{3 + 3*r})
+	add(plan.Gather, []byte{r}, onRoot(0, 1, 2))
+	add(plan.Scatter, onRoot(4, 5, 6), []byte{4 + r})
+	return specs, want
+}
+
+func TestTheShortPathMeetsThePipeline(t *testing.T) {
+	kinds, _ := smallCalls(0)
+	for i, kind := range kinds {
+		for last := range 3 {
+			n := newNode(t, 3)
+			var requests []Request
+			var outputs, wanted [3][]byte
+			for _, rank := range []int{(last + 1) % 3, (last + 2) % 3, last} {
+				e := n.ranks[rank]
+				specs, want := smallCalls(rank)
+				outputs[rank], wanted[rank] = specs[i].Out.Bytes(), want[i]
+				if rank != last {
+					requests = append(requests, e.Submit(t.Context(), specs[i], Async))
+				} else if !e.TryShort(specs[i], Forever) {
+					t.Fatalf("%v was not short", kind.Kind)
+				}
+				if rank == (last+1)%3 {
+					e.Update(e.View()) // any news hands the call to the pipeline
+				}
+			}
+			for _, request := range requests {
+				wantCause(t, request, "")
+			}
+			if !slices.EqualFunc(outputs[:], wanted[:], bytes.Equal) {
+				t.Errorf("%v gave %v, not %v", kind.Kind, outputs, wanted)
+			}
+		}
+	}
+}

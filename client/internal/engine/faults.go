@@ -30,7 +30,7 @@ func (e *Engine) checkDeadlines() {
 	elapsed := min(now-e.lastCheck, longestGap)
 	if e.calls.Len() > 0 {
 		oldest := e.calls.All()[0]
-		if oldest.Kind.Mailed() {
+		if oldest.Plan.Mailed {
 			moves += e.Self.Packets.Load()
 		}
 		if moves != e.lastMoves {
@@ -158,7 +158,7 @@ func (e *Engine) fail(err error) {
 // must have the true cause first.
 func (e *Engine) recallLoans(failed []*Call) {
 	lends := func(c *Call) bool {
-		return c.Kind == plan.Send || c.Kind.Mailed() || (c.route == direct{} && c.Issued > 1)
+		return c.Kind == plan.Send || (c.Kind < plan.Send && c.Plan.Mailed) || (c.route == direct{} && c.Issued > 1)
 	}
 	if !slices.ContainsFunc(failed, lends) || !e.links.HoldsLoans() {
 		return

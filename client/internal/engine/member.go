@@ -52,7 +52,9 @@ func (m *Member) cell(local int, step uint64) *shm.Cell {
 	return &m.Window.Ranks[local].Cells[step%shm.Cells]
 }
 
-// These leave the rank's own flags alone, since whoever polls them has their cache lines.
+func (m *Member) ownCell(step uint64) *shm.Cell { return &m.Self.Cells[step%shm.Cells] }
+
+// These do not read the rank's own flags, whose cache lines the ranks that poll them have taken.
 
 func (m *Member) othersStarted(seq uint64) bool {
 	for local, rank := range m.Window.Ranks {

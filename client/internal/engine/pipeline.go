@@ -146,7 +146,7 @@ func (e *Engine) publish(s *Step) bool {
 	if s.ticket != 0 && !e.reached(s) {
 		return false
 	}
-	cell := e.cell(e.Local, s.number)
+	cell := e.ownCell(s.number)
 	cell.Signature, cell.Chunk, cell.Slot, cell.Place = s.Signature, uint64(s.chunk), uint32(s.slot), s.place
 	if s.place == shm.Lent {
 		*cell.Loan() = s.loan
@@ -223,7 +223,7 @@ func (e *Engine) collect(s *Step) bool {
 		return false
 	}
 	e.collected++
-	if s.Count > 0 || s.Kind.Mailed() {
+	if s.Count > 0 || s.Plan.Mailed {
 		s.route.Deliver(s)
 		s.mark()
 	}
@@ -264,7 +264,7 @@ func (e *Engine) retire() bool {
 
 // mark notes the device copies that a stage has queued.
 func (s *Step) mark() {
-	if s.Device != nil && !s.Kind.Mailed() {
+	if s.Device != nil && !s.Plan.Mailed {
 		s.ticket = s.Device.Mark()
 	}
 }

@@ -22,23 +22,12 @@ func (reduction) Contribute(s *Step) { s.In.Load(s.target(), s.at()) }
 func (reduction) Sum(s *Step) (bool, *wire.Fault) { return s.sumSlice(nil, s.heldSlice()) }
 
 func (reduction) Deliver(s *Step) {
-	start, end := 0, s.Count
-	if s.Out.IsHeld() {
-		start, end = s.slice(s.Local)
-	}
 	switch {
 	case !s.getsResult():
-	case s.OneNode && s.Plan.Mode == plan.Flat:
-		for local := range s.sources {
-			s.sources[local] = s.posting(local)[start*s.Plan.DType.Size():]
-		}
-		if own := s.of(s.In, start, end); !own.OnDevice() {
-			s.sources[s.Local] = own.Bytes() // the posted copy has moved to its reader's cache
-		}
-		s.fold(s.of(s.Out, start, end), s.sources)
-		s.sources[s.Local] = nil
-	case !s.OneNode || !s.Out.IsHeld():
-		s.deliverSum(start, end)
+	case !s.Out.IsHeld():
+		s.deliverSum(0, s.Count)
+	case !s.OneNode: // on one node, Sum has written the held slice
+		s.deliverSum(s.slice(s.Local))
 	}
 }
 

@@ -1,7 +1,6 @@
 package engine
 
 import (
-	"sync"
 	"time"
 
 	"github.com/ringd/ringd/internal/data/shm"
@@ -11,7 +10,7 @@ import (
 type Request struct {
 	engine     *Engine
 	call       *Call
-	generation uint64
+	uses uint64
 }
 
 // Failed returns a request that has already ended with an error, or with success if that is nil.
@@ -32,7 +31,7 @@ func (r Request) Refusal() error {
 
 // ended needs the engine's lock, or to be called by the driver.
 func (r *Request) ended() (bool, error) {
-	if r.call.generation != r.generation {
+	if r.call.uses != r.uses {
 		return true, nil
 	}
 	return r.call.err != nil, r.call.err
@@ -43,34 +42,32 @@ func (r Request) Wait(limit time.Duration) (ended bool, err error) {
 	if r.call == nil {
 		return true, nil
 	}
-	if r.engine == nil {
+	return r.wait(limit)
+}
+
+// wait is apart from Wait, so that a call which has succeeded at once pays for none of it.
+func (r Request) wait(limit time.Duration) (bool, error) {
+	e := r.engine
+	if e == nil {
 		return r.ended()
 	}
-	changed := &r.engine.changed
-	changed.L.Lock()
-	defer changed.L.Unlock()
-	if ended, _ = r.ended(); !ended {
-		if r.call.Patient && limit > 0 {
-			r.call.transfer.Awaited.Store(true)
-		}
-		limit -= r.help(limit)
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if ended, err := r.ended(); ended {
+		return true, err
 	}
-	if ended, err = r.ended(); ended {
-		return ended, err
+	if r.call.Patient && limit > 0 {
+		r.call.transfer.Awaited.Store(true)
 	}
-	if r.engine.awaited, r.engine.asked = r, true; limit <= 0 {
+	limit -= r.help(limit)
+	if ended, err := r.ended(); ended {
+		return true, err
+	}
+	e.awaited, e.asked = r, true
+	if limit <= 0 {
 		return false, nil
 	}
-	r.engine.waiters++
-	defer func() { r.engine.waiters-- }()
-	if limit != Forever {
-		return r.waitAtMost(changed, limit)
-	}
-	for !ended {
-		changed.Wait()
-		ended, err = r.ended()
-	}
-	return ended, err
+	return r.block(limit)
 }
 
 // help works on calls that have no driver. It is called with the lock, and returns how much of a limit it has used.
@@ -95,17 +92,20 @@ func (r Request) help(limit time.Duration) (used time.Duration) {
 	return 0
 }
 
-func (r Request) waitAtMost(changed *sync.Cond, limit time.Duration) (ended bool, err error) {
-	expired := false
-	timer := time.AfterFunc(limit, func() {
-		changed.L.Lock()
-		defer changed.L.Unlock()
-		expired = true
-		changed.Broadcast()
-	})
-	defer timer.Stop()
-	for !ended && !expired {
-		changed.Wait()
+// block is called with the lock, and waits for the driver to end the call.
+func (r Request) block(limit time.Duration) (ended bool, err error) {
+	e, start := r.engine, shm.Now()
+	e.waiters++
+	defer func() { e.waiters-- }()
+	if limit != Forever {
+		defer time.AfterFunc(limit, func() {
+			e.mu.Lock()
+			defer e.mu.Unlock()
+			e.changed.Broadcast()
+		}).Stop()
+	}
+	for !ended && shm.Now()-start < limit {
+		e.changed.Wait()
 		ended, err = r.ended()
 	}
 	return ended, err

@@ -28,10 +28,12 @@ func routeFor(c *Call) Route {
 	switch {
 	case c.Watched && c.Kind != plan.AllToAll:
 		return verdictOnly{}
-	case c.Kind.Mailed():
+	case c.Plan.Mailed:
 		return exchange{}
 	case c.Signature.Count == 0:
 		return verdictOnly{}
+	case c.OneNode && c.Plan.Mode == plan.Flat:
+		return flat{}
 	case c.mayBeDirect():
 		return direct{}
 	case c.Kind == plan.Broadcast:
@@ -94,7 +96,7 @@ func (reduceScatter) Deliver(s *Step) {
 	s.Conclude(s.of(s.Out, 0, s.Count), s.piece(s.Board(), s.Rank))
 }
 
-// exchange is an all-to-all, gather or scatter. Its one step gives the verdict, and its data goes by mail.
+// exchange is an all-to-all, or a gather or scatter that is not flat. Its one step gives the verdict, and its data goes by mail.
 type exchange struct{ verdictOnly }
 
 func (exchange) Begin(c *Call) {

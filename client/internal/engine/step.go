@@ -81,22 +81,30 @@ func (s *Step) Conclude(out buffer.Buffer, sum []byte) {
 	if s.OneNode || (s.Plan.Op != kernel.Avg && s.Plan.Carried == s.Plan.DType) {
 		out.Store(0, sum)
 	} else {
-		s.fold(out, append(s.sources[:0], sum))
+		fold := kernel.Fold{In: s.Plan.Carried, Out: s.Plan.DType, Op: s.Plan.Op, Divisor: s.Topology.Size()}
+		foldInto(out, s.scratch(), fold, append(s.sources[:0], sum))
 	}
 }
 
-// fold combines sources into the output.
-func (s *Step) fold(out buffer.Buffer, sources [][]byte) {
-	fold := kernel.Fold{In: s.Plan.Carried, Out: s.Plan.DType, Op: s.Plan.Op, Divisor: s.Topology.Size()}
+// scratch has room at its end for a sum on its way to a device. The rank's own slot is free by then, except that
+// other ranks read a flat step's chunk at its start.
+func (s *Step) scratch() []byte {
+	switch {
+	case s.Device == nil:
+		return nil
+	case s.small:
+		return s.Self.Scratch[s.number%shm.Cells][:]
+	}
+	return s.slotOf(s.Local, s.Topology.ChunkBytes)
+}
+
+// foldInto combines sources into out, through the end of scratch if that is on a device.
+func foldInto(out buffer.Buffer, scratch []byte, fold kernel.Fold, sources [][]byte) {
 	if !out.OnDevice() {
 		fold.Run(out.Bytes(), nil, sources)
 		return
 	}
-	scratch := s.Self.Scratch[s.number%shm.Cells][:]
-	if !s.small {
-		// The rank's own slot is free by now, except that others read a flat step's chunk at its start.
-		scratch = s.slotOf(s.Local, s.Topology.ChunkBytes)[s.Topology.ChunkBytes-out.Len():]
-	}
-	fold.Run(scratch[:out.Len()], nil, sources)
-	out.Store(0, scratch[:out.Len()])
+	sum := scratch[len(scratch)-out.Len():]
+	fold.Run(sum, nil, sources)
+	out.Store(0, sum)
 }

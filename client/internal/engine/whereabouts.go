@@ -33,9 +33,9 @@ func (e *Engine) showWait(until *Request, onDevice bool) {
 	var awaits wire.Awaits
 	switch {
 	case until == nil:
-	case until.call.generation == until.generation && until.call.Kind < plan.Send:
+	case until.call.uses == until.uses && until.call.Kind < plan.Send:
 		awaits = wire.AwaitsCollective
-	case until.call.generation == until.generation && slices.Contains(e.messages, until.call):
+	case until.call.uses == until.uses && slices.Contains(e.messages, until.call):
 		awaits = wire.AwaitsMail
 		e.post.Show(&until.call.transfer)
 	default: // several callers wait, and the last to ask is done

@@ -17,18 +17,19 @@ func (f Fold) runWith(set instructionSet, dst, dst2 []byte, srcs [][]byte) {
 		f.runKernel(set, dst, dst2, srcs)
 		return
 	}
+	first, rest := srcs[0], srcs[1:]
 	for at := 0; at+4 <= len(dst); at += 4 {
-		sum := math.Float32frombits(binary.NativeEndian.Uint32(srcs[0][at : at+4]))
-		for _, src := range srcs[1:] {
-			sum += math.Float32frombits(binary.NativeEndian.Uint32(src[at : at+4]))
+		sum := math.Float32frombits(binary.NativeEndian.Uint32(first[at : at+4 : at+4]))
+		for _, src := range rest {
+			sum += math.Float32frombits(binary.NativeEndian.Uint32(src[at : at+4 : at+4]))
 		}
 		result := math.Float32bits(sum)
 		if sum != sum {
 			result = nanFloat32
 		}
-		binary.NativeEndian.PutUint32(dst[at:at+4], result)
+		binary.NativeEndian.PutUint32(dst[at:at+4:at+4], result)
 		if dst2 != nil {
-			binary.NativeEndian.PutUint32(dst2[at:at+4], result)
+			binary.NativeEndian.PutUint32(dst2[at:at+4:at+4], result)
 		}
 	}
 }

@@ -22,7 +22,7 @@ const ringSegmentBytes = 64 << 10
 type Mode uint8
 
 const (
-	// Flat: each rank posts its chunk, and whoever needs the sum adds them all. One wait.
+	// Flat: each rank posts its chunk, and then takes or adds what it needs from all of them. One wait.
 	Flat Mode = iota
 	// Sliced: each rank posts its chunk, then sums one slice onto the node's board.
 	Sliced
@@ -37,7 +37,9 @@ type Plan struct {
 	DType, Carried kernel.DType
 	Op             kernel.Op
 	Mode           Mode
-	// Pieces is the number of per-rank pieces in a chunk: the group's size for all-gather and reduce-scatter.
+	// Mailed says that the call's data travels pair by pair, after a step that only gives the verdict.
+	Mailed bool
+	// Pieces is 1, or the group's size where a chunk has a piece for each rank.
 	Pieces int
 	// Steps is at least one, so that every call has a verdict.
 	Steps int
@@ -65,18 +67,29 @@ func (p *Plan) Ringed() bool { return p.ringed }
 // RingPays reports whether an all-reduce of a chunk is better off in the ring than with halving.
 func RingPays(bytes, nodes int) bool { return nodes <= 3 || bytes/nodes >= ringSegmentBytes }
 
+// FitsCell reports whether each rank's whole input to a collective fits in a cell. bytes are those of the
+// signature's count. On one node such a call is one Flat step.
+func FitsCell(kind Kind, bytes, size int) bool {
+	return kind != AllToAll && kind < Send && bytes*kind.InputPieces(size) <= SmallBytes
+}
+
 // Make plans a call whose signature has passed Check.
 func (p *Plan) Make(t *Topology, s *Signature) {
 	*p = Plan{Kind: s.Kind, DType: s.DType, Op: s.Op, count: int(s.Count), Pieces: 1, Steps: 1}
+	oneNode, hasData := t.Nodes() == 1, s.Count > 0 && s.Flags&Watched == 0
+	if oneNode && hasData && FitsCell(s.Kind, p.count*s.DType.Size(), t.Size()) {
+		p.Mode, p.Carried, p.Pieces, p.perChunk = Flat, s.DType, s.Kind.InputPieces(t.Size()), p.count
+		return
+	}
+	p.Mailed = s.Kind == AllToAll || s.Kind == Gather || s.Kind == Scatter
 	switch {
 	case s.Kind == AllToAll:
 		// The step sums a digest of the counts, which is zero when every pair agrees.
 		p.Kind, p.DType, p.Op, p.count = AllReduce, kernel.Int64, kernel.Sum, 1
-	case s.Kind == Barrier || s.Kind.Mailed() || s.Count == 0 || s.Flags&Watched != 0:
+	case s.Kind == Barrier || p.Mailed || !hasData:
 		p.Kind, p.DType, p.Op, p.count = AllReduce, kernel.Uint8, kernel.Sum, 0
 	}
 	p.Carried = p.DType
-	oneNode := t.Nodes() == 1
 	// A float16 sum overflows long before its average does.
 	widens := s.Flags&RoundOnce != 0 || (p.Op == kernel.Avg && p.DType == kernel.Float16)
 	if !oneNode && widens && p.Kind.Reduces() && p.DType.IsHalf() {

@@ -44,8 +44,13 @@ func (k Kind) Reduces() bool { return k == AllReduce || k == Reduce || k == Redu
 // Rooted reports whether the call has a root.
 func (k Kind) Rooted() bool { return k == Broadcast || k == Reduce || k == Gather || k == Scatter }
 
-// Mailed reports whether the call's data travels pair by pair, after a step that only gives the verdict.
-func (k Kind) Mailed() bool { return k == AllToAll || k == Gather || k == Scatter }
+// InputPieces is how many times the signature's count an input holds, in a group of some size.
+func (k Kind) InputPieces(size int) int {
+	if k == ReduceScatter || k == Scatter {
+		return size
+	}
+	return 1
+}
 
 // Flags are the modes that ranks must agree on.
 type Flags uint8

@@ -41,6 +41,10 @@ func (b *Backoff) Reset() time.Duration {
 	if b.since == 0 {
 		return 0
 	}
+	return b.endYielding()
+}
+
+func (b *Backoff) endYielding() time.Duration {
 	now := Now()
 	waited := now - b.since
 	b.since = 0
@@ -55,6 +59,9 @@ func (b *Backoff) Yielding() bool { return b.since != 0 }
 
 // Waited is how long it has done so.
 func (b *Backoff) Waited() time.Duration { return Now() - b.since }
+
+// Outlasts reports whether it has done so for longer than a limit. It reads no clock.
+func (b *Backoff) Outlasts(limit time.Duration) bool { return b.since != 0 && b.last-b.since > limit }
 
 // Pause waits a moment. It returns false when the caller should sleep instead.
 func (b *Backoff) Pause() bool {
