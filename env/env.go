@@ -46,7 +46,8 @@ func Detect(lookup func(string) (string, bool)) (Identity, error) {
 		id.Used = vars.show(winner.layoutVariables()...)
 	}
 	id.MasterAddr, id.MasterPort = vars.get("MASTER_ADDR"), vars.get("MASTER_PORT")
-	if id.Allocation, id.AllocationHosts, err = readAllocation(vars); err != nil {
+	id.Allocation, id.AllocationHosts, err = readAllocation(vars)
+	if err != nil {
 		return Identity{}, err
 	}
 	for _, f := range families {

@@ -71,22 +71,26 @@ func (f *family) read(vars variables) (Identity, error) {
 	rankName, rankText := vars.first(f.rank)
 	sizeName, sizeText := vars.first(f.size)
 	var err error
-	if id.Rank, err = vars.number(rankName, 0, 0); err != nil {
+	id.Rank, err = vars.number(rankName, 0, 0)
+	if err != nil {
 		return id, err
 	}
 	if sizeText == "" && !f.tellsSize(vars, rankName, rankText) {
 		return id, fmt.Errorf("%s=%s is set, but %s is not: set both or neither", rankName, rankText, f.size[0])
 	}
-	if id.Size, err = vars.number(sizeName, 1, 0); err != nil {
+	id.Size, err = vars.number(sizeName, 1, 0)
+	if err != nil {
 		return id, err
 	}
 	if id.Size > 0 && id.Rank >= id.Size {
 		return id, fmt.Errorf("%s=%d is not below %s=%d", rankName, id.Rank, sizeName, id.Size)
 	}
-	if id.LocalRank, err = vars.number(f.localRank, 0, -1); err != nil {
+	id.LocalRank, err = vars.number(f.localRank, 0, -1)
+	if err != nil {
 		return id, err
 	}
-	if id.LocalSize, err = vars.number(f.localSize, 1, 0); err != nil {
+	id.LocalSize, err = vars.number(f.localSize, 1, 0)
+	if err != nil {
 		return id, err
 	}
 	var launch []string

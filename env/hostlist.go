@@ -56,7 +56,8 @@ func expandPattern(pattern string, room int) ([]string, error) {
 		numbers := []string{""}
 		if opened {
 			var err error
-			if numbers, err = expandRanges(ranges, room); err != nil {
+			numbers, err = expandRanges(ranges, room)
+			if err != nil {
 				return nil, err
 			}
 		}

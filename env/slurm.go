@@ -22,7 +22,7 @@ func isInStep(vars variables) bool {
 	}
 	var step Identity
 	if readStep(vars, &step) != nil {
-		return true // reading it for good names the bad value
+		return true // Detect then reads the step again, and reports the bad value
 	}
 	node := vars.get("SLURMD_NODENAME")
 	return step.LocalSize <= 1 && (node == "" || step.Hosts == nil || slices.Contains(step.Hosts, node))
@@ -62,7 +62,8 @@ func readAllocation(vars variables) (name string, hosts []string, err error) {
 }
 
 func readStep(vars variables, id *Identity) (err error) {
-	if id.Hosts, err = vars.hosts("SLURM_STEP_NODELIST"); err != nil {
+	id.Hosts, err = vars.hosts("SLURM_STEP_NODELIST")
+	if err != nil {
 		return err
 	}
 	node, err := vars.number("SLURM_NODEID", 0, -1)
@@ -70,7 +71,8 @@ func readStep(vars variables, id *Identity) (err error) {
 	if err != nil || node < 0 || counts == "" {
 		return err
 	}
-	if id.LocalSize, err = tasksOnNode(counts, node); err != nil {
+	id.LocalSize, err = tasksOnNode(counts, node)
+	if err != nil {
 		return fmt.Errorf("%s=%.80q has no count for SLURM_NODEID=%d: %w", tasksPerNode, counts, node, err)
 	}
 	return nil

@@ -55,7 +55,8 @@ func (o *benchOptions) run(s settings.Settings, _ []string) (err error) {
 	}
 	var gpu bench.GPU
 	if o.device == "cuda" {
-		if gpu, err = bench.OpenGPU(s.Devices); err != nil {
+		gpu, err = bench.OpenGPU(s.Devices)
+		if err != nil {
 			return err
 		}
 		defer func() { err = errors.Join(err, gpu.Close()) }()

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -65,7 +64,7 @@ func examine(ctx context.Context, s settings.Settings) (*doctor.Findings, error)
 	j, err := job.Resolve(ctx, id, s)
 	own := doctor.Examine(id, j, s)
 	alone := func(what, remedy string) (*doctor.Findings, error) {
-		// A launcher that ends the job with its first failure must let the node's first rank speak.
+		// Some launchers end the job at its first failure, so the other ranks give the node's first one time to print.
 		if id.LocalRank > 0 && j.ID != "" {
 			time.Sleep(time.Second)
 			return nil, process.ExitCode(1)
@@ -75,13 +74,13 @@ func examine(ctx context.Context, s settings.Settings) (*doctor.Findings, error)
 		return findings, nil
 	}
 	if err != nil {
-		return alone(splitAdvice(err))
+		return alone(doctor.Advise(err.Error(), "correct the setting that this names, alike on all nodes"))
 	}
 	comm, err := connectWith(ctx, s)
 	if err != nil {
 		return alone("the group cannot form: "+err.Error(), formingRemedy)
 	}
-	all, err := examineTogether(ctx, comm, own, j, s)
+	all, err := doctor.ExamineTogether(ctx, comm, own, j, s)
 	closeErr := comm.Close()
 	switch {
 	case err != nil:
@@ -90,15 +89,4 @@ func examine(ctx context.Context, s settings.Settings) (*doctor.Findings, error)
 		return nil, closeErr
 	}
 	return doctor.Judge(all, j.ID), closeErr
-}
-
-// splitAdvice knows that errors about a job's name and secret end with what to do.
-func splitAdvice(err error) (what, remedy string) {
-	message := err.Error()
-	for _, verb := range []string{"set ", "use ", "replace ", "add ", "pass ", "or set "} {
-		if at := max(strings.Index(message, ": "+verb), strings.Index(message, "; "+verb)); at >= 0 {
-			return message[:at], message[at+2:]
-		}
-	}
-	return message, "correct the setting that this names, alike on all nodes"
 }

@@ -40,7 +40,8 @@ func Ask(ctx context.Context, socket string, request wire.Request) (*wire.Conn, 
 	request.Version = wire.Version
 	var reply wire.Reply
 	var files []*os.File
-	if err = errors.Join(conn.AskForPid(), conn.Send(request, SendWithin)); err == nil {
+	err = errors.Join(conn.AskForPid(), conn.Send(request, SendWithin))
+	if err == nil {
 		files, err = conn.Receive(&reply, 0)
 		wire.CloseFiles(files)
 	}
@@ -73,7 +74,7 @@ func Own(ctx context.Context, j job.Job, s settings.Settings, request wire.Reque
 			return conn, err
 		}
 		if exited != nil {
-			// A daemon exits cleanly if others came and went before we were heard.
+			// A daemon also exits without an error, if other tasks came and went before this one connected. Then start another.
 			select {
 			case failure := <-exited:
 				if failure != nil || starts >= mostStarts {
@@ -82,7 +83,8 @@ func Own(ctx context.Context, j job.Job, s settings.Settings, request wire.Reque
 			case <-time.After(SendWithin):
 			}
 		}
-		if exited, err = spawn(socket, Spawned{Job: j, Settings: s}, request.Join != nil); err == nil {
+		exited, err = spawn(socket, Spawned{Job: j, Settings: s}, request.Join != nil)
+		if err == nil {
 			starts++
 		} else if !errors.Is(err, syscall.EADDRINUSE) {
 			return nil, fmt.Errorf("start this node's daemon: %w", err)
@@ -140,7 +142,8 @@ func AwaitSettled(settled, hungUp <-chan struct{}) {
 }
 
 // StandingSocket is where daemons in a Slurm step of their own would listen. It is empty outside Slurm, and for an
-// elastic launch, whose restarted ranks could not tell which daemons it had formed on. A generation's are its wrappers'.
+// elastic launch, whose restarted ranks could not tell which daemons it had formed on. It is also empty under --spares,
+// where ranks must use the daemons of their wrappers.
 func StandingSocket(j job.Job, s settings.Settings) string {
 	if j.Allocation == "" || j.Allocation == j.ID || s.MinRanks > 0 || j.Generation > 0 {
 		return ""

@@ -90,7 +90,8 @@ func TestADaemonThatHangsUpIsAbsentAndOneThatObjectsOrStallsIsNot(t *testing.T) 
 			listen(t, socket, func(conn *wire.Conn) { c.answer(conn, cancel) })
 		}
 		_, _, err := Ask(ctx, socket, wire.Request{Hold: true})
-		if cancel(); !strings.Contains(fmt.Sprint(err), c.want) || errors.Is(err, ErrAbsent) != c.absent {
+		cancel()
+		if !strings.Contains(fmt.Sprint(err), c.want) || errors.Is(err, ErrAbsent) != c.absent {
 			t.Errorf("the error is %v, want %q", err, c.want)
 		}
 	}

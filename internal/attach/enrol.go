@@ -10,10 +10,10 @@ import (
 
 // These serve a wrapper whose daemon says when to run which rank. If a request cannot be sent, Orders is about to close.
 
-// Enrol offers the task. memo is from the last daemon's orders, if there was one.
-func (h *Held) Enrol(spares, maxRestarts int, memo []byte) {
-	terms := wire.Enrol{Join: h.join, Spares: spares, MaxRestarts: maxRestarts, Memo: memo}
-	// Tasks that differ in these must not meet.
+// Enrol offers the task for ranks. If this daemon replaces another, saved is the state that the other has sent last.
+func (h *Held) Enrol(spares, maxRestarts int, saved []byte) {
+	terms := wire.Enrol{Join: h.join, Spares: spares, MaxRestarts: maxRestarts, Memo: saved}
+	// The name keeps tasks that were given different flags from forming a job.
 	terms.Join.Job += fmt.Sprintf("/spares/%d/%d", spares, maxRestarts)
 	terms.Join.Needs = nil
 	_ = h.conn.Send(wire.Request{Enrol: &terms}, SendWithin)
@@ -35,7 +35,7 @@ func (h *Held) passOrder(reply *wire.Reply) {
 	}
 }
 
-// Ended answers an order to start.
+// Ended reports the end of the rank that the daemon has ordered.
 func (h *Held) Ended(exit wire.Exit) {
 	_ = h.conn.Send(wire.Request{Exited: &exit}, SendWithin)
 }

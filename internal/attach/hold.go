@@ -3,7 +3,6 @@ package attach
 import (
 	"context"
 	"io"
-	"sync"
 	"sync/atomic"
 	"syscall"
 
@@ -22,7 +21,6 @@ type Held struct {
 	orders chan *wire.Order
 	// leaving is closed once nobody reads the orders.
 	leaving chan struct{}
-	leave   func()
 	// secret is set once the launcher has passed on rank 0's.
 	secret atomic.Pointer[[]byte]
 }
@@ -39,7 +37,7 @@ func Hold(ctx context.Context, j job.Job, s settings.Settings) (*Held, error) {
 	return HoldOwn(ctx, j, s)
 }
 
-// HoldOwn passes standing daemons over.
+// HoldOwn is Hold for the launch's own daemon, even if there is a standing one.
 func HoldOwn(ctx context.Context, j job.Job, s settings.Settings) (*Held, error) {
 	conn, err := Own(ctx, j, s, wire.Request{Hold: true})
 	if err != nil {
@@ -50,7 +48,6 @@ func HoldOwn(ctx context.Context, j job.Job, s settings.Settings) (*Held, error)
 
 func hold(conn *wire.Conn, j job.Job, s settings.Settings) *Held {
 	h := &Held{conn: conn, join: JoinRequest(j, s), hungUp: make(chan struct{}), orders: make(chan *wire.Order), leaving: make(chan struct{})}
-	h.leave = sync.OnceFunc(func() { close(h.leaving) })
 	go h.listen(j, s)
 	return h
 }
@@ -103,9 +100,9 @@ func (h *Held) Exited(pid int, status syscall.WaitStatus, final bool) {
 	_ = h.conn.Send(wire.Request{Exited: &exit}, SendWithin) // a daemon that is gone has been reported already
 }
 
-// Close lets the daemon go.
+// Close lets the daemon go. It must be called once.
 func (h *Held) Close() {
-	h.leave()
+	close(h.leaving)
 	if h.conn.Send(wire.Request{Leave: &wire.Leave{Launch: h.join.Job}}, SendWithin) == nil {
 		AwaitSettled(nil, h.hungUp)
 	}

@@ -31,7 +31,7 @@ type Spawned struct {
 const daemonThreads = 6
 
 // spawn binds the socket and hands it to a new daemon, so that connections queue until that is ready.
-// A detached daemon is no child of this process: programs kill, count and wait for all of theirs.
+// A detached daemon is no child of this process, because a trainer may kill, count or wait for all its children.
 func spawn(socket string, spawned Spawned, detached bool) (<-chan error, error) {
 	binary, err := findBinary(spawned.Settings.Binary)
 	if err != nil {
@@ -65,7 +65,7 @@ func spawn(socket string, spawned Spawned, detached bool) (<-chan error, error) 
 	// Its own group keeps the daemon clear of signals that are meant for one task. Its own session would
 	// also put it in another scheduling autogroup, to which a waiting rank cannot yield.
 	command.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
-	if err := startDrowsy(command); err != nil {
+	if err := startWithTimerSlack(command); err != nil {
 		return nil, err
 	}
 	exited := make(chan error, 1)
@@ -73,9 +73,9 @@ func spawn(socket string, spawned Spawned, detached bool) (<-chan error, error) 
 	return exited, nil
 }
 
-// startDrowsy lets the kernel delay the daemon's timers. Whenever a lane wakes, Go's monitor thread would otherwise
+// startWithTimerSlack lets the kernel delay the daemon's timers. Whenever a lane wakes, Go's monitor thread would otherwise
 // poll every 20 µs for some milliseconds, on the cores that the call needs. Threads can only inherit this.
-func startDrowsy(command *exec.Cmd) error {
+func startWithTimerSlack(command *exec.Cmd) error {
 	const slack = time.Millisecond
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()

@@ -50,7 +50,8 @@ func inherit(id env.Identity, getenv func(string) string) (Job, error) {
 	j := fromIdentity(id)
 	j.ID = id.Launch
 	// A job that ringd run launched itself has no part in the allocation around it.
-	if j.Allocation = getenv("RINGD_TASK_ALLOCATION"); j.Allocation == "" {
+	j.Allocation = getenv("RINGD_TASK_ALLOCATION")
+	if j.Allocation == "" {
 		j.AllocationHosts = nil
 	}
 	j.Generation, _ = strconv.Atoi(getenv("RINGD_TASK_GENERATION")) // it is empty for zero
@@ -60,7 +61,8 @@ func inherit(id env.Identity, getenv func(string) string) (Job, error) {
 		return Job{}, errors.New("RINGD_TASK_RANK is set, but RINGD_TASK_JOB, RINGD_TASK_SEEDS or RINGD_TASK_SECRET " +
 			"is not as ringd run left it: pass on all RINGD_TASK_* variables, or none")
 	}
-	if j.OneNode = seeds == ""; !j.OneNode {
+	j.OneNode = seeds == ""
+	if !j.OneNode {
 		j.Seeds, j.Secret = strings.Split(seeds, ","), secret
 	}
 	return j, nil

@@ -36,7 +36,7 @@ type Job struct {
 	Generation int `msgpack:"generation"`
 }
 
-// Launch names the groups of one of a job's generations, so that nothing passes from one to the next.
+// Launch is the name under which the groups of one generation of a job form. Each has its own, so that they cannot meet.
 func Launch(id string, generation int) string {
 	if generation == 0 {
 		return id

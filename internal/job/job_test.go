@@ -224,7 +224,8 @@ func TestRacersAgreeOnTheHomeSecret(t *testing.T) {
 	for i := range secrets {
 		racers.Go(func() {
 			var err error
-			if secrets[i], err = readSecret(settings.Default()); err != nil {
+			secrets[i], err = readSecret(settings.Default())
+			if err != nil {
 				t.Error(err)
 			}
 		})

@@ -30,6 +30,7 @@ type connection interface {
 
 type opener func(context.Context) (connection, error)
 
+// An answer is rank 0's value, and the layout as the launcher knows it.
 type answer struct {
 	value      string
 	rank, size int
@@ -71,9 +72,10 @@ func Finalize() error {
 
 func (l *session) finalize() error {
 	held := l.held
-	if l.held = nil; held == nil {
+	if held == nil {
 		return nil
 	}
+	l.held = nil
 	ctx, cancel := context.WithTimeout(context.Background(), finalizeTimeout)
 	defer cancel()
 	return held.Finalize(ctx)
@@ -144,17 +146,20 @@ func (l *session) ask(ctx context.Context, open opener, id env.Identity, value f
 		got.rank, got.size = client.Rank, client.Size
 	}
 	if server, isPMIx := conn.(*pmix.Client); isPMIx && id.Size == 0 {
-		if got.size, got.localRank, got.localSize, err = server.Layout(ctx); err != nil {
+		got.size, got.localRank, got.localSize, err = server.Layout(ctx)
+		if err != nil {
 			return answer{}, err
 		}
 	}
 	if got.rank == 0 {
-		if got.value, err = value(); err != nil {
+		got.value, err = value()
+		if err != nil {
 			return answer{}, err
 		}
 	}
 	// After a failure nothing is finalized, so that the launcher ends the ranks that wait for this one.
-	if got.value, err = conn.Broadcast(ctx, uniqueIDKey, got.value); err != nil {
+	got.value, err = conn.Broadcast(ctx, uniqueIDKey, got.value)
+	if err != nil {
 		return answer{}, err
 	}
 	l.held = conn

@@ -30,10 +30,12 @@ func Resolve(ctx context.Context, id env.Identity, s settings.Settings) (Job, er
 	j.ID, j.Seeds = route(id, s, j.OneNode)
 	if id.Launcher == "slurm" && !j.OneNode && s.Job == "" && s.Join == "" && s.Secret == "" && s.SecretFile == "" {
 		home, err := readSecret(s)
-		if j.SharesSecret = stepChannel(id.Rank) != nil; err != nil && !j.SharesSecret {
+		j.SharesSecret = stepChannel(id.Rank) != nil
+		if err != nil && !j.SharesSecret {
 			return Job{}, err
-		} else if err != nil {
-			home = newSecret()
+		}
+		if err != nil {
+			home = newSecret() // it differs on every node, so the daemons will ask for rank 0's
 		}
 		j.Secret = stepSecret(home, j.ID)
 	}
@@ -81,7 +83,7 @@ func fromIdentity(id env.Identity) Job {
 		Rank: id.Rank, Size: id.Size, LocalRank: id.LocalRank, LocalSize: id.LocalSize}
 }
 
-// isOnOneNode must give all ranks the same answer.
+// isOnOneNode reports whether one daemon serves all ranks. It must give them all the same answer.
 func isOnOneNode(id env.Identity, s settings.Settings) bool {
 	switch {
 	case id.Size == 1:
@@ -131,7 +133,7 @@ func masterRoute(id env.Identity) (name string, seeds []string) {
 	return "master/" + digest(id.Launch, id.MasterAddr, id.MasterPort, id.Allocation), []string{strings.Trim(id.MasterAddr, "[]")}
 }
 
-// localName names a launch on this node without a word to the launcher, or is empty.
+// localName names a launch on one node without asking the launcher. It is empty if the variables do not suffice.
 func localName(id env.Identity) string {
 	launch := id.Launch
 	if pid := pmi.ServerPID(os.LookupEnv); id.Launcher == "hydra" && pid > 0 {
@@ -160,7 +162,8 @@ func (j *Job) askLauncher(ctx context.Context, id env.Identity, s settings.Setti
 	if errors.Is(err, pmix.ErrNoLibrary) && id.Size > 0 && (id.MasterAddr != "" || id.AllocationHosts != nil) {
 		// Unlike the rest of the launch's name, its namespace is the same on all nodes.
 		j.ID = cmp.Or(j.ID, id.Launcher+"/"+digest(os.Getenv("PMIX_NAMESPACE"), id.MasterAddr, id.MasterPort, id.Allocation))
-		if j.Seeds = id.AllocationHosts; id.MasterAddr != "" && !isLoopback(id.MasterAddr) {
+		j.Seeds = id.AllocationHosts
+		if id.MasterAddr != "" && !isLoopback(id.MasterAddr) {
 			j.Seeds = append([]string{strings.Trim(id.MasterAddr, "[]")}, j.Seeds...)
 		}
 		if j.Seeds != nil {
@@ -174,7 +177,8 @@ func (j *Job) askLauncher(ctx context.Context, id env.Identity, s settings.Setti
 	if err != nil {
 		return err
 	}
-	if id.Rank, id.Size = answer.rank, answer.size; answer.localSize > 0 {
+	id.Rank, id.Size = answer.rank, answer.size
+	if answer.localSize > 0 {
 		id.LocalRank, id.LocalSize = answer.localRank, answer.localSize
 		j.LocalRank, j.LocalSize = id.LocalRank, id.LocalSize
 	}
@@ -198,7 +202,8 @@ func (j Job) finish(s settings.Settings) (Job, error) {
 			j.LocalSize = 0
 			return j, nil
 		}
-		if j.LocalSize = j.Size; j.LocalRank < 0 {
+		j.LocalSize = j.Size
+		if j.LocalRank < 0 {
 			j.LocalRank = j.Rank
 		}
 		return j, nil

@@ -53,7 +53,8 @@ func homeSecret() ([]byte, error) {
 	createErr := createSecretFile(path)
 	for range secretAttempts {
 		// NFS can report a link as failed that it made, so the file decides, not createErr.
-		if secret, err = readSecretFile(path); !isUnwritten(err) {
+		secret, err = readSecretFile(path)
+		if !isUnwritten(err) {
 			break
 		}
 		if createErr != nil && !errors.Is(createErr, fs.ErrExist) {
@@ -92,13 +93,15 @@ func createSecretFile(path string) error {
 	if err != nil {
 		return err
 	}
-	if err = writeSecret(draft); err == nil {
+	err = writeSecret(draft)
+	if err == nil {
 		err = os.Link(draft.Name(), path)
 	}
-	if _, isLinks := errors.AsType[*os.LinkError](err); isLinks && !errors.Is(err, fs.ErrExist) {
+	if _, fromLink := errors.AsType[*os.LinkError](err); fromLink && !errors.Is(err, fs.ErrExist) {
 		// Where there are no hard links, the winner's file is empty for a moment.
 		var file *os.File
-		if file, err = os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600); err == nil {
+		file, err = os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+		if err == nil {
 			err = writeSecret(file)
 		}
 	}
@@ -136,7 +139,8 @@ func readSecretFile(path string) (secret []byte, err error) {
 	if len(content) == 0 {
 		return nil, fmt.Errorf("the secret file %q %w, and must hold 1 to %d bytes: replace it", path, errEmpty, maxSecretFile)
 	}
-	if secret = bytes.TrimSpace(content); len(secret) == 0 || len(content) > maxSecretFile {
+	secret = bytes.TrimSpace(content)
+	if len(secret) == 0 || len(content) > maxSecretFile {
 		return nil, fmt.Errorf("the secret file %q must hold 1 to %d bytes: replace it", path, maxSecretFile)
 	}
 	return secret, nil

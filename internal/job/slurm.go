@@ -31,7 +31,7 @@ func LookupEnv(name string) (string, bool) {
 var parentField = regexp.MustCompile(`(?m)^PPid:\s*(\d+)`)
 
 func isBatchScript(pid string) bool {
-	// A process that cannot be seen, as from a container, is taken at its variables' word.
+	// If the process cannot be seen, as from a container, the variables are believed.
 	status, _ := os.ReadFile("/proc/" + pid + "/status")
 	parent := parentField.FindSubmatch(status)
 	if parent == nil {

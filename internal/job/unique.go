@@ -23,7 +23,10 @@ const (
 	secretBytes = 32
 )
 
-var seedPattern = regexp.MustCompile(`^[\w.:%-]{1,255}$`)
+// A counted repeat in the pattern would be slow to compile, at the start of every process.
+var seedPattern = regexp.MustCompile(`^[\w.:%-]+$`)
+
+func isSeed(text string) bool { return len(text) <= 255 && seedPattern.MatchString(text) }
 
 func newSecret() []byte {
 	secret := make([]byte, secretBytes)
@@ -42,12 +45,12 @@ func NewUniqueID(s settings.Settings) (string, error) {
 		addresses = []netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1})}
 	}
 	var name string
-	if host, err := os.Hostname(); err == nil && seedPattern.MatchString(host) && !isLoopback(host) {
+	if host, err := os.Hostname(); err == nil && isSeed(host) && !isLoopback(host) {
 		name = "," + host
 	}
 	id := uniqueIDTag + "," + hex.EncodeToString(newSecret())
 	for _, address := range addresses {
-		if seed := address.String(); seedPattern.MatchString(seed) && len(id)+1+len(seed)+len(name) <= MaxUniqueID {
+		if seed := address.String(); isSeed(seed) && len(id)+1+len(seed)+len(name) <= MaxUniqueID {
 			id += "," + seed
 		}
 	}
@@ -93,7 +96,7 @@ func parseUniqueID(id string) (secret []byte, seeds []string) {
 		return nil, nil
 	}
 	secret, err := hex.DecodeString(parts[1])
-	if err != nil || len(secret) != secretBytes || slices.ContainsFunc(parts[2:], func(seed string) bool { return !seedPattern.MatchString(seed) }) {
+	if err != nil || len(secret) != secretBytes || slices.ContainsFunc(parts[2:], func(seed string) bool { return !isSeed(seed) }) {
 		return nil, nil
 	}
 	return secret, parts[2:]

@@ -50,7 +50,7 @@ func choose(devices []device, filter string) ([]netip.Addr, error) {
 
 	var chosen []netip.Addr
 	for _, included := range include {
-		// Many like interfaces are often a fabric that carries no TCP. They must not push all others off the list.
+		// Many interfaces of one kind are often a fabric that carries no TCP. They must not push all others off the list.
 		const mostAlike = 2
 		var spare []netip.Addr
 		var offered []device
@@ -93,10 +93,10 @@ func rails(devices []device, offered []netip.Addr) (places []int) {
 		if place > 0 && len(used) == 0 {
 			break
 		}
-		isLike := len(used) == 0 || (d.speed() == used[0].speed() && d.infiniBand == used[0].infiniBand && !d.hostOnly)
+		isAlike := len(used) == 0 || (d.speed() == used[0].speed() && d.infiniBand == used[0].infiniBand && !d.hostOnly)
 		// The kernel sends all packets for one subnet through one interface.
 		isKnown := slices.ContainsFunc(used, func(other device) bool { return other.name == d.name }) || slices.ContainsFunc(subnets, d.subnets[addr].Overlaps)
-		if isLike && !isKnown && !d.noCarrier && d.speed() > 0 {
+		if isAlike && !isKnown && !d.noCarrier && d.speed() > 0 {
 			places, used, subnets = append(places, place), append(used, d), append(subnets, d.subnets[addr])
 			near[place] = d.near
 		}

@@ -19,7 +19,8 @@ func cgroups(mount, membership, controller string) (folders []string) {
 			continue
 		}
 		for group := path.Join("/", parts[2]); ; group = path.Dir(group) {
-			if folders = append(folders, path.Join(mount, parts[1], group)); group == "/" {
+			folders = append(folders, path.Join(mount, parts[1], group))
+			if group == "/" {
 				break
 			}
 		}
@@ -27,7 +28,7 @@ func cgroups(mount, membership, controller string) (folders []string) {
 	return folders
 }
 
-// Kills finds out afterwards whether the out-of-memory killer has struck where a process lived.
+// Kills counts the out-of-memory kills in a process's cgroups, so that its death can later be put down to one.
 type Kills struct {
 	folders []string
 	before  []uint64
@@ -47,7 +48,7 @@ func killsIn(folder string) uint64 {
 	return field(folder+"/memory.events", "oom_kill ") + field(folder+"/memory.oom_control", "oom_kill ")
 }
 
-// Since describes the limit that has cost a process its life since then, or returns nothing. Only the innermost cgroup
+// Since describes the memory limit behind any kill since CountKills, or returns nothing. Only the innermost cgroup
 // that is still there counts, since those above it also hold other jobs.
 func (k Kills) Since() string {
 	// Version 1 spells "no limit" as a huge number.

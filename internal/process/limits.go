@@ -59,7 +59,7 @@ func SpareDescriptor() (int, *Shortage) {
 	return fd, ShortageOf(err)
 }
 
-// LargestFile bounds shared memory too.
+// LargestFile is ulimit -f in bytes, which also bounds shared memory.
 func LargestFile() int64 { return int64(min(limit(unix.RLIMIT_FSIZE), math.MaxInt64)) }
 
 func limit(resource int) uint64 {
@@ -70,7 +70,7 @@ func limit(resource int) uint64 {
 
 func addressSpace() uint64 { return field("/proc/self/status", "VmSize:") << 10 }
 
-// number reads a file of the kernel that holds one. It returns zero for anything else, such as "max".
+// number reads a file of the kernel that holds one number. It returns zero for anything else, such as "max".
 func number(path string) uint64 { return field(path, "") }
 
 // field reads the number after a line's name.

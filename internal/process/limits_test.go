@@ -36,10 +36,12 @@ func TestAKillIsPutDownToTheTightestCgroup(t *testing.T) {
 		write("task/"+version.limit, version.none)
 		write("task/"+version.events, "oom_kill 0")
 		kills := countKills(mount, filepath.Join(mount, version.folder, "membership"))
-		if write(version.events, "oom_kill 3"); kills.Since() != "" {
+		write(version.events, "oom_kill 3")
+		if kills.Since() != "" {
 			t.Errorf("a kill in another task counts: %q", kills.Since())
 		}
-		if write("task/"+version.events, "oom_kill 1"); !strings.Contains(kills.Since(), "may use 1024 MiB") {
+		write("task/"+version.events, "oom_kill 1")
+		if !strings.Contains(kills.Since(), "may use 1024 MiB") {
 			t.Errorf("%s: %q", version.line, kills.Since())
 		}
 	}

@@ -100,7 +100,8 @@ func (w *Watcher) ExitStatus() (syscall.WaitStatus, bool) {
 	return syscall.WaitStatus(info.Exit_code), info.Mask&unix.PIDFD_INFO_EXIT != 0
 }
 
-// mayRead is false for a process in a user namespace that is closed to this one. Both fields are then zero.
+// mayRead reports whether the exit status can be believed. For a process in a user namespace that is closed to this one, the
+// kernel shows zero there, and also in the field that is otherwise 1 for a process that does not run.
 func mayRead(fields [][]byte) bool {
 	return string(fields[waitingField]) != "0" || string(fields[exitField]) != "0"
 }

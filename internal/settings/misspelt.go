@@ -8,7 +8,7 @@ import (
 	"github.com/agnivade/levenshtein"
 )
 
-// Misspelt warns of each variable that is nearly a setting's. Those far from all may be a subcommand's, or a script's own.
+// Misspelt warns of each variable that is nearly a setting's. One that resembles none may be a subcommand's, or a script's own.
 func Misspelt(environ []string) (warnings []string) {
 	const prefix, longest = "RINGD_", 64
 	known := []string{"RINGD_MAX_RESTARTS", "RINGD_SPARES", "RINGD_BIND_GPU"}

@@ -54,7 +54,8 @@ func TestDefaults(t *testing.T) {
 	if err != nil || s != want || s.Validate() != nil || len(s.Environ()) != 0 {
 		t.Errorf("got %+v, %v", s, err)
 	}
-	if s.Encrypt, s.Transport = true, "rdma"; s.Validate() == nil {
+	s.Encrypt, s.Transport = true, "rdma"
+	if s.Validate() == nil {
 		t.Error("RDMA with encryption passed validation")
 	}
 	if (Settings{}).Validate() == nil {
@@ -97,10 +98,6 @@ func TestFlagsBeatVariablesAlsoInAChild(t *testing.T) {
 	}
 	if flags.Lookup("secret") != nil {
 		t.Error("the secret has a flag")
-	}
-	flags.Int("task-size", 0, "")
-	if FillFlags(flags, lookupIn()) == nil {
-		t.Error("a flag took an identity variable")
 	}
 }
 

@@ -30,17 +30,17 @@ type value interface {
 
 // field is a value that lives in a Settings.
 type field[T comparable] struct {
-	target   *T
-	fallback T
-	kind     string
-	parse    func(string) (T, error)
-	check    func(T) error
+	target  *T
+	initial T
+	kind    string
+	parse   func(string) (T, error)
+	check   func(T) error
 }
 
 func (f field[T]) String() string  { return fmt.Sprint(*f.target) }
 func (f field[T]) Type() string    { return f.kind }
-func (f field[T]) reset()          { *f.target = f.fallback }
-func (f field[T]) isDefault() bool { return *f.target == f.fallback }
+func (f field[T]) reset()          { *f.target = f.initial }
+func (f field[T]) isDefault() bool { return *f.target == f.initial }
 func (f field[T]) validate() error { return f.check(*f.target) }
 
 func (f field[T]) Set(text string) error {
@@ -63,8 +63,8 @@ var syntax = map[string]string{
 	"ports":    "LOW-HIGH, such as 50000-50100",
 }
 
-func duration(target *time.Duration, fallback time.Duration) value {
-	return field[time.Duration]{target, fallback, "duration", time.ParseDuration, func(d time.Duration) error {
+func duration(target *time.Duration, initial time.Duration) value {
+	return field[time.Duration]{target, initial, "duration", time.ParseDuration, func(d time.Duration) error {
 		if d < minDuration || d > MaxDuration {
 			return errors.New("want a time between 1ms and ten years")
 		}
@@ -78,7 +78,7 @@ func boolean(target *bool) value {
 
 func count(target *int, limit int) value { return number(target, 0, limit) }
 
-// number has the lowest as its default.
+// number takes a value in a range, whose lowest is the default.
 func number(target *int, lowest, highest int) value {
 	return field[int]{target, lowest, "int", strconv.Atoi, func(n int) error {
 		if n < lowest || n > highest {

@@ -18,10 +18,6 @@ func FillFlags(flags *pflag.FlagSet, lookup func(string) (string, bool)) error {
 	var problems []error
 	flags.VisitAll(func(flag *pflag.Flag) {
 		name := Variable(flag.Name)
-		if isHandedToChild(name) {
-			problems = append(problems, fmt.Errorf("flag --%s cannot exist: ringd run sets %s", flag.Name, name))
-			return
-		}
 		if text, _ := lookup(name); text != "" && !flag.Changed && flag.Name != "help" {
 			if err := flag.Value.Set(text); err != nil {
 				problems = append(problems, fmt.Errorf("%s=%.200q: %w", name, text, err))
@@ -29,9 +25,4 @@ func FillFlags(flags *pflag.FlagSet, lookup func(string) (string, bool)) error {
 		}
 	})
 	return errors.Join(problems...)
-}
-
-// isHandedToChild reports whether a variable describes a child of ringd run, and so is no flag's.
-func isHandedToChild(name string) bool {
-	return strings.HasPrefix(name, "RINGD_TASK_") || name == "RINGD_RESTART_COUNT"
 }

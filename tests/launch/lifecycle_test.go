@@ -62,7 +62,8 @@ func TestSignalsToEveryProcessLeaveTimeToSave(t *testing.T) {
 	process.AwaitOutput("sum", 3)
 	job.signal(t, syscall.SIGTERM)
 	result := process.Wait()
-	if hostsOf(t, result, "sum", 3, 2); result.Code != 7 {
+	hostsOf(t, result, "sum", 3, 2)
+	if result.Code != 7 {
 		t.Errorf("want the trainers' exit code: %v", result)
 	}
 	job.awaitGone(t)
@@ -117,7 +118,8 @@ func TestSlowRankIsReportedAndNotDead(t *testing.T) {
 		t.Run(layout, func(t *testing.T) {
 			t.Parallel()
 			result := shell(t, `ringd run --layout "$1" --dead-after 1s -- rank sleep=3s@0 sum`, layout).MustRun(t)
-			if hostsOf(t, result, "sum", 3, 1); !regexp.MustCompile(`wait.* rank 0`).MatchString(result.Stderr) {
+			hostsOf(t, result, "sum", 3, 1)
+			if !regexp.MustCompile(`wait.* rank 0`).MatchString(result.Stderr) {
 				t.Errorf("nobody said whom it waits for: %v", result)
 			}
 		})

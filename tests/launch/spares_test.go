@@ -76,7 +76,8 @@ func (j *restartable) end(restarts ...string) {
 		j.Fatal(err)
 	}
 	result := j.Wait()
-	if j.awaitGone(j.T); result.Code != 0 || strings.Count(result.Stderr, `msg="restart `) != len(restarts) || strings.Count(result.Stdout, "until ") != j.size {
+	j.awaitGone(j.T)
+	if result.Code != 0 || strings.Count(result.Stderr, `msg="restart `) != len(restarts) || strings.Count(result.Stdout, "until ") != j.size {
 		j.Fatal(result)
 	}
 	for i, cause := range restarts {

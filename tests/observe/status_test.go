@@ -75,7 +75,8 @@ func TestStatusChoosesAmongJobs(t *testing.T) {
 	m.train(2, "-- trainer -pause 10ms -abort 1")
 	m.command("ringd run --job lonely -- trainer", "RANK=0", "WORLD_SIZE=2", "MASTER_ADDR=127.0.0.1").Start(t)
 	text := eventually(t, output(t, m.command("ringd status")), "job job/lonely", "forming: 1 of 2 ranks joined; missing rank 1", "epoch 1", "last fault: rank 1")
-	if expect(t, text, `aborted: bad ?[31m"batch"`); strings.Contains(text, "\x1b") {
+	expect(t, text, `aborted: bad ?[31m"batch"`)
+	if strings.Contains(text, "\x1b") {
 		t.Errorf("a rank's text reached the terminal: %q", text)
 	}
 	if jobs := m.status("lonely").Jobs; len(jobs) != 1 || len(jobs[0].Forming) != 1 {

@@ -89,7 +89,8 @@ func (c *Client) start(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if c.maxValue, err = strconv.Atoi(maxes["vallen_max"]); err != nil {
+	c.maxValue, err = strconv.Atoi(maxes["vallen_max"])
+	if err != nil {
 		return fmt.Errorf("PMI get_maxes: vallen_max=%.40q is not a number", maxes["vallen_max"])
 	}
 	name, err := c.call(ctx, "get_my_kvsname", "", "my_kvsname")

@@ -25,7 +25,8 @@ func scripted(t *testing.T, replies string, thenClose bool) func(string) (string
 			t.Error(err)
 		}
 	})
-	if _, err = unix.Write(pair[1], []byte(replies)); err == nil && thenClose {
+	_, err = unix.Write(pair[1], []byte(replies))
+	if err == nil && thenClose {
 		err = unix.Shutdown(pair[1], unix.SHUT_WR)
 	}
 	if err != nil {
@@ -65,7 +66,8 @@ func TestBadLaunchers(t *testing.T) {
 		if err == nil {
 			_, err = client.Broadcast(ctx, "key", "value")
 		}
-		if cancel(); err == nil || !strings.Contains(err.Error(), c.want) {
+		cancel()
+		if err == nil || !strings.Contains(err.Error(), c.want) {
 			t.Errorf("got %v, want %s", err, c.want)
 		}
 	}

@@ -32,11 +32,13 @@ func Open(ctx context.Context) (*Client, error) {
 // Layout returns the job's size, and this rank's place on its node. The local size is zero if the launcher does not say.
 func (c *Client) Layout(ctx context.Context) (size, localRank, localSize int, err error) {
 	everyone := &proc{namespace: c.self.namespace, rank: rankWildcard}
-	if size, err = c.number(ctx, everyone, "pmix.job.size"); err != nil {
+	size, err = c.number(ctx, everyone, "pmix.job.size")
+	if err != nil {
 		return 0, 0, 0, err
 	}
 	localRank, rankErr := c.number(ctx, &c.self, "pmix.lrank")
-	if localSize, err = c.number(ctx, everyone, "pmix.local.size"); err != nil || rankErr != nil || localRank >= localSize {
+	localSize, err = c.number(ctx, everyone, "pmix.local.size")
+	if err != nil || rankErr != nil || localRank >= localSize {
 		return size, 0, 0, context.Cause(ctx)
 	}
 	return size, localRank, localSize, nil

@@ -95,7 +95,7 @@ func Measure(ctx context.Context, comm *client.Comm, device Device, o Options, b
 		return result, err
 	}
 	slices.Sort(times)
-	// The total went through the code under test, so it may not hide this rank's own count.
+	// The total went through the code under test. If that is broken, this rank's own count must still show.
 	return call.result(times[len(times)/2], max(wrong, total[0])), nil
 }
 
@@ -130,7 +130,8 @@ func (t trial) run(ctx context.Context) (times []float64, wrong int64, err error
 	}
 	times = make([]float64, batches)
 	for i := range times {
-		if times[i], err = t.batch(ctx); err != nil {
+		times[i], err = t.batch(ctx)
+		if err != nil {
 			return nil, 0, err
 		}
 	}
@@ -143,7 +144,8 @@ func (t trial) check(round int) (seconds float64, wrong int64, err error) {
 	if err := t.buffers.Access(values.fill); err != nil {
 		return 0, 0, err
 	}
-	if seconds, err = t.time(1); err != nil {
+	seconds, err = t.time(1)
+	if err != nil {
 		return 0, 0, err
 	}
 	err = t.buffers.Access(func(_, out []byte) { wrong = values.countWrong(out) })

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"github.com/ringd/ringd/client"
 )
 
 // Collective names what is measured.
@@ -121,6 +123,13 @@ func (c Call) Counts() (in, out int) {
 type Device interface {
 	// Prepare allocates a call's buffers. The context bounds the calls.
 	Prepare(ctx context.Context, call Call) (Buffers, error)
+}
+
+// A GPU is opened before the job is joined, so that a rank without one fails at once.
+type GPU interface {
+	// On returns the Device of the GPU's memory. Close the Comm before the GPU.
+	On(comm *client.Comm) Device
+	Close() error
 }
 
 // Buffers are those of one Call.

@@ -81,11 +81,13 @@ func (g cudaGPU) Prepare(ctx context.Context, call Call) (Buffers, error) {
 func (b *cudaBuffers) allocate(bytes int) (err error) {
 	var m mirrored
 	if bytes > 0 {
-		if m.memory, err = b.device.Alloc(bytes); err != nil {
+		m.memory, err = b.device.Alloc(bytes)
+		if err != nil {
 			return err
 		}
 		b.release = append(b.release, func() error { return b.device.Free(m.memory) })
-		if m.host, err = b.device.AllocHost(bytes); err != nil {
+		m.host, err = b.device.AllocHost(bytes)
+		if err != nil {
 			return err
 		}
 		b.release = append(b.release, func() error { return b.device.Unpin(m.host) })

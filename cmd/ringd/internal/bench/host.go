@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -34,7 +35,8 @@ func (h Host) Prepare(ctx context.Context, call Call) (Buffers, error) {
 	in, out := call.Counts()
 	var err error
 	b.in, err = h.allocate(b, in*call.DType.Size())
-	if b.out = b.in; err == nil && !call.InPlace() {
+	b.out = b.in
+	if err == nil && !call.InPlace() {
 		b.out, err = h.allocate(b, out*call.DType.Size())
 	}
 	if err != nil {
@@ -119,7 +121,7 @@ func bind[T client.Element](ctx context.Context, comm *client.Comm, call Call, b
 		return func() error {
 			sent := client.StartSend(ctx, comm, in, (call.Rank+1)%call.Size, 0)
 			_, err := client.Receive(ctx, comm, out, (call.Rank+call.Size-1)%call.Size, 0)
-			return firstOf(err, sent.Wait())
+			return cmp.Or(err, sent.Wait())
 		}
 	}
 	return func() error { return comm.Barrier(ctx) }
@@ -133,16 +135,8 @@ func bindAsync[T client.Element](ctx context.Context, comm *client.Comm, call Ca
 			requests[i] = client.StartAllReduce(ctx, comm, data, data, client.Op(call.Op))
 		}
 		for _, request := range requests {
-			err = firstOf(err, request.Wait())
+			err = cmp.Or(err, request.Wait()) // a fault fails all pending calls with the same words
 		}
 		return err
 	}
-}
-
-// firstOf drops the second error, because a fault fails all pending calls with the same words.
-func firstOf(first, second error) error {
-	if first != nil {
-		return first
-	}
-	return second
 }

@@ -75,10 +75,10 @@ func TestOneNodeNeedsNoCPUForItsDaemon(t *testing.T) {
 	}
 }
 
-func TestLeadersStandInTheOrderOfTheirLowestRanks(t *testing.T) {
-	ranks := []Facts{{Rank: 0, Host: "z"}, {Rank: 1, Host: "z"}, {Rank: 2, Host: "a"}, {Rank: 3, Host: "z"}, {Rank: 4, Host: "m"}}
-	if leaders := fmt.Sprint(Leaders(ranks)); leaders != "[0 2 4]" {
-		t.Errorf("the leaders are %s", leaders)
+func TestNodesStandInTheOrderOfTheirLowestRanks(t *testing.T) {
+	nodes := byNode([]Facts{{Rank: 0, Host: "z"}, {Rank: 1, Host: "z"}, {Rank: 2, Host: "a"}, {Rank: 3, Host: "z"}, {Rank: 4, Host: "m"}})
+	if len(nodes) != 3 || len(nodes[0]) != 3 || nodes[1].host() != "a" || nodes[2].host() != "m" {
+		t.Errorf("the nodes are %+v", nodes)
 	}
 }
 

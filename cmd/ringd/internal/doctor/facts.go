@@ -48,10 +48,7 @@ type Facts struct {
 
 // Examine gathers a rank's facts. The job is the zero one if it could not be resolved.
 func Examine(id env.Identity, j job.Job, s settings.Settings) Facts {
-	f := Facts{Rank: id.Rank, Host: s.NodeName, Launcher: id.Launcher, Warnings: append(settings.Misspelt(os.Environ()), id.Warnings...), GPUPath: s.GPUPath}
-	if f.Host == "" {
-		f.Host, _ = os.Hostname() // the daemon reports a failure
-	}
+	f := Facts{Rank: id.Rank, Host: s.Host(), Launcher: id.Launcher, Warnings: append(settings.Misspelt(os.Environ()), id.Warnings...), GPUPath: s.GPUPath}
 	localRank := id.LocalRank
 	if j.ID != "" {
 		f.Rank, localRank = j.Rank, j.LocalRank

@@ -1,7 +1,6 @@
 package doctor
 
 import (
-	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -75,7 +74,12 @@ func (f *Findings) Text() string {
 // Advise splits a message that ends with what to do, as those of ringd do. Otherwise the remedy is the fallback.
 func Advise(message, fallback string) (what, remedy string) {
 	if at := strings.LastIndex(message, ". "); at >= 0 {
-		what, remedy = message[:at], message[at+2:]
+		return message[:at], message[at+2:]
 	}
-	return cmp.Or(what, message), cmp.Or(remedy, fallback)
+	for _, verb := range []string{"set ", "use ", "replace ", "add ", "pass ", "or set "} {
+		if at := max(strings.Index(message, ": "+verb), strings.Index(message, "; "+verb)); at >= 0 {
+			return message[:at], message[at+2:]
+		}
+	}
+	return message, fallback
 }

@@ -21,7 +21,8 @@ func byNode(ranks []Facts) (nodes []node) {
 	for _, rank := range ranks {
 		place, known := places[rank.Host]
 		if !known {
-			place, places[rank.Host], nodes = len(nodes), len(nodes), append(nodes, nil)
+			place = len(nodes)
+			places[rank.Host], nodes = place, append(nodes, nil)
 		}
 		nodes[place] = append(nodes[place], rank)
 	}
@@ -55,7 +56,12 @@ func JudgeAlone(rank Facts, jobID string, seeds []string) *Findings {
 }
 
 func (f *Findings) judgeNodes(nodes []node) {
-	f.judgeSecret(nodes)
+	// Nodes that have formed a group have the same secret, so one speaks for all.
+	if first := nodes[0][0]; first.Fingerprint != "" {
+		f.fact("secret", "%s, fingerprint %s", first.Secret, first.Fingerprint)
+	} else if first.Secret != "" {
+		f.fact("secret", "%s", first.Secret)
+	}
 	for _, n := range nodes {
 		for _, rank := range n {
 			for _, warning := range rank.Warnings {
@@ -79,16 +85,6 @@ func (f *Findings) judgeNodes(nodes []node) {
 	}
 	for _, n := range nodes {
 		f.judgeGPUs(n)
-	}
-}
-
-// judgeSecret looks at one node: those that formed a group have the same secret.
-func (f *Findings) judgeSecret(nodes []node) {
-	switch first := nodes[0][0]; {
-	case first.Fingerprint != "":
-		f.fact("secret", "%s, fingerprint %s", first.Secret, first.Fingerprint)
-	case first.Secret != "":
-		f.fact("secret", "%s", first.Secret)
 	}
 }
 
@@ -158,7 +154,8 @@ func (f *Findings) judgeGPUs(n node) {
 	case len(owners) == 1:
 		f.fact("gpu path", "%s: staged, through pinned host memory", n.host())
 	case obstacle != "":
-		if f.fact("gpu path", "%s: staged, through pinned host memory, because %s", n.host(), obstacle); wanted {
+		f.fact("gpu path", "%s: staged, through pinned host memory, because %s", n.host(), obstacle)
+		if wanted {
 			f.warn(n.host(), "--gpu-path peer will fall back to the staged path: "+obstacle, remedy)
 		}
 	case wanted:

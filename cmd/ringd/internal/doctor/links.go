@@ -30,14 +30,6 @@ type Link struct {
 	BytesPerSecond float64
 }
 
-// Leaders returns each node's first rank, in ring order.
-func Leaders(ranks []Facts) (leaders []int) {
-	for _, n := range byNode(ranks) {
-		leaders = append(leaders, n[0].Rank)
-	}
-	return leaders
-}
-
 func (f *Findings) judgeLinks(nodes []node) {
 	var rates []float64
 	var latencies []time.Duration

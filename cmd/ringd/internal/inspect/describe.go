@@ -28,6 +28,7 @@ func (s Snapshot) Report() Report {
 	return report
 }
 
+// list is never nil, which JSON would show as null.
 func list[T any](items []T) []T { return append([]T{}, items...) }
 
 func optional(text string) *string {
@@ -89,7 +90,7 @@ func describeGroup(status *wire.GroupStatus) Group {
 		group.Nodes[report.Node].Answered = true
 		for _, link := range report.Links {
 			group.Links = append(group.Links, Link{From: layout.Nodes[report.Node].Host, To: layout.Nodes[link.Peer].Host, Bytes: link.Sent,
-				Transport: link.Transport, Devices: append([]string{}, link.Devices...)})
+				Transport: link.Transport, Devices: list(link.Devices)})
 		}
 	}
 	for _, wait := range survey.Waits() {
@@ -106,7 +107,8 @@ func (r *Rank) fill(layout *wire.Layout, report wire.RankReport) {
 	if report.Pid != 0 {
 		r.Pid = &report.Pid
 	}
-	if r.LastCall, r.PendingCall = describeCollective(report.Last), describeCollective(report.Pending); r.PendingCall == nil && report.Mail != nil {
+	r.LastCall, r.PendingCall = describeCollective(report.Last), describeCollective(report.Pending)
+	if r.PendingCall == nil && report.Mail != nil {
 		r.PendingCall = describeMail(layout, report.Mail, report.MailTag)
 	}
 	switch {

@@ -51,7 +51,7 @@ func Collect(ctx context.Context, name string) (Snapshot, error) {
 	var mu sync.Mutex
 	byJob := map[string][]daemon{}
 	inParallel(listeners(string(table), path.Dir(job.SocketName("", ""))+"/"), func(socket string) {
-		status, silent := greet(ctx, socket)
+		status, silent := probe(ctx, socket)
 		mu.Lock()
 		defer mu.Unlock()
 		if silent != nil {
@@ -84,7 +84,7 @@ func inParallel[T any](items []T, work func(T)) {
 	working.Wait()
 }
 
-// listeners picks from the text of /proc/net/unix. Accepted connections have their listener's name too.
+// listeners finds the listening sockets in the text of /proc/net/unix, where accepted connections have the same names.
 func listeners(table, prefix string) (sockets []string) {
 	const flagsField, nameField, accepting = 3, 7, "00010000"
 	for line := range strings.Lines(table) {
@@ -96,8 +96,8 @@ func listeners(table, prefix string) (sockets []string) {
 	return slices.Compact(sockets)
 }
 
-// greet returns neither if the socket has gone, or is another user's.
-func greet(ctx context.Context, socket string) (*wire.Status, *SilentDaemon) {
+// probe returns a daemon's own status, or why it gave none. It returns neither if the socket has gone, or is another user's.
+func probe(ctx context.Context, socket string) (*wire.Status, *SilentDaemon) {
 	raw, err := new(net.Dialer).DialContext(ctx, "unix", socket)
 	if err != nil {
 		return nil, nil
@@ -134,12 +134,12 @@ func Ask(ctx context.Context, socket string, local bool) (*wire.Status, error) {
 	if reply.Status == nil {
 		return nil, errors.New("its answer holds no status")
 	}
-	tidy(reply.Status)
+	sanitize(reply.Status)
 	return reply.Status, nil
 }
 
-// tidy leaves only indices that are in range, and stacks that are bounded.
-func tidy(status *wire.Status) {
+// sanitize drops what has an index out of range, and cuts stacks that are too long.
+func sanitize(status *wire.Status) {
 	for _, diagnosis := range status.Diagnoses {
 		for i := range diagnosis.Culprits {
 			diagnosis.Culprits[i].Where.Clean()

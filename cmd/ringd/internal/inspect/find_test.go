@@ -49,7 +49,7 @@ func TestWhatPointsOutsideItsLayoutIsDropped(t *testing.T) {
 	damaged.Reports[0].Links = []wire.LinkReport{{Peer: 2}, {Peer: -1}}
 	damaged.Reports = append(damaged.Reports, wire.NodeReport{Node: 2})
 	status := wire.Status{Groups: []wire.GroupStatus{{}, damaged}}
-	tidy(&status)
+	sanitize(&status)
 	if len(status.Groups) != 1 {
 		t.Fatalf("%d groups are left", len(status.Groups))
 	}

@@ -48,7 +48,7 @@ type Culprit struct {
 	Deadlocked bool    `json:"deadlocked"`
 }
 
-// Finding says the same for people, once for all culprits that are alike.
+// Finding describes culprits for people, once for all that are alike.
 type Finding struct {
 	Message string   `json:"message"`
 	Details []string `json:"details"`

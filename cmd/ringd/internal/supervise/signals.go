@@ -32,7 +32,7 @@ func catchEndingSignals(passed chan<- os.Signal) context.Context {
 	return ctx
 }
 
-// catchOtherSignals comes just before the ranks start, which a warning from before their time would kill.
+// catchOtherSignals comes just before the ranks start. A warning that had been queued earlier would kill them.
 func (s *supervisor) catchOtherSignals() {
 	catch(s.signals, warningSignals...)
 	catch(s.signals, syscall.SIGCONT)

@@ -16,7 +16,7 @@ const (
 	stragglerGap = 0.15
 	// A slow link holds data back for slowShare of the time, over at least fewestSamples.
 	slowShare, fewestSamples = 0.3, 10
-	// hungAfter is when a wait counts for more than the averages do.
+	// A wait that has lasted hungAfter is shown as a stall.
 	hungAfter = time.Second
 )
 
@@ -33,7 +33,7 @@ type activity struct {
 	longestVia     int
 	callsPerSecond float64
 	hung           []diagnose.Wait
-	// findings say where the waits of a launch that hangs end.
+	// findings name the culprits, if the launch hangs.
 	findings   []diagnose.Finding
 	stragglers []int
 	// slowLinks stand out among the links. If most are backed up instead, the job is networkBound.

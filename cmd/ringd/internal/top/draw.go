@@ -18,10 +18,10 @@ func (a *activity) summary() []row {
 	}
 	rows := []row{{text: fmt.Sprintf("ranks %d, nodes %d, epoch %d, %.1f calls/s, %s between nodes",
 		len(a.layout.Members), len(a.layout.Nodes), a.layout.Epoch, a.callsPerSecond, Rate(bytesPerSecond))}}
-	find := func(format string, args ...any) { rows = append(rows, row{fmt.Sprintf(format, args...), alarming}) }
+	alarm := func(format string, args ...any) { rows = append(rows, row{fmt.Sprintf(format, args...), alarming}) }
 	const most, mostFrames = 3, 6
 	for _, finding := range a.findings {
-		find("%s", finding.Text)
+		alarm("%s", finding.Text)
 		for _, frame := range finding.Where.Stack[:min(len(finding.Where.Stack), mostFrames/min(len(a.findings), mostFrames))] {
 			rows = append(rows, row{text: "at " + frame.String()})
 		}
@@ -30,26 +30,26 @@ func (a *activity) summary() []row {
 		}
 	}
 	if a.fault != nil {
-		find("fault: %s", a.fault.Message)
+		alarm("fault: %s", a.fault.Message)
 	}
 	for _, wait := range a.hung[:min(len(a.hung), most)] {
-		find("stalled: %s", wait.Text)
+		alarm("stalled: %s", wait.Text)
 	}
 	if silent := a.silentHosts(); silent != nil {
-		find("no answer: %s", wire.HostList(silent))
+		alarm("no answer: %s", wire.HostList(silent))
 	}
 	if len(a.stragglers) > 0 && a.findings == nil {
-		find("straggler: %s; the others wait %s of the time", a.name(a.stragglers), percent(a.typicalWait()))
+		alarm("straggler: %s; the others wait %s of the time", a.name(a.stragglers), percent(a.typicalWait()))
 	}
 	for _, way := range a.slowLinks[:min(len(a.slowLinks), most)] {
-		find("slow link: %s at %s, backed up %s of the time", a.arrow(way), Rate(a.links[way].bytesPerSecond), percent(a.links[way].heldBack))
+		alarm("slow link: %s at %s, backed up %s of the time", a.arrow(way), Rate(a.links[way].bytesPerSecond), percent(a.links[way].heldBack))
 	}
 	if len(a.slowLinks) > most {
-		find("slow link: and %d more", len(a.slowLinks)-most)
+		alarm("slow link: and %d more", len(a.slowLinks)-most)
 	}
 	switch {
 	case a.networkBound:
-		find("network-bound: most links are backed up, and none stands out")
+		alarm("network-bound: most links are backed up, and none stands out")
 	case len(a.waiting) == 0:
 		rows = append(rows, row{text: "measuring..."})
 	case len(rows) == 1:
@@ -82,11 +82,6 @@ func (a *activity) arrow(way direction) string {
 
 func (a *activity) next(node int) direction { return direction{node, (node + 1) % len(a.layout.Nodes)} }
 
-// linkHeading and linkCells leave out what a narrow terminal has no room for.
-func (a *activity) linkHeading(name string, width int) string {
-	return a.linkColumns(name, "BACKLOG", "RTT", "VIA", width)
-}
-
 func (a *activity) linkCells(way direction, width int) string {
 	l, carries := a.links[way]
 	if !carries {
@@ -103,6 +98,7 @@ func (a *activity) linkCells(way direction, width int) string {
 	return a.linkColumns(Rate(l.bytesPerSecond), backlog, roundTrip, l.via, width)
 }
 
+// linkColumns leaves out what a narrow terminal has no room for.
 func (a *activity) linkColumns(rate, backlog, roundTrip, via string, width int) string {
 	const roomy, wide = 60, 80
 	switch {
@@ -127,7 +123,7 @@ func (a *activity) ring(width int) table {
 		}
 		return fit(host, hostWidth) + " " + link + " "
 	}
-	t := table{heading: start("RING", a.linkHeading("TO NEXT", width)) + " RANK:WAIT"}
+	t := table{heading: start("RING", a.linkColumns("TO NEXT", "BACKLOG", "RTT", "VIA", width)) + " RANK:WAIT"}
 	for node, own := range ranks {
 		lead := start(a.layout.Nodes[node].Host, a.linkCells(a.next(node), width))
 		current := row{text: lead}
@@ -139,7 +135,8 @@ func (a *activity) ring(width int) table {
 			if i > 0 && length(current.text)+len(cell) > width {
 				t.rows, current = append(t.rows, current), row{text: fit("", length(lead))}
 			}
-			if current.text += cell; slices.Contains(a.stragglers, rank) {
+			current.text += cell
+			if slices.Contains(a.stragglers, rank) {
 				current.style = alarming
 			}
 		}
@@ -169,7 +166,7 @@ func (a *activity) otherLinks(width int) table {
 	for _, way := range ways {
 		nameWidth = max(nameWidth, min(len(a.arrow(way)), width*2/3))
 	}
-	t := table{heading: fit(heading, nameWidth) + " " + a.linkHeading("RATE", width)}
+	t := table{heading: fit(heading, nameWidth) + " " + a.linkColumns("RATE", "BACKLOG", "RTT", "VIA", width)}
 	for _, way := range ways {
 		r := row{text: fit(a.arrow(way), nameWidth) + " " + a.linkCells(way, width)}
 		if slices.Contains(a.slowLinks, way) {

@@ -45,50 +45,37 @@ func (v *View) Watch(ctx context.Context, name string, interval time.Duration) (
 	}()
 	_, err = os.Stdout.WriteString(enterScreen)
 
-	keys, snapshots, failed := make(chan string), make(chan inspect.Snapshot), make(chan error, 1)
+	keys, surveys := make(chan string), make(chan error, 1)
 	go readKeys(keys)
-	go func() { failed <- follow(ctx, name, interval, snapshots) }()
-	for err == nil {
+	// Surveys run apart from the screen, so that a silent node does not hold up the keys. Only one runs at a time.
+	var snapshot inspect.Snapshot
+	timer := time.AfterFunc(interval, func() {
+		var err error
+		snapshot, err = inspect.Collect(ctx, name)
+		surveys <- err
+	})
+	defer timer.Stop()
+	for err == nil && ctx.Err() == nil {
 		width, height := size()
-		if err = v.paint(width, height); err != nil {
-			break
+		if err := v.paint(width, height); err != nil {
+			return err
 		}
 		select {
 		case <-resized:
-		case snapshot := <-snapshots:
-			v.Add(snapshot)
-		case err = <-failed:
 		case <-ctx.Done():
+		case err = <-surveys:
+			v.Add(snapshot)
+			timer.Reset(interval)
 		case pressed, open := <-keys:
 			if !open || v.press(pressed, height) {
 				return nil
 			}
 		}
-		if ctx.Err() != nil {
-			return nil
-		}
+	}
+	if ctx.Err() != nil {
+		return nil
 	}
 	return err
-}
-
-// follow surveys apart from the screen, so that a silent node does not hold up the keys.
-func follow(ctx context.Context, name string, interval time.Duration, snapshots chan<- inspect.Snapshot) error {
-	for {
-		select {
-		case <-time.After(interval):
-		case <-ctx.Done():
-			return nil
-		}
-		snapshot, err := inspect.Collect(ctx, name)
-		if err != nil {
-			return err
-		}
-		select {
-		case snapshots <- snapshot:
-		case <-ctx.Done():
-			return nil
-		}
-	}
 }
 
 func readKeys(keys chan<- string) {

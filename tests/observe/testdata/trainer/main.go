@@ -46,7 +46,8 @@ func train(ctx context.Context) error {
 			time.Sleep(100 * time.Millisecond)
 			comm.Abort("bad \x1b[31m\"batch\"")
 		}
-		if err = client.AllReduce(ctx, comm, data, client.Sum); err != nil && *aborter >= 0 && step == 3 {
+		err = client.AllReduce(ctx, comm, data, client.Sum)
+		if err != nil && *aborter >= 0 && step == 3 {
 			comm, err = comm.Recover(ctx)
 		}
 		if err != nil {

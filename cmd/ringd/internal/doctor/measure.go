@@ -1,4 +1,4 @@
-package main
+package doctor
 
 import (
 	"context"
@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/ringd/ringd/client"
-	"github.com/ringd/ringd/cmd/ringd/internal/doctor"
 	"github.com/ringd/ringd/cmd/ringd/internal/inspect"
 	"github.com/ringd/ringd/internal/attach"
 	"github.com/ringd/ringd/internal/job"
@@ -22,40 +21,35 @@ const (
 	longEnough             = 200 * time.Millisecond
 )
 
-// examineTogether measures the ring's links. It returns all ranks' facts on rank 0, and nil elsewhere.
-func examineTogether(ctx context.Context, comm *client.Comm, own doctor.Facts, j job.Job, s settings.Settings) ([]doctor.Facts, error) {
+// ExamineTogether measures the ring's links. It returns all ranks' facts on rank 0, and nil elsewhere.
+func ExamineTogether(ctx context.Context, comm *client.Comm, own Facts, j job.Job, s settings.Settings) ([]Facts, error) {
 	all, err := gatherFacts(ctx, comm, own)
 	if err != nil {
 		return nil, err
 	}
-	// Each node's first rank learns how many nodes there are, its place, and the first ranks before and after it.
-	const fields = 4
-	partners, mine := make([]int64, fields*len(all)), make([]int64, fields)
-	leaders := doctor.Leaders(all)
-	for place, leader := range leaders {
-		nodes := len(leaders)
-		copy(partners[fields*leader:], []int64{int64(nodes), int64(place), int64(leaders[(place+nodes-1)%nodes]), int64(leaders[(place+1)%nodes])})
+	isFirst := make([]uint8, comm.Size())
+	for _, n := range byNode(all) {
+		isFirst[n[0].Rank] = 1
 	}
-	if err := client.Scatter(ctx, comm, mine, partners, 0); err != nil {
+	if err := client.Broadcast(ctx, comm, isFirst, 0); err != nil {
 		return nil, err
 	}
-	if nodes, place, previous, next := int(mine[0]), int(mine[1]), int(mine[2]), int(mine[3]); nodes > 1 {
-		sockets := []string{job.SocketName(j.ID, s.NodeName), attach.StandingSocket(j, s)}
-		send := func() (err error) {
-			own.Link, err = measureLink(ctx, comm, []int{comm.Rank(), next}, sockets)
-			return err
+	var ring []int // each node's first rank
+	for rank := range isFirst {
+		if isFirst[rank] == 1 {
+			ring = append(ring, rank)
 		}
-		receive := func() error {
-			_, err := measureLink(ctx, comm, []int{previous, comm.Rank()}, nil)
-			return err
-		}
+	}
+	if place := slices.Index(ring, comm.Rank()); place >= 0 && len(ring) > 1 {
 		// Even nodes send first, so half the links are measured at once and no node has two.
-		turns := []func() error{send, receive}
-		if place%2 == 1 {
-			slices.Reverse(turns)
-		}
-		for _, turn := range turns {
-			if err := turn(); err != nil {
+		for _, sends := range []bool{place%2 == 0, place%2 == 1} {
+			if sends {
+				sockets := []string{job.SocketName(j.ID, s.NodeName), attach.StandingSocket(j, s)}
+				own.Link, err = measureLink(ctx, comm, []int{comm.Rank(), ring[(place+1)%len(ring)]}, sockets)
+			} else {
+				_, err = measureLink(ctx, comm, []int{ring[(place+len(ring)-1)%len(ring)], comm.Rank()}, nil)
+			}
+			if err != nil {
 				return nil, err
 			}
 		}
@@ -63,8 +57,8 @@ func examineTogether(ctx context.Context, comm *client.Comm, own doctor.Facts, j
 	return gatherFacts(ctx, comm, own)
 }
 
-// gatherFacts pads each rank's facts to the longest.
-func gatherFacts(ctx context.Context, comm *client.Comm, own doctor.Facts) ([]doctor.Facts, error) {
+// gatherFacts returns all ranks' facts on rank 0. They travel padded to the length of the longest.
+func gatherFacts(ctx context.Context, comm *client.Comm, own Facts) ([]Facts, error) {
 	encoded, err := wire.Marshal(own)
 	if err != nil {
 		return nil, err
@@ -82,9 +76,9 @@ func gatherFacts(ctx context.Context, comm *client.Comm, own doctor.Facts) ([]do
 	if err := client.Gather(ctx, comm, gathered, padded, 0); err != nil {
 		return nil, err
 	}
-	var all []doctor.Facts
+	var all []Facts
 	for piece := range slices.Chunk(gathered, len(padded)) {
-		var facts doctor.Facts
+		var facts Facts
 		if err := wire.Unmarshal(piece, &facts); err != nil {
 			return nil, err
 		}
@@ -95,7 +89,7 @@ func gatherFacts(ctx context.Context, comm *client.Comm, own doctor.Facts) ([]do
 }
 
 // measureLink times calls in a group of two, which takes the same way as the job's tensors.
-func measureLink(ctx context.Context, comm *client.Comm, ranks []int, sockets []string) (_ *doctor.Link, err error) {
+func measureLink(ctx context.Context, comm *client.Comm, ranks []int, sockets []string) (_ *Link, err error) {
 	pair, err := comm.Subgroup(ctx, ranks)
 	if err != nil {
 		return nil, err
@@ -110,8 +104,9 @@ func measureLink(ctx context.Context, comm *client.Comm, ranks []int, sockets []
 		barriers[round] = time.Since(start)
 	}
 	slices.Sort(barriers)
-	link := &doctor.Link{Latency: barriers[latencyRounds/2]}
-	if link.BytesPerSecond, err = measureBandwidth(ctx, pair); err != nil {
+	link := &Link{Latency: barriers[latencyRounds/2]}
+	link.BytesPerSecond, err = measureBandwidth(ctx, pair)
+	if err != nil {
 		return nil, err
 	}
 	report := reportOf(ctx, sockets, ranks)
@@ -124,7 +119,7 @@ func measureBandwidth(ctx context.Context, pair *client.Comm) (bytesPerSecond fl
 	data := make([]byte, mostBytes)
 	for bytes, repeated := fewestBytes, false; ; {
 		for i := 0; i < bytes; i += 4096 {
-			data[i] = 1 // page faults are not the link's
+			data[i] = 1 // so that the time of page faults is not taken for the link's
 		}
 		if err := pair.Barrier(ctx); err != nil {
 			return 0, err
@@ -151,7 +146,10 @@ func measureBandwidth(ctx context.Context, pair *client.Comm) (bytesPerSecond fl
 
 // reportOf asks the daemon, on whichever socket it is, about the pair's link.
 func reportOf(ctx context.Context, sockets []string, ranks []int) wire.LinkReport {
-	for _, socket := range slices.DeleteFunc(slices.Clone(sockets), func(socket string) bool { return socket == "" }) {
+	for _, socket := range sockets {
+		if socket == "" {
+			continue
+		}
 		status, err := inspect.Ask(ctx, socket, true)
 		if err != nil {
 			continue
