@@ -88,18 +88,27 @@ func TestOrphansAreReapedButNeitherKilledNorAwaited(t *testing.T) {
 }
 
 func TestARestartKillsEveryDescendantAndNothingElse(t *testing.T) {
-	// The shell leaves ringd run a child, and another that becomes an orphan later. Rank 0 succeeds before rank 1 fails.
+	// The shell leaves ringd run a child, and another that becomes an orphan later.
 	const bystanders = `setsid sleep 600 >/dev/null 2>&1 & echo bystander $!
 		(sleep 0.3; sleep 600 >/dev/null 2>&1 & echo bystander $!) & exec "$@"`
 	const script = escape + `[ $RINGD_RESTART_COUNT = 0 ] || { echo restarted; exec sleep 600; }
-		escape; [ $RANK = 0 ] || { echo rank $$; exec sleep 600; }`
-	for _, flags := range []string{"-n 2 --spares 0", "-n 2 --nodes 2 --spares 0"} {
-		t.Run(flags, func(t *testing.T) {
-			command := runScript(t, "", flags, script)
+		trap 'exit 0' USR1; escape; echo rank$RANK $$; while :; do sleep 0.02; done`
+	for name, lastSucceeds := range map[string]bool{"the last rank is ended": false, "the last rank succeeds": true} {
+		t.Run(name, func(t *testing.T) {
+			command := runScript(t, "", "-n 2 --nodes 2 --spares 0", script)
 			command.Args = append([]string{"sh", "-c", bystanders, "sh"}, command.Args...)
 			job := command.Start(t)
 			orphans, others := awaitPids(t, job, "orphan", 2), awaitPids(t, job, "bystander", 2)
-			kill(t, awaitPids(t, job, "rank", 1)[0], syscall.SIGKILL)
+			first, last := awaitPids(t, job, "rank0", 1)[0], awaitPids(t, job, "rank1", 1)[0]
+			job.Signal(syscall.SIGSTOP)
+			awaitState(t, job.Pid, "T")
+			kill(t, first, syscall.SIGKILL)
+			awaitState(t, first, "Z")
+			if lastSucceeds {
+				kill(t, last, syscall.SIGUSR1)
+				awaitState(t, last, "Z")
+			}
+			job.Signal(syscall.SIGCONT)
 			job.AwaitOutput("restarted", 1)
 			for _, pid := range orphans {
 				if state := statOf(pid).State; state != "" {
@@ -136,14 +145,17 @@ func delayDeath(t *testing.T, pid int) (release func()) {
 	return release
 }
 
-func TestNoRankStartsWhileAKilledGrandchildLives(t *testing.T) {
-	// Each rank has a ringd run of its own, as under srun, so only the daemon can hold rank 0 back.
-	const script = escape + `[ $RINGD_RESTART_COUNT = 0 ] || exec echo restarted; escape; echo rank $$; exec sleep 600`
-	variables := fmt.Sprintf("RINGD_SECRET=%s RINGD_JOB=%[1]s WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 ", rand.Text())
-	var tasks [2]*testbed.Process
+// startTasks gives each of a node's two ranks a ringd run of its own, as srun does.
+func startTasks(t *testing.T, script string) (tasks [2]*testbed.Process) {
+	variables := fmt.Sprintf("RINGD_JOB=%s WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 ", rand.Text())
 	for rank := range tasks {
 		tasks[rank] = runScript(t, variables+fmt.Sprintf("RANK=%d LOCAL_RANK=%[1]d", rank), "--spares 0", script).Start(t)
 	}
+	return tasks
+}
+
+func TestNoRankStartsWhileAKilledGrandchildLives(t *testing.T) {
+	tasks := startTasks(t, escape+`[ $RINGD_RESTART_COUNT = 0 ] || exec echo restarted; escape; echo rank $$; exec sleep 600`)
 	healthy, orphan := awaitPids(t, tasks[0], "rank", 1)[0], awaitPids(t, tasks[1], "orphan", 1)[0]
 	release := delayDeath(t, orphan)
 	kill(t, awaitPids(t, tasks[1], "rank", 1)[0], syscall.SIGKILL)
@@ -162,11 +174,18 @@ func TestNoRankStartsWhileAKilledGrandchildLives(t *testing.T) {
 	}
 }
 
-func TestTheDaemonEndsWhatAKilledRunLeaves(t *testing.T) {
-	job := runScript(t, "", "-n 1 --spares 0", `(setsid sleep 600 >/dev/null 2>&1 & echo orphan $!); exec sleep 600`).Start(t)
-	orphan := awaitPids(t, job, "orphan", 1)[0]
-	job.Signal(syscall.SIGKILL)
-	awaitState(t, orphan, "", "Z")
+func TestTheDaemonEndsTheDescendantsOfAKilledOrFrozenRun(t *testing.T) {
+	for _, signal := range []syscall.Signal{syscall.SIGKILL, syscall.SIGSTOP} {
+		t.Run(signal.String(), func(t *testing.T) {
+			tasks := startTasks(t, `(setsid sleep 600 >/dev/null 2>&1 & echo orphan $!); echo rank $$; exec sleep 600`)
+			orphan := awaitPids(t, tasks[1], "orphan", 1)[0]
+			awaitPids(t, tasks[0], "orphan", 1)
+			other := awaitPids(t, tasks[0], "rank", 1)[0]
+			tasks[1].Signal(signal)
+			_ = syscall.Kill(other, syscall.SIGKILL) // the loss of the other task may have ended it already
+			awaitState(t, orphan, "", "Z")
+		})
+	}
 }
 
 func TestAStoppedRankDoesNotOutlastAFailedJob(t *testing.T) {

@@ -50,6 +50,16 @@ func TestRunOutputAndExitCodes(t *testing.T) {
 	}
 }
 
+func TestStandardInputGoesToRankZero(t *testing.T) {
+	for flags, want := range map[string]string{"": "0:typed", "-n 2": "0:typed 1:", "-n 2 --spares 0": "0: 1:"} {
+		command := runScript(t, "", flags, `[ $RANK = 0 ] && sleep 0.2; echo $RANK:$(cat)`)
+		command.Args = append([]string{"sh", "-c", `echo typed | "$@"`, "sh"}, command.Args...)
+		if result := command.MustRun(t); strings.Join(result.Lines(), " ") != want {
+			t.Errorf("%q: %v", flags, result)
+		}
+	}
+}
+
 func TestRunNamesEachOfManyNodes(t *testing.T) {
 	lines := runScript(t, "", "-n 16 --nodes 16", `echo $RINGD_TASK_JOB $RINGD_TASK_SECRET $MASTER_PORT; echo $RINGD_NODE_NAME`).MustRun(t).Lines()
 	if distinct := slices.Compact(slices.Clone(lines)); len(lines) != 32 || len(distinct) != 17 {

@@ -138,7 +138,7 @@ func TestEverythingOnOneCore(t *testing.T) {
 
 func TestARestartedRankEndsWithItsJob(t *testing.T) {
 	// Rank 2 fails after its last call, and the others never admit it again.
-	const trainer = `--min-ranks 2 --max-restarts 50 --dead-after 2s -- sh -c 'echo life; exec rank sum=9 sleep=500ms@0 exit=3@2'`
+	const trainer = `--min-ranks 2 --max-restarts 50 --dead-after 2s -- sh -c 'echo generation; exec rank sum=9 sleep=500ms@0 exit=3@2'`
 	for name, command := range map[string]func(*testing.T) testbed.Command{
 		"one node":    func(t *testing.T) testbed.Command { return shell(t, "ringd run -n 3 "+trainer) },
 		"three nodes": func(t *testing.T) testbed.Command { return shell(t, "ringd run -n 3 --nodes 3 "+trainer) },
@@ -148,7 +148,7 @@ func TestARestartedRankEndsWithItsJob(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			result := command(t).Run(t)
-			if strings.Count(result.Stdout, "life") != 4 || !strings.Contains(result.Stderr, "the job has ended") {
+			if strings.Count(result.Stdout, "generation") != 4 || !strings.Contains(result.Stderr, "the job has ended") {
 				t.Errorf("want one restart, which ends with the job: %v", result)
 			}
 		})

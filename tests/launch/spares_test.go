@@ -15,7 +15,7 @@ import (
 )
 
 // trainer sums until the file $FINISH is there. Its shell stays, so the rank is a grandchild of ringd run.
-const trainer = `sh -c 'echo life $RINGD_RESTART_COUNT $RANK/$WORLD_SIZE ${RINGD_NODE_NAME:-$(hostname)}; "$rank" sum "until=$FINISH"; exit'`
+const trainer = `sh -c 'echo generation $RINGD_RESTART_COUNT $RANK/$WORLD_SIZE ${RINGD_NODE_NAME:-$(hostname)}; "$rank" sum "until=$FINISH"; exit'`
 
 // A restartable is a job under --spares.
 type restartable struct {
@@ -39,7 +39,7 @@ func (j *restartable) await(restarts int) string {
 	j.Helper()
 	output, hosts := j.AwaitOutput("sum ", (restarts+1)*j.size), make([]string, j.size)
 	for rank := range hosts {
-		_, rest, _ := strings.Cut(output, fmt.Sprintf("life %d %d/%d ", restarts, rank, j.size))
+		_, rest, _ := strings.Cut(output, fmt.Sprintf("generation %d %d/%d ", restarts, rank, j.size))
 		hosts[rank], _, _ = strings.Cut(rest, "\n")
 	}
 	return strings.Join(hosts, " ")
@@ -150,7 +150,7 @@ func TestWhatRestartsAndWhatEndsAJob(t *testing.T) {
 	const three = "-n 3 --nodes 3 --spares 1 --dead-after 1s "
 	for _, c := range []struct {
 		name, flags, script, says string
-		lives, code               int
+		generations, code         int
 	}{
 		{"no restart left", three + "--max-restarts 2", `[ $RANK = 0 ] || exit 7; sleep 60`, "exited with code 7; no restart is left (--max-restarts 2), so the job ends", 3, 7},
 		{"a rank that takes TERM for success", three, `trap 'exit 0' TERM; [ $RINGD_RESTART_COUNT = 1 ] && exit; sleep 60 & [ $RANK = 0 ] && wait || { sleep 1; false; }`, "restart 1 of 10: rank 1", 2, 0},
@@ -165,9 +165,9 @@ func TestWhatRestartsAndWhatEndsAJob(t *testing.T) {
 		{"both kinds of recovery", three + "--min-ranks 1", "true", "choose one", 0, 2},
 	} {
 		t.Run(c.name, func(t *testing.T) {
-			result := shell(t, `ringd run `+c.flags+` -- sh -c "echo life \$RANK; $2"; ls "$1" >&2`, t.TempDir(), c.script).Run(t)
-			if result.Code != c.code || strings.Count(result.Stdout, "life 1") != c.lives || strings.Count(result.Stderr, c.says) != 1 {
-				t.Errorf("want %d lives, code %d and %q: %v", c.lives, c.code, c.says, result)
+			result := shell(t, `ringd run `+c.flags+` -- sh -c "echo generation \$RANK; $2"; ls "$1" >&2`, t.TempDir(), c.script).Run(t)
+			if result.Code != c.code || strings.Count(result.Stdout, "generation 1") != c.generations || strings.Count(result.Stderr, c.says) != 1 {
+				t.Errorf("want %d generations, code %d and %q: %v", c.generations, c.code, c.says, result)
 			}
 		})
 	}
@@ -234,7 +234,7 @@ func TestASpareReplacesANodeWhoseTasksAreGone(t *testing.T) {
 func TestScancelRestartsNothing(t *testing.T) {
 	job := startRestartable(t, on(t, "head", strings.Replace(underSrun, "srun", "srun -J cancelled", 1)+trainer), 4)
 	on(t, "head", "scancel -n cancelled").MustRun(t)
-	if result := job.Wait(); result.Code == 0 || strings.Contains(result.Stdout, "life 1") || strings.Contains(result.Stderr, `msg="restart`) {
+	if result := job.Wait(); result.Code == 0 || strings.Contains(result.Stdout, "generation 1") || strings.Contains(result.Stderr, `msg="restart`) {
 		t.Error(result)
 	}
 	job.awaitGone(t)
@@ -244,16 +244,16 @@ func TestScancelRestartsNothing(t *testing.T) {
 func TestPreemptionLetsRanksSave(t *testing.T) {
 	// TERM ends the outer shell at once. The last process to start says that the rank is ready, because one that started after the
 	// signal would never get it, and would be waited for as the one that saves is.
-	const saver = `sh -c '(trap "[ $RANK = 0 ] || exit 143; sleep 5; echo saved; exit 143" TERM; echo life $RINGD_RESTART_COUNT $RANK; sh -c "rank sum >/dev/null; echo sum done; exec sleep 60" & wait); exit'`
+	const saver = `sh -c '(trap "[ $RANK = 0 ] || exit 143; sleep 5; echo saved; exit 143" TERM; echo generation $RINGD_RESTART_COUNT $RANK; sh -c "rank sum >/dev/null; echo sum done; exec sleep 60" & wait); exit'`
 	job := startRestartable(t, shell(t, "exec ringd run -n 3 --nodes 3 --spares 1 -- "+saver), 2)
 	job.Signal(syscall.SIGTERM)
-	if result := job.Wait(); result.Code != 143 || !strings.Contains(result.Stdout, "saved") || strings.Contains(result.Stdout, "life 1") {
+	if result := job.Wait(); result.Code != 143 || !strings.Contains(result.Stdout, "saved") || strings.Contains(result.Stdout, "generation 1") {
 		t.Error(result)
 	}
 }
 
 func TestASignalToOneTaskHoldsNobodyUp(t *testing.T) {
-	const stubborn = `sh -c 'trap "" TERM; echo life $RINGD_RESTART_COUNT $RANK/2 $(hostname); "$rank" sum; [ $RINGD_RESTART_COUNT = 1 ] || sleep 600'`
+	const stubborn = `sh -c 'trap "" TERM; echo generation $RINGD_RESTART_COUNT $RANK/2 $(hostname); "$rank" sum; [ $RINGD_RESTART_COUNT = 1 ] || sleep 600'`
 	job := startRestartable(t, on(t, "head", "exec srun -N3 -K0 ringd run --spares 1 -- "+stubborn), 2)
 	job.strike(syscall.SIGTERM, "--spares", "SLURMD_NODENAME=node02")
 	job.strike(syscall.SIGKILL, "-c", "RANK=0")
