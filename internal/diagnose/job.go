@@ -15,18 +15,21 @@ const unwindWithin = 10 * time.Second
 
 // Job holds the waits of all groups of one launch. Ranks are given by their ids.
 type Job struct {
+	Groups []wire.GroupStatus
+	// Nodes says where each rank is.
+	Nodes map[int]wire.Node
+
 	waits []*Wait
 	// blockedIn has the waits that hold a rank up.
 	blockedIn map[int][]*Wait
-	timedOut  map[int]*Wait
-	hosts     map[int]string
 	// states says what is wrong with a rank, where that is more than that it is in no call.
 	states map[int]string
 }
 
 // NewJob needs valid layouts.
 func NewJob(groups []wire.GroupStatus, joining []wire.Joining) *Job {
-	j := &Job{blockedIn: map[int][]*Wait{}, timedOut: map[int]*Wait{}, hosts: map[int]string{}, states: map[int]string{}}
+	j := &Job{Groups: groups, Nodes: map[int]wire.Node{}, blockedIn: map[int][]*Wait{}, states: map[int]string{}}
+	timedOut := map[int]*Wait{}
 	for i := range groups {
 		group, survey := &groups[i], New(&groups[i])
 		j.describe(survey, group.Left)
@@ -34,7 +37,7 @@ func NewJob(groups []wire.GroupStatus, joining []wire.Joining) *Job {
 		if fault := group.Faults.Ending(); fault != nil && fault.Cause == wire.Timeout && group.Ended < unwindWithin && len(fault.Ranks) > 0 {
 			waiting := slices.DeleteFunc(group.Layout.IDs(), func(id int) bool { return slices.Contains(fault.Ranks, id) })
 			for _, id := range waiting {
-				j.timedOut[id] = &Wait{Missing: fault.Ranks, Where: "a call that has timed out"}
+				timedOut[id] = &Wait{Missing: fault.Ranks, Where: "a call that has timed out"}
 			}
 		}
 		for _, wait := range survey.Waits() {
@@ -44,7 +47,7 @@ func NewJob(groups []wire.GroupStatus, joining []wire.Joining) *Job {
 			}
 		}
 	}
-	for id, wait := range j.timedOut {
+	for id, wait := range timedOut {
 		if j.blockedIn[id] == nil {
 			j.blockedIn[id] = []*Wait{wait}
 		}
@@ -69,7 +72,7 @@ func (j *Job) describe(survey *Survey, left []int) {
 	members := survey.layout.Members
 	note := func(rank int, state string) { j.states[members[rank].ID] = cmp.Or(j.states[members[rank].ID], state) }
 	for rank, member := range members {
-		j.hosts[member.ID] = survey.layout.Host(rank)
+		j.Nodes[member.ID] = survey.layout.NodeOf(rank)
 	}
 	for _, rank := range survey.Silent {
 		if survey.layout.Name == "" { // a subgroup may only have been left out of the node's answer
@@ -142,11 +145,11 @@ func (j *Job) trace(from []*Wait) (found wire.Diagnosis) {
 				if v.wait == nil {
 					wait := j.blockedIn[v.id][0]
 					state := fmt.Sprintf("waiting in %s for %s", wait.Where, wire.RankList(wait.Missing))
-					found.Culprits = append(found.Culprits, wire.Culprit{Rank: v.id, Host: j.hosts[v.id], State: state, Deadlock: deadlocks})
+					found.Culprits = append(found.Culprits, wire.Culprit{Rank: v.id, Host: j.Nodes[v.id].Host, State: state, Deadlock: deadlocks})
 				}
 			}
 		case first.wait == nil:
-			found.Culprits = append(found.Culprits, wire.Culprit{Rank: first.id, Host: j.hosts[first.id], State: cmp.Or(j.states[first.id], "in no call")})
+			found.Culprits = append(found.Culprits, wire.Culprit{Rank: first.id, Host: j.Nodes[first.id].Host, State: cmp.Or(j.states[first.id], "in no call")})
 		case first.wait.Text != "" && len(found.Data) < mostFindings:
 			found.Data = append(found.Data, first.wait.Text)
 		}

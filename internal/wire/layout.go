@@ -86,8 +86,11 @@ func (l *Layout) IDs() []int {
 	return ids
 }
 
-// Host says where a rank is.
-func (l *Layout) Host(rank int) string { return l.Nodes[l.Members[rank].Node].Host }
+// NodeOf says where a rank is.
+func (l *Layout) NodeOf(rank int) Node { return l.Nodes[l.Members[rank].Node] }
+
+// Host is the name of that node.
+func (l *Layout) Host(rank int) string { return l.NodeOf(rank).Host }
 
 // Who names a rank as messages do: by its id and its host.
 func (l *Layout) Who(rank int) string {

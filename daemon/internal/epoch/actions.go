@@ -68,10 +68,10 @@ type Examine struct {
 	Then   func(small, large bool)
 }
 
-// Trace follows the waits of some ranks through all groups of the launch. Inquire asks some members where their
+// Diagnose follows the waits of some ranks through all groups of the launch. Inquire asks some members where their
 // programs are, and where they made a call if Call is its number plus one. Both take ids, and give up in good time.
 type (
-	Trace struct {
+	Diagnose struct {
 		Ranks []int
 		Then  func(*wire.Diagnosis)
 	}
@@ -101,5 +101,6 @@ type Resign struct {
 	Neighbours []int
 }
 
-// Retire releases all that the epoch holds. Later the machine only answers stragglers.
-type Retire struct{}
+// Retire releases all that the epoch holds. Later the machine only answers stragglers. Failed says that a fault has
+// ended the epoch, so that the data still on its links is of no use.
+type Retire struct{ Failed bool }

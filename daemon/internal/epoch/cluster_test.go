@@ -61,7 +61,6 @@ type rank struct {
 	id, local int
 	progress  Progress
 	call      *plan.Signature
-	stoppedAt time.Duration
 	view      wire.View
 	excluded  *wire.Fault
 	movedOn   bool
@@ -192,7 +191,7 @@ func (n *node) perform(action Action) {
 	case Examine:
 		reached := n.reaches(n.nodes[a.Node])
 		n.later(a.Within, func() { a.Then(reached, reached && !n.wrongMTU) })
-	case Trace:
+	case Diagnose:
 		found := diagnose.NewJob([]wire.GroupStatus{*n.Status(n.survey(false))}, nil).Behind(a.Ranks)
 		n.later(n.latency(), func() { a.Then(&found) })
 	case Inquire:
@@ -240,11 +239,8 @@ func (n *node) survey(ofStall bool) (reports []wire.NodeReport) {
 func (r *rank) isPresent() bool { return r.members[r.local].present }
 
 func (r *rank) report() wire.RankReport {
-	report := wire.RankReport{Rank: r.id, Finished: r.progress.Finished, Pending: r.call}
-	report.Stalled, report.Recovering = r.Stalled(r.local)
-	if r.progress.Stopped {
-		report.Stopped = r.cluster.now - r.stoppedAt
-	}
+	report := wire.RankReport{Finished: r.progress.Finished, Pending: r.call}
+	r.Complete(r.local, &report)
 	return report
 }
 
@@ -260,7 +256,7 @@ func (r *rank) enter(count uint64) {
 	r.progress.Started = r.progress.Finished + 1
 }
 
-func (r *rank) stop() { r.progress.Stopped, r.stoppedAt = true, r.cluster.now }
+func (r *rank) stop() { r.progress.Stopped = true }
 
 func (r *rank) die() { r.act(func() { r.Departed(r.local, "was killed", false) }) }
 

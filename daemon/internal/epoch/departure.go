@@ -27,7 +27,7 @@ func (m *Machine) Departed(local int, fate string, goodbye bool) {
 		fault.Message += " on " + wire.Printable(progress.GPU)
 	}
 	if progress.InBackend && progress.Started > progress.Finished && strings.Contains(fate, "SIGABRT") {
-		fault.AbortedAfter, _ = m.Stalled(local)
+		fault.AbortedAfter = m.observe(local)
 	}
 	m.members[local].present = false
 	m.raise(fault)
@@ -71,7 +71,7 @@ func (m *Machine) end(why string) {
 		m.expel(local, why)
 	}
 	if !m.retired {
-		m.do(Retire{})
+		m.do(Retire{Failed: m.state.Faults.Ending() != nil})
 	}
 	m.ended, m.retired = true, true
 }

@@ -41,6 +41,9 @@ func (m *Machine) explain(c complaint) {
 }
 
 func (m *Machine) explained(reports []wire.NodeReport) {
+	if m.ended {
+		return
+	}
 	survey, complaints := diagnose.New(m.Status(reports)), m.unexplained
 	m.unexplained = nil
 	for _, c := range complaints {
@@ -60,9 +63,10 @@ func (m *Machine) explained(reports []wire.NodeReport) {
 
 // raiseMismatch first asks a rank of each side where its program is. Those that have noticed wait for the fault meanwhile.
 func (m *Machine) raiseMismatch(fault wire.Fault, sides []int, call uint64) {
-	if sides = sides[max(len(sides)-mostSites, 0):]; !m.state.Faults.Adds(&fault) {
+	if !m.state.Faults.Adds(&fault) {
 		return
 	}
+	sides = sides[max(len(sides)-mostSites, 0):]
 	m.do(Inquire{sides, call, func(answers []wire.Whereabouts) {
 		hint := ""
 		for i, where := range answers {
@@ -116,8 +120,9 @@ func (m *Machine) explainWatchdog(departure wire.Fault) {
 func (m *Machine) blameLate(fault wire.Fault, wait diagnose.Wait) {
 	fault.Ranks, fault.Host = wait.Missing, wait.Host
 	fault.Message += ", waiting for " + wait.Reason
-	m.trace(wait, func(found *wire.Diagnosis) {
-		if fault.Message += diagnose.Summary(found); len(found.Culprits)+len(found.Data) > 0 {
+	m.diagnose(wait, func(found *wire.Diagnosis) {
+		fault.Message += diagnose.Summary(found)
+		if len(found.Culprits)+len(found.Data) > 0 {
 			fault.Ranks, fault.Host = nil, ""
 		}
 		for _, culprit := range found.Culprits {
@@ -127,11 +132,11 @@ func (m *Machine) blameLate(fault wire.Fault, wait diagnose.Wait) {
 	})
 }
 
-func (m *Machine) trace(wait diagnose.Wait, then func(*wire.Diagnosis)) {
+func (m *Machine) diagnose(wait diagnose.Wait, then func(*wire.Diagnosis)) {
 	if len(wait.Missing) == 0 {
 		then(new(wire.Diagnosis))
 	} else {
-		m.do(Trace{wait.Missing, then})
+		m.do(Diagnose{wait.Missing, then})
 	}
 }
 

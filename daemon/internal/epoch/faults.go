@@ -1,6 +1,7 @@
 package epoch
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -30,22 +31,16 @@ func (m *Machine) Raised(local int, fault wire.Fault) {
 	}
 }
 
-// Exhausted hears that the daemon lacks something that the group needs.
-func (m *Machine) Exhausted(message string) {
-	m.raise(wire.Fault{Cause: wire.Exhausted, Host: m.host(), Message: message})
-}
-
 // Starved hears that the daemon can open nothing more, which may be why the group waits, if it does.
 func (m *Machine) Starved(message string) {
 	if m.InStall() && m.Topology.Nodes() > 1 {
-		m.Exhausted(message)
+		m.raise(wire.Fault{Cause: wire.Exhausted, Host: m.host(), Message: message})
 	}
 }
 
 // LinkStuck hears that a node has answered nothing on a link for DeadAfter, or has not let a connection open.
 func (m *Machine) LinkStuck(node int, opening bool) {
-	unexplained := func() bool { return !m.ended && !m.gone(node) && m.state.Faults.Ending() == nil }
-	if !unexplained() {
+	if !m.needsLinkTo(node) {
 		return
 	}
 	from, to := m.host(), m.Layout.Nodes[node].Host
@@ -62,44 +57,49 @@ func (m *Machine) LinkStuck(node int, opening bool) {
 		default:
 			how += "; no new connection gets through either"
 		}
-		if unexplained() {
+		if m.needsLinkTo(node) {
 			m.raise(m.linkFault(node, how))
 		}
 	}})
 }
 
-// DownPort is the reason of a link whose port is down.
-func DownPort(port, host string) string { return fmt.Sprintf("port %s of %s is down", port, host) }
+// needsLinkTo reports whether no earlier fault explains why a link to a node has stopped.
+func (m *Machine) needsLinkTo(node int) bool {
+	return !m.ended && !m.gone(node) && m.state.Faults.Ending() == nil
+}
+
+func (m *Machine) portIsDown(port string) string {
+	return fmt.Sprintf("port %s of %s is down", port, m.host())
+}
 
 // PortDown hears that the RDMA port which carries a link to a node has been down for most of DeadAfter.
 func (m *Machine) PortDown(node int, port string) {
-	m.investigate(node, DownPort(port, m.host()), func() bool {
-		return !m.ended && !m.gone(node) && m.state.Faults.Ending() == nil
-	})
+	m.investigate(node, m.portIsDown(port), func() bool { return m.needsLinkTo(node) })
 }
 
-// Corrupted hears that the window holds what no correct process wrote.
-func (m *Machine) Corrupted(how string) {
-	m.raise(wire.Fault{Cause: wire.Corrupt, Host: m.host(), Message: fmt.Sprintf("on %s, %s", m.host(), how)})
-}
-
-// Disagreed hears that a node, which may be this one, is in another call than a lane expects.
-func (m *Machine) Disagreed(node int, seq uint64, how string) {
-	peer := m.Layout.Nodes[node].Host
-	m.explain(complaint{wire.Fault{Cause: wire.Mismatch, Host: peer, From: seq,
-		Message: fmt.Sprintf("call #%d mismatch between %s and %s: %s", seq+1, m.host(), peer, how)}, -1})
-}
-
-// LinkFailed hears that a call cannot go on over a lane's link.
-func (m *Machine) LinkFailed(node int, seq uint64, how string) {
-	m.investigate(node, how, func() bool { return !m.ended && seq < m.state.Faults.Limit() })
-}
-
-// MailFailed hears that the link to a rank has broken. That some other rank has left does not explain it.
-func (m *Machine) MailFailed(partner int, how string) {
-	m.investigate(m.Topology.NodeOf[partner], how, func() bool {
-		return !m.ended && m.state.Faults.Ending() == nil && !has(m.state.Left, partner)
-	})
+// LinkFailed hears that a call cannot go on over a link to a node, which may be this one. The link's owner is a local
+// rank, or wire.Daemon. downPort is the link's RDMA port, if that is down.
+func (m *Machine) LinkFailed(owner, node int, link wire.LinkFault, downPort string) {
+	host, peer, how := m.host(), m.Layout.Nodes[node].Host, wire.Printable(link.How)
+	if downPort != "" && link.Cause == wire.LinkBroken {
+		how = m.portIsDown(downPort)
+	}
+	switch {
+	case link.Cause == wire.Exhausted && owner == wire.Daemon:
+		m.raise(wire.Fault{Cause: wire.Exhausted, Host: host, Message: fmt.Sprintf("the daemon on %s %s, and so cannot open a link", host, how)})
+	case link.Cause == wire.Exhausted:
+		m.raise(*m.Layout.RanOut(m.members[owner].rank, "take a link", errors.New(how)))
+	case link.Cause == wire.Corrupt:
+		m.raise(wire.Fault{Cause: wire.Corrupt, Host: host, Message: fmt.Sprintf("on %s, %s", host, how)})
+	case link.Cause == wire.Mismatch:
+		m.explain(complaint{wire.Fault{Cause: wire.Mismatch, Host: peer, From: link.Seq,
+			Message: fmt.Sprintf("call #%d mismatch between %s and %s: %s", link.Seq+1, host, peer, how)}, -1})
+	case link.ID.Lane == wire.Mail:
+		// That some rank other than the partner has left does not explain it.
+		m.investigate(node, how, func() bool { return !m.ended && m.state.Faults.Ending() == nil && !has(m.state.Left, link.ID.Peer) })
+	default:
+		m.investigate(node, how, func() bool { return !m.ended && link.Seq < m.state.Faults.Limit() })
+	}
 }
 
 // investigate looks for an earlier cause, since a closed socket is rarely the first.

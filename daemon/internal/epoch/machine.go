@@ -71,9 +71,10 @@ type Machine struct {
 type member struct {
 	rank                int
 	present, recovering bool
-	// moves has not changed since stalledSince, and naps not since nappedAt.
-	moves, naps            uint64
-	stalledSince, nappedAt time.Duration
+	// moves has not changed since stalledSince, naps not since nappedAt, and stopped not since stoppedAt.
+	moves, naps                       uint64
+	stopped                           bool
+	stalledSince, nappedAt, stoppedAt time.Duration
 }
 
 // New greets the neighbours, and reports the local ranks that left before they got their place.

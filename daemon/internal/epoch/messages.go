@@ -91,8 +91,8 @@ func (m *Machine) Others() (nodes []int) {
 	return nodes
 }
 
-// Undead is Others with the nodes that have resigned, whose ranks may still be in other groups.
-func (m *Machine) Undead() (nodes []int) {
+// OthersAlive also lists the nodes that have resigned, since their ranks may still be in other groups.
+func (m *Machine) OthersAlive() (nodes []int) {
 	for node := range m.Layout.Nodes {
 		if node != m.self && !has(m.state.Dead, node) {
 			nodes = append(nodes, node)
@@ -101,20 +101,7 @@ func (m *Machine) Undead() (nodes []int) {
 	return nodes
 }
 
-// First is the lowest node that is not known to be gone.
-func (m *Machine) First() (node int) {
-	for node < m.self && m.gone(node) {
-		node++
-	}
-	return node
-}
-
-// Seniority counts the lower nodes that are not known to be gone.
-func (m *Machine) Seniority() (lower int) {
-	for node := range m.self {
-		if !m.gone(node) {
-			lower++
-		}
-	}
-	return lower
+// Lower lists the nodes before this one that are not known to be gone.
+func (m *Machine) Lower() []int {
+	return slices.DeleteFunc(m.Others(), func(node int) bool { return node > m.self })
 }

@@ -111,7 +111,7 @@ func TestAClosedLinkLooksForAnEarlierCause(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			c := newCluster(t, 1, 0, 1, 1, 1)
 			scene.before(c)
-			c.nodes[0].tell(func() { c.nodes[0].LinkFailed(1, 0, "reset") })
+			c.nodes[0].tell(func() { c.nodes[0].LinkFailed(0, 1, wire.LinkFault{How: "reset"}, "") })
 			c.run(deadAfter + 2*time.Second)
 			c.wantFault(t, []int{0, 2}, scene.cause, scene.blamed, scene.text)
 		})

@@ -36,7 +36,7 @@ func TestRandomFaults(t *testing.T) {
 			case 2:
 				r.complain(wire.Aborted, 0)
 			case 3:
-				r.tell(func() { r.LinkFailed(chance.IntN(len(c.nodes)), 0, "reset") })
+				r.tell(func() { r.LinkFailed(r.local, chance.IntN(len(c.nodes)), wire.LinkFault{How: "reset"}, "") })
 			case 4:
 				r.killed = true
 			case 5:

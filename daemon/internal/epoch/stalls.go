@@ -37,8 +37,8 @@ func (m *Machine) holdBack() time.Duration {
 // WarnInterval doubles the time between warnings, up to a few minutes.
 func WarnInterval(waited time.Duration) time.Duration { return min(waited, 5*time.Minute) }
 
-// Stalled says for how long a present rank has waited without progress, and whether it waits for the next epoch.
-func (m *Machine) Stalled(local int) (stalled time.Duration, recovering bool) {
+// observe notes a present rank's progress, and returns for how long it has waited without any.
+func (m *Machine) observe(local int) (stalled time.Duration) {
 	r, p := &m.members[local], m.Progress(local)
 	// A rank whose calls have failed waits for nothing, until it recovers.
 	failed := p.Finished >= m.state.Faults.Limit() && m.state.Faults.Ending() != nil
@@ -46,31 +46,34 @@ func (m *Machine) Stalled(local int) (stalled time.Duration, recovering bool) {
 	if p.Moves != r.moves || !waiting || p.Stopped {
 		r.moves, r.stalledSince = p.Moves, m.now
 	}
-	return m.now - r.stalledSince, r.recovering
-}
-
-// Inert says for how long nothing has worked on a present rank's calls. It counts from the start of a stall.
-func (m *Machine) Inert(local int) time.Duration {
-	r := &m.members[local]
-	if naps := m.Progress(local).Naps; naps != r.naps {
-		r.naps, r.nappedAt = naps, m.now
+	if p.Naps != r.naps {
+		r.naps, r.nappedAt = p.Naps, m.now
 	}
-	return m.now - max(r.nappedAt, r.stalledSince)
+	if p.Stopped != r.stopped {
+		r.stopped, r.stoppedAt = p.Stopped, m.now
+	}
+	return m.now - r.stalledSince
 }
 
-// Napping reports whether a present rank has just been at work on a call, so that what it says it awaits is true.
-func (m *Machine) Napping(local int) bool {
+// Complete adds to a present rank's report what only the passing of time shows.
+func (m *Machine) Complete(local int, report *wire.RankReport) {
 	const lately = 500 * time.Millisecond
-	m.Inert(local)
-	return m.members[local].naps > 0 && m.now-m.members[local].nappedAt < lately
+	r := &m.members[local]
+	report.Stalled = m.observe(local)
+	report.Rank, report.Recovering, report.Inert = r.rank, r.recovering, m.now-max(r.nappedAt, r.stalledSince)
+	if r.stopped {
+		report.Stopped = max(m.now-r.stoppedAt, 1)
+	}
+	// What a rank says that it awaits is out of date, unless it has just been at work on a call.
+	if r.naps == 0 || m.now-r.nappedAt >= lately {
+		report.Awaits = 0
+	}
 }
 
 func (m *Machine) longestStall() (longest time.Duration) {
 	for local, r := range m.members {
 		if r.present {
-			stalled, _ := m.Stalled(local)
-			longest = max(longest, stalled)
-			m.Inert(local)
+			longest = max(longest, m.observe(local))
 		}
 	}
 	return longest
@@ -139,7 +142,7 @@ func (m *Machine) judgeStall(survey *diagnose.Survey) {
 		warned := 0
 		for _, wait := range survey.Waits() {
 			if wait.For >= m.DeadAfter && !wait.Harmless && warned < mostWarnings {
-				m.trace(wait, func(found *wire.Diagnosis) { m.do(Warn{wire.Printable(wait.Text + diagnose.Summary(found))}) })
+				m.diagnose(wait, func(found *wire.Diagnosis) { m.do(Warn{wire.Printable(wait.Text + diagnose.Summary(found))}) })
 				warned++
 			}
 		}

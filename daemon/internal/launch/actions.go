@@ -1,9 +1,10 @@
 package launch
 
 import (
+	"time"
+
 	"github.com/ringd/ringd/daemon/internal/epoch"
-	"github.com/ringd/ringd/daemon/internal/restart"
-	"github.com/ringd/ringd/daemon/internal/roster"
+	"github.com/ringd/ringd/daemon/internal/liveness"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -28,33 +29,39 @@ type Claim struct {
 	Leads, IsRunning bool
 }
 
-// Register asks a leader for a group's outcome. Without a Leader, gossip has to find the node that claims the Key.
-// It is an action by its address, which Interrupt refers to.
-type Register struct {
-	Leader       wire.Node
-	Key          uint64
-	Registration roster.Registration
-	Then         func(result Outcome, err error, wasInterrupted bool)
+// After is a timer.
+type After epoch.After
+
+// Call asks a daemon, which may be this one. Without a To, gossip first gets HoldFor to find the node that claims the Key.
+// It is an action by its address, which Cancel refers to.
+type Call struct {
+	To       wire.Node
+	Key      uint64
+	Question Question
+	Within   time.Duration
+	// IsOwed says that other nodes depend on the call, so that the daemon and its last rank must wait for it.
+	IsOwed bool
+	Then   func(*Answer)
 }
 
-// Interrupt ends the wait of a Register that is out of date.
-type Interrupt struct{ *Register }
+// Cancel ends the wait of a Call that is out of date. Its Then still runs.
+type Cancel struct{ *Call }
+
+// Post sends a message that needs no answer.
+type Post struct {
+	To      wire.Node
+	Message Message
+}
+
+// Watch replaces the daemons that an Owner watches. Then hears of each change in one of them.
+type Watch struct {
+	Owner   any
+	Daemons []wire.Node
+	Then    func(wire.Node, liveness.State)
+}
 
 // AskForSecret has the local tasks fetch rank 0's secret through the launcher.
 type AskForSecret struct{}
-
-// AskFinished asks a node whether one of its ranks has ended for good, and gets its description or "".
-type AskFinished struct {
-	Node wire.Node
-	Then func(finished string)
-}
-
-// Trace finds what holds some ranks of a launch up.
-type Trace struct {
-	Launch string
-	Ranks  []int
-	Then   func(*wire.Diagnosis)
-}
 
 // Forgive lets nodes meet again after a cut, although their link may not have been redialled yet.
 type Forgive struct{ Nodes []wire.Node }
@@ -66,27 +73,20 @@ type Open struct {
 	Then  func(*wire.Fault)
 }
 
-// OfEpoch is an action of an epoch's own machine.
+// OfEpoch is an action of an epoch's own machine that needs the group's window or links.
 type OfEpoch struct {
 	Group  *Group
 	Action epoch.Action
 }
 
-// Post sends a message about an epoch that has no Group here, or about restarts. One of the two is set.
-type Post struct {
-	To      wire.Node
-	Epoch   *epoch.Message
-	Restart *restart.Message
+// LogFault records the fault that has ended an epoch, in the log, the metrics and the trace.
+type LogFault struct {
+	Group *Group
+	Fault *wire.Fault
 }
 
-// Fetch asks a node, after a while, for an epoch that it has spoken of and that this one has yet to get.
-type Fetch struct {
-	From wire.Node
-	ID   epoch.ID
-}
-
-// WatchDaemons replaces the daemons whose death is to be told to DaemonGone.
-type WatchDaemons struct{ Daemons []wire.Node }
+// Closed says that the last group of a launch has closed on this node.
+type Closed struct{ Launch string }
 
 // KillRank kills the processes that have a mark.
 type KillRank struct{ Mark string }

@@ -1,13 +1,17 @@
 package launch
 
 import (
+	"cmp"
 	"errors"
+	"fmt"
 	"slices"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/ringd/ringd/daemon/internal/epoch"
+	"github.com/ringd/ringd/daemon/internal/liveness"
+	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -23,86 +27,127 @@ type cluster struct {
 	now     time.Duration
 	hosts   []*host
 	leaders map[uint64]*host
-	// soon holds the events that are due before the clock moves.
-	soon    []func()
-	tickets uint64
-	got     map[*Seat][]wire.Reply
+	// timers has the soonest first.
+	timers    []timer
+	tickets   uint64
+	got       map[*Seat][]wire.Reply
+	inBarrier map[*Seat]bool
+}
+
+type timer struct {
+	at  time.Duration
+	run func()
 }
 
 // host is a Node with the daemon around it.
 type host struct {
 	*Node
-	cluster  *cluster
-	self     wire.Node
-	hasPort  bool
-	isDead   bool
-	calls    []*call
-	watched  []wire.Node
+	cluster *cluster
+	self    wire.Node
+	isOpen  bool
+	// A dead daemon refuses calls, and a frozen one leaves them unanswered.
+	isDead, isFrozen bool
+	cancels          map[*Call]func(*Answer)
+	watches          map[any]Watch
+	// asked counts the surveys that this node was asked for.
+	asked    int
 	warnings []string
+	faults   []*wire.Fault
+	closed   []string
 }
 
-// call is a registration that waits for its answer. outcome is nil until it has reached a leader.
-type call struct {
-	*Register
-	began         time.Duration
-	settled       <-chan struct{}
-	outcome       func() Outcome
-	isInterrupted bool
+func (h *host) Self() wire.Node    { return h.self }
+func (h *host) OpenPort(int) error { h.isOpen = true; return nil }
+
+func (h *host) Network() Network {
+	if !h.isOpen {
+		return nil
+	}
+	return h
 }
 
-func (h *host) Self() wire.Node                   { return h.self }
-func (h *host) IsSelf(node wire.Node) bool        { return node.Boot == h.self.Boot }
-func (h *host) OpenPort(int) error                { h.hasPort = true; return nil }
-func (h *host) HasPort() bool                     { return h.hasPort }
-func (*host) Divided() bool                       { return false }
-func (*host) Obstructed() bool                    { return false }
-func (*host) Trouble() string                     { return "" }
-func (*host) AddressOf(node wire.Node) string     { return node.Host }
-func (*host) Lanes([]*Seat, bool) int             { return 1 }
-func (*host) Hint(int, time.Duration) string      { return "" }
-func (*host) Progress(*Group, int) epoch.Progress { return epoch.Progress{} }
+func (*host) Others() []wire.Node             { return nil }
+func (*host) AddressOf(node wire.Node) string { return node.Host }
+func (*host) MetWrongSecret() bool            { return false }
+func (*host) Obstructed() bool                { return false }
+func (*host) Trouble() string                 { return "" }
+func (*host) Lanes([]*Seat, bool) int         { return 1 }
+func (*host) Hint(int, time.Duration) string  { return "" }
+
+func (h *host) Progress(g *Group, local int) epoch.Progress {
+	if h.cluster.inBarrier[g.Seats[local]] {
+		return epoch.Progress{Started: 1, Naps: uint64(h.cluster.now)}
+	}
+	return epoch.Progress{}
+}
+
+func (h *host) Report(g *Group, _ bool) wire.NodeReport {
+	node := wire.NodeReport{Node: g.Topology.Self}
+	for local, seat := range g.Seats {
+		if seat == nil {
+			continue
+		}
+		var report wire.RankReport
+		if h.cluster.inBarrier[seat] {
+			report.Pending, report.Awaits = &plan.Signature{Kind: plan.Barrier}, wire.AwaitsCollective
+		}
+		g.Machine.Complete(local, &report)
+		node.Ranks = append(node.Ranks, report)
+	}
+	return node
+}
 
 func newCluster(t *testing.T, names ...string) *cluster {
-	c := &cluster{T: t, leaders: map[uint64]*host{}, got: map[*Seat][]wire.Reply{}}
+	c := &cluster{T: t, leaders: map[uint64]*host{}, got: map[*Seat][]wire.Reply{}, inBarrier: map[*Seat]bool{}}
 	for i, name := range names {
-		h := &host{cluster: c, self: wire.Node{Boot: uint64(i + 1), Host: name}}
+		h := &host{cluster: c, self: wire.Node{Boot: uint64(i + 1), Host: name}, cancels: map[*Call]func(*Answer){}, watches: map[any]Watch{}}
 		h.Node = New(Config{Daemon: h, Host: name, Job: "job", Hosts: names, DeadAfter: deadAfter, Timeout: time.Minute,
 			Clock: func() time.Duration { return time.Hour + c.now }})
 		c.hosts = append(c.hosts, h)
+		h.after(tickEvery, h.tick)
 	}
 	return c
 }
 
 func (c *cluster) hostOf(node wire.Node) *host { return c.hosts[node.Boot-1] }
 
-// settle goes on until nothing more happens without time passing.
-func (c *cluster) settle() {
+func (h *host) runs() bool { return !h.isDead && !h.isFrozen }
+
+// after runs an event on a host, if that still runs by then.
+func (h *host) after(delay time.Duration, event func()) {
+	c := h.cluster
+	at, _ := slices.BinarySearchFunc(c.timers, c.now+delay+1, func(t timer, at time.Duration) int { return cmp.Compare(t.at, at) })
+	c.timers = slices.Insert(c.timers, at, timer{c.now + delay, func() {
+		if h.runs() {
+			event()
+		}
+	}})
+}
+
+// pass lets time go by, and returns when nothing more is due.
+func (c *cluster) pass(span time.Duration) {
+	end := c.now + span
 	for {
 		for _, h := range c.hosts {
 			for action := h.Next(); action != nil; action = h.Next() {
-				if !h.isDead {
-					h.perform(action)
-				}
+				h.perform(action)
 			}
 		}
-		if len(c.soon) > 0 {
-			event := c.soon[0]
-			c.soon = c.soon[1:]
-			event()
-		} else if !slices.ContainsFunc(c.hosts, (*host).advanceCall) {
+		if len(c.timers) == 0 || c.timers[0].at > end {
+			c.now = end
 			return
 		}
+		next := c.timers[0]
+		c.timers, c.now = c.timers[1:], next.at
+		next.run()
 	}
 }
 
-func (c *cluster) pass(span time.Duration) {
-	for end := c.now + span; c.now < end; {
-		c.now += tickEvery
-		for _, h := range c.hosts {
-			h.Tick(c.now)
-			c.settle()
-		}
-	}
+func (c *cluster) settle() { c.pass(0) }
+
+func (h *host) tick() {
+	h.Tick(h.cluster.now)
+	h.after(tickEvery, h.tick)
 }
 
 func (h *host) perform(action Action) {
@@ -110,89 +155,77 @@ func (h *host) perform(action Action) {
 	switch a := action.(type) {
 	case Reply:
 		c.got[a.To] = append(c.got[a.To], a.Reply)
+		if asked := a.Reply.Inquiry; asked != nil {
+			h.after(0, func() { h.Located(wire.Whereabouts{ID: asked.ID, Site: fmt.Sprint("train.py:", a.To.id)}) })
+		}
 	case Warn:
 		h.warnings = append(h.warnings, a.Text)
+	case LogFault:
+		h.faults = append(h.faults, a.Fault)
+	case Closed:
+		h.closed = append(h.closed, a.Launch)
 	case Claim:
 		if a.Leads {
 			c.leaders[a.Key] = h
 		} else if c.leaders[a.Key] == h {
 			delete(c.leaders, a.Key)
 		}
-	case *Register:
-		h.calls = append(h.calls, &call{Register: a, began: c.now})
-	case Interrupt:
-		for _, waiting := range h.calls {
-			waiting.isInterrupted = waiting.isInterrupted || waiting.Register == a.Register
+	case After:
+		h.after(a.Delay, a.Then)
+	case *Call:
+		h.call(a)
+	case Cancel:
+		if finish := h.cancels[a.Call]; finish != nil {
+			finish(&Answer{Err: errors.New("cancelled")})
 		}
-	case Trace:
-		c.soon = append(c.soon, func() { a.Then(new(wire.Diagnosis)) })
+	case Post:
+		to := c.hostOf(a.To)
+		to.after(0, func() { to.Hear(h.self, &a.Message) })
+	case Watch:
+		h.watches[a.Owner] = a
 	case Open:
 		a.Then(nil)
 	case OfEpoch:
-		h.performForEpoch(a.Group, a.Action)
-	case Post:
-		c.soon = append(c.soon, func() {
-			if a.Restart != nil {
-				c.hostOf(a.To).HearOfRestart(h.self, a.Restart)
-			} else {
-				c.hostOf(a.To).HearOfEpoch(h.self, a.Epoch)
-			}
-		})
-	case WatchDaemons:
-		h.watched = a.Daemons
-	}
-}
-
-func (h *host) performForEpoch(g *Group, action epoch.Action) {
-	soon := func(then func()) {
-		h.cluster.soon = append(h.cluster.soon, func() { g.Tell(func(*epoch.Machine) { then() }) })
-	}
-	switch a := action.(type) {
-	case epoch.Send:
-		h.perform(Post{To: a.To, Epoch: &a.Message})
-	case epoch.After:
-		soon(a.Then)
-	case epoch.Flush:
-		soon(a.Then)
-	}
-}
-
-// advanceCall takes one registration a step further, and reports whether any was due.
-func (h *host) advanceCall() bool {
-	for i, waiting := range h.calls {
-		leader := h.cluster.leaders[waiting.Key]
-		if waiting.Leader.Boot != 0 {
-			leader = h.cluster.hostOf(waiting.Leader)
+		if flush, ok := a.Action.(epoch.Flush); ok {
+			h.after(0, func() { a.Group.Tell(func(*epoch.Machine) { flush.Then() }) })
 		}
-		var result Outcome
-		var err error
-		switch {
-		case waiting.isInterrupted:
-			err = errors.New("interrupted")
-		case waiting.outcome == nil && leader != nil:
-			waiting.settled, waiting.outcome = leader.Registered(h.self, &waiting.Registration)
-			return true
-		case !isClosed(waiting.settled) && h.cluster.now-waiting.began < HoldFor:
-			continue
-		case waiting.outcome == nil:
-			err = errors.New("found no leader")
-		default:
-			result = waiting.outcome()
-		}
-		h.calls = slices.Delete(h.calls, i, i+1)
-		waiting.Then(result, err, waiting.isInterrupted)
-		return true
 	}
-	return false
 }
 
-func isClosed(channel <-chan struct{}) bool {
-	select {
-	case <-channel:
-		return true
+func (h *host) call(a *Call) {
+	finish := func(answer *Answer) {
+		if h.cancels[a] != nil {
+			delete(h.cancels, a)
+			h.after(0, func() { a.Then(answer) })
+		}
+	}
+	h.cancels[a] = finish
+	to := h.cluster.leaders[a.Key]
+	if a.To.Boot != 0 {
+		to = h.cluster.hostOf(a.To)
+	}
+	switch {
+	case to == nil:
+		h.after(tickEvery, func() { finish(&Answer{Err: errors.New("found no leader")}) })
+	case to.isDead:
+		finish(&Answer{Err: errors.New("refused"), IsGone: true})
 	default:
-		return false
+		h.after(a.Within, func() { finish(&Answer{Err: errors.New("no reply")}) })
+		to.after(0, func() {
+			if a.Question.Survey != nil && a.Question.Survey.Launch {
+				to.asked++
+			}
+			to.Asked(h.self, &a.Question, finish)
+		})
 	}
+}
+
+func (h *host) status(isLocal bool) (status *wire.Status) {
+	h.Status(isLocal, func(described *wire.Status) { status = described })
+	for h.cluster.settle(); status == nil; {
+		h.cluster.pass(tickEvery)
+	}
+	return status
 }
 
 // place is that of a rank in a job with one rank on each host.
@@ -202,7 +235,7 @@ func (c *cluster) place(rank int) wire.Join {
 
 func (c *cluster) newSeat(join *wire.Join) *Seat {
 	c.tickets++
-	return &Seat{Ticket: c.tickets, Join: join, OnlyWatches: func() bool { return false }}
+	return &Seat{Ticket: c.tickets, Join: join, Pid: 1, OnlyWatches: func() bool { return false }}
 }
 
 func (h *host) join(join wire.Join) *Seat {
@@ -219,6 +252,7 @@ func (c *cluster) joinAll(change func(*wire.Join)) (seats []*Seat) {
 		change(&join)
 		seats = append(seats, h.join(join))
 	}
+	c.pass(2 * tickEvery)
 	return seats
 }
 
@@ -236,11 +270,13 @@ func (h *host) exit(wrapper *Seat, said wire.Exit, code int) {
 func (h *host) die() {
 	h.isDead = true
 	for _, other := range h.cluster.hosts {
-		if slices.ContainsFunc(other.watched, h.IsSelf) {
-			other.DaemonGone(h.self.Boot)
-			h.cluster.settle()
+		for _, watch := range other.watches {
+			if slices.ContainsFunc(watch.Daemons, func(node wire.Node) bool { return node.Boot == h.self.Boot }) {
+				other.after(0, func() { watch.Then(h.self, liveness.Gone) })
+			}
 		}
 	}
+	h.cluster.settle()
 }
 
 func (c *cluster) refusal(seat *Seat) string {
@@ -255,7 +291,7 @@ func (c *cluster) refusal(seat *Seat) string {
 func (c *cluster) wantRefusal(seat *Seat, text string) {
 	c.Helper()
 	if got := c.refusal(seat); !strings.Contains(got, text) {
-		c.Errorf("rank %d was refused with %q, want %q", seat.ID(), got, text)
+		c.Errorf("rank %d was refused with %q, want %q", seat.id, got, text)
 	}
 }
 
@@ -264,11 +300,11 @@ func (c *cluster) wantGroup(number int, seats ...*Seat) {
 	c.Helper()
 	for rank, seat := range seats {
 		if seat.Group == nil {
-			c.Fatalf("rank %d is in no group; it got %+v", seat.ID(), c.got[seat])
+			c.Fatalf("rank %d is in no group; it got %+v", seat.id, c.got[seat])
 		}
 		layout := seat.Group.Layout
 		if layout.Group != seats[0].Group.Layout.Group || layout.Epoch != number || len(layout.Members) != len(seats) || layout.Members[rank].Ticket != seat.Ticket {
-			c.Fatalf("want id %d as rank %d of %d in epoch %d: %+v", seat.ID(), rank, len(seats), number, layout)
+			c.Fatalf("want id %d as rank %d of %d in epoch %d: %+v", seat.id, rank, len(seats), number, layout)
 		}
 	}
 }

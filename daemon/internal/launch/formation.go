@@ -35,7 +35,7 @@ type formation struct {
 	failure    string
 	turnedAway []int
 	// asking is the newest registration. It is nil for as long as the ranks may all be on this node.
-	asking *Register
+	asking *Call
 	// hasClaimed says that this node gossips that it leads.
 	hasClaimed bool
 	// expired is set once a rank has waited for too long.
@@ -159,7 +159,7 @@ func (f *formation) review() {
 		f.end()
 		f.node.Install(alone.Layout)
 	case f.asking == nil && f.needsLeader():
-		f.asking = new(Register)
+		f.asking = new(Call)
 		f.node.do(deferred(f.register))
 	case f.asking == nil && len(f.waiting) == 0:
 		f.end()
@@ -174,11 +174,11 @@ func (f *formation) needsLeader() bool {
 	case f.isNewcomer():
 		return true
 	case f.join.Subgroup != nil:
-		return f.node.Daemon.HasPort()
+		return f.node.hasPort()
 	case f.join.OneNode || f.join.LocalSize == f.join.Size:
 		return false
 	}
-	return f.join.LocalSize > 0 || f.node.Daemon.HasPort() || f.failure != "" || f.node.now-f.began >= localPatience
+	return f.join.LocalSize > 0 || f.node.hasPort() || f.failure != "" || f.node.now-f.began >= localPatience
 }
 
 func (f *formation) end() {
@@ -214,7 +214,7 @@ func (f *formation) tick() {
 	if f.isOverdue() {
 		return
 	}
-	if f.join.Subgroup == nil && f.node.Daemon.Divided() {
+	if f.join.Subgroup == nil && f.node.SharesSecret && f.node.secretsDiffer() {
 		f.node.do(AskForSecret{})
 	}
 	f.warn()
@@ -244,7 +244,7 @@ func (f *formation) isOverdue() bool {
 
 func (f *formation) warn() {
 	now := f.node.now
-	isEarly := !f.warnedEarly && now-f.began >= causeWithin && f.join.Subgroup == nil && (f.hint() != "" || f.node.Daemon.Obstructed())
+	isEarly := !f.warnedEarly && now-f.began >= causeWithin && f.join.Subgroup == nil && (f.hint() != "" || f.node.isObstructed())
 	if len(f.waiting) == 0 || (!isEarly && now < f.warnAt) {
 		return
 	}

@@ -6,6 +6,7 @@ import (
 
 	"github.com/ringd/ringd/daemon/internal/agree"
 	"github.com/ringd/ringd/daemon/internal/epoch"
+	"github.com/ringd/ringd/daemon/internal/liveness"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/wire"
 )
@@ -22,15 +23,17 @@ type Group struct {
 	// Resources is for the daemon to set at Open. An epoch still has actions after it has retired.
 	Resources any
 	launch    *Launch
+	// held releases the answers to nodes whose ranks have applied to the group, by boot id.
+	held map[uint64]func()
 }
 
 // Install starts an epoch, unless this node has had it or a later one. It may come from the leader of
 // a formation, from the agreement, or from a neighbour that was quicker.
 func (n *Node) Install(layout *wire.Layout) {
-	self := slices.IndexFunc(layout.Nodes, n.Daemon.IsSelf)
+	self := layout.NodeIndex(n.Daemon.Self().Boot)
 	topology, err := layout.Topology(self)
 	if err != nil || len(layout.Nodes) > agree.MaxNodes {
-		if f := n.Find(layout.Job).formations[layout.Name]; f != nil {
+		if f := n.find(layout.Job).formations[layout.Name]; f != nil {
 			f.fail(fmt.Sprintf("cannot run a group of %d nodes (the limit is %d): %v", len(layout.Nodes), agree.MaxNodes, err))
 		}
 		return
@@ -44,7 +47,7 @@ func (n *Node) Install(layout *wire.Layout) {
 		n.restarter.met(layout, self)
 		return
 	}
-	g, old := &Group{Layout: layout, Topology: topology, launch: l}, n.groups[layout.Group]
+	g, old := &Group{Layout: layout, Topology: topology, launch: l, held: map[uint64]func(){}}, n.groups[layout.Group]
 	for local, rank := range topology.Ranks[self] {
 		seat := n.claimSeat(layout.Members[rank].Ticket, old)
 		if seat != nil {
@@ -52,8 +55,9 @@ func (n *Node) Install(layout *wire.Layout) {
 		}
 		g.Seats = append(g.Seats, seat)
 	}
+	l.opening++
 	if layout.Epoch > 0 {
-		n.restarter.recovered(l)
+		l.recovered()
 	}
 	if old != nil {
 		old.Tell((*epoch.Machine).Superseded)
@@ -80,7 +84,7 @@ func (n *Node) claimSeat(ticket uint64, old *Group) *Seat {
 
 // forgiveNewcomers covers the nodes that enter a group after a recovery, and all nodes of a job that has restarted.
 func (n *Node) forgiveNewcomers(layout *wire.Layout, old *Group) {
-	if !n.Daemon.HasPort() || (layout.Epoch == 0 && (n.restarter == nil || layout.Name != "")) {
+	if !n.hasPort() || (layout.Epoch == 0 && (n.restarter == nil || layout.Name != "")) {
 		return
 	}
 	n.do(Forgive{slices.DeleteFunc(slices.Clone(layout.Nodes), func(peer wire.Node) bool {
@@ -104,7 +108,7 @@ func (g *Group) begin(failure *wire.Fault) {
 			present[local], config.Label, config.Role = true, seat.Label, seat.Role
 		}
 	}
-	g.launch = n.activate(g.Layout.Job) // a tick may have found it idle meanwhile
+	g.launch.opening--
 	n.groups[g.Layout.Group], g.launch.groups[g.Layout.Group] = g, g
 	if g.leadsNewcomers() {
 		n.do(Claim{Key: g.launch.claimKey(), Leads: true, IsRunning: true})
@@ -119,12 +123,25 @@ func (g *Group) Tell(event func(*epoch.Machine)) {
 	g.follow()
 }
 
-// follow takes in what the machine has decided, and leaves to the daemon what needs a socket, a timer or the window.
+// follow takes in what the machine has decided, and leaves to the daemon what needs the window or the links.
 func (g *Group) follow() {
 	n := g.launch.node
 	for action := g.Machine.Next(); action != nil; action = g.Machine.Next() {
-		n.do(OfEpoch{g, action})
 		switch a := action.(type) {
+		case epoch.Send:
+			n.do(Post{a.To, Message{Epoch: &a.Message}})
+		case epoch.Watch:
+			g.watch(a.Nodes)
+		case epoch.Warn:
+			n.do(Warn(a))
+		case epoch.After:
+			n.do(After{a.Delay, func() { g.Tell(func(*epoch.Machine) { a.Then() }) }})
+		case epoch.Survey:
+			g.survey(a)
+		case epoch.Diagnose:
+			g.launch.diagnose(a.Ranks, func(found *wire.Diagnosis) { g.Tell(func(*epoch.Machine) { a.Then(found) }) })
+		case epoch.Inquire:
+			g.inquire(a)
 		case epoch.Show:
 			for _, seat := range g.Seats {
 				if seat != nil {
@@ -132,40 +149,63 @@ func (g *Group) follow() {
 				}
 			}
 		case epoch.Expel:
+			n.do(OfEpoch{g, a})
 			n.reply(g.Seats[a.Local], wire.Reply{Excluded: a.Fault})
 			g.detach(a.Local)
 		case epoch.Faulted:
-			n.restarter.faulted(g.launch, a.Fault)
+			g.launch.faulted(g, a.Fault)
 		case epoch.Install:
-			if slices.ContainsFunc(a.Layout.Nodes, n.Daemon.IsSelf) {
+			if a.Layout.NodeIndex(n.Daemon.Self().Boot) >= 0 {
 				n.Install(a.Layout)
 			}
 			a.Then()
+		case epoch.Resign:
+			for _, node := range a.Neighbours {
+				n.do(&Call{To: g.Layout.Nodes[node], Question: Question{ID: g.Machine.ID(), State: a.State}, Within: newsWithin, IsOwed: true,
+					Then: func(*Answer) {}}) // it may have left too
+			}
 		case epoch.Retire:
+			n.do(OfEpoch{g, a})
 			g.retire()
+		default:
+			n.do(OfEpoch{g, a})
 		}
 	}
+}
+
+func (g *Group) watch(nodes []int) {
+	daemons := make([]wire.Node, len(nodes))
+	for i, node := range nodes {
+		daemons[i] = g.Layout.Nodes[node]
+	}
+	g.launch.node.do(Watch{g, daemons, func(daemon wire.Node, found liveness.State) {
+		g.Tell(func(m *epoch.Machine) { m.Judged(g.Layout.NodeIndex(daemon.Boot), found) })
+	}})
 }
 
 func (g *Group) detach(local int) { g.Seats[local].Group, g.Seats[local] = nil, nil }
 
 func (g *Group) leadsNewcomers() bool {
-	return g.Layout.MinRanks > 0 && g.Topology.Self == 0 && g.launch.node.Daemon.HasPort()
+	return g.Layout.MinRanks > 0 && g.Topology.Self == 0 && g.launch.node.hasPort()
 }
 
 // retire ends this node's part. Its ranks are gone or have moved on.
 func (g *Group) retire() {
 	n := g.launch.node
 	delete(n.groups, g.Layout.Group)
-	delete(g.launch.groups, g.Layout.Group)
 	n.past.keep(g.Machine)
+	g.watch(nil)
+	for _, release := range g.held {
+		release() // the node asks again, and so meets the next epoch
+	}
 	if g.leadsNewcomers() {
 		n.do(Claim{Key: g.launch.claimKey()})
 	}
+	g.launch.closed(g)
 }
 
-// Group returns the present epoch that an id names, or nil.
-func (n *Node) Group(id epoch.ID) *Group {
+// group returns the present epoch that an id names, or nil.
+func (n *Node) group(id epoch.ID) *Group {
 	if g := n.groups[id.Group]; g != nil && g.Layout.Epoch == id.Epoch {
 		return g
 	}
@@ -174,7 +214,7 @@ func (n *Node) Group(id epoch.ID) *Group {
 
 // GroupWith also returns a peer's place in the epoch, and nil if it has none.
 func (n *Node) GroupWith(id epoch.ID, peer wire.Node) (*Group, int) {
-	if g := n.Group(id); g != nil {
+	if g := n.group(id); g != nil {
 		if node := g.Layout.NodeIndex(peer.Boot); node >= 0 {
 			return g, node
 		}
@@ -182,29 +222,5 @@ func (n *Node) GroupWith(id epoch.ID, peer wire.Node) (*Group, int) {
 	return nil, -1
 }
 
-// Ended returns the machine of an epoch that has ended not long ago, or nil.
-func (n *Node) Ended(id epoch.ID) *epoch.Machine { return n.past.machine(id) }
-
 // Had reports whether this node has had an epoch, or a later one of its group.
 func (n *Node) Had(id epoch.ID) bool { return n.past.had(id) }
-
-// HearOfEpoch takes another node's message, also about an epoch that has ended here or has yet to begin.
-func (n *Node) HearOfEpoch(from wire.Node, message *epoch.Message) {
-	g, node := n.GroupWith(message.ID, from)
-	switch ended := n.past.machine(message.ID); {
-	case g != nil:
-		g.Tell(func(m *epoch.Machine) { m.Hear(node, message) })
-	case ended != nil && ended.Layout.NodeIndex(from.Boot) >= 0:
-		ended.Hear(ended.Layout.NodeIndex(from.Boot), message)
-		for action := ended.Next(); action != nil; action = ended.Next() {
-			if answer, ok := action.(epoch.Send); ok {
-				n.do(Post{To: answer.To, Epoch: &answer.Message})
-			}
-		}
-	case n.past.had(message.ID) && (message.Vote != nil || message.WantState):
-		isOutdated := n.past.had(epoch.ID{Group: message.ID.Group, Epoch: message.ID.Epoch + 1})
-		n.do(Post{To: from, Epoch: &epoch.Message{ID: message.ID, Outdated: isOutdated}})
-	case message.WantState:
-		n.do(Fetch{from, message.ID})
-	}
-}

@@ -1,6 +1,11 @@
 package launch
 
-import "time"
+import (
+	"slices"
+	"time"
+
+	"github.com/ringd/ringd/internal/wire"
+)
 
 // latecomer finds out that restarted ranks of an elastic job have nobody left to join. They can enter a running
 // group, or form a new one with all ranks. So they are too late if no group answers and some rank has ended for good.
@@ -25,15 +30,21 @@ func (f *formation) tickLatecomer() {
 		return
 	}
 	last := n.past.whole(f.launch.Name)
-	if last == nil || !n.Daemon.HasPort() || n.now < f.askAt {
+	if last == nil || !n.hasPort() || n.now < f.askAt {
 		return
 	}
 	nodes := last.Layout.Nodes
 	node, heardAt := nodes[f.asked%len(nodes)], f.heardAt
 	f.asked, f.askAt = f.asked+1, n.now+HoldFor
-	n.do(AskFinished{node, func(finished string) {
-		if finished != "" && !f.ended && f.heardAt == heardAt {
-			f.endJob(finished)
+	n.do(&Call{To: node, Question: Question{Finished: true}, Within: HoldFor, Then: func(answer *Answer) {
+		// A daemon that was killed has a successor by now, if its ranks were restarted.
+		isSuccessor := func(other wire.Node) bool { return other.Host == node.Host && other.Boot != node.Boot }
+		switch {
+		case f.ended || f.heardAt != heardAt:
+		case answer.Finished != "":
+			f.endJob(wire.Printable(answer.Finished))
+		case answer.IsGone && !isSuccessor(n.Daemon.Self()) && !slices.ContainsFunc(n.Daemon.Network().Others(), isSuccessor):
+			f.endJob("the daemon on " + node.Host + " has exited")
 		}
 	}})
 }

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"hash/fnv"
-	"maps"
 	"slices"
 	"time"
 
@@ -12,7 +11,7 @@ import (
 	"github.com/ringd/ringd/internal/wire"
 )
 
-// Launch is one start of a job's ranks, as this node sees it. With --spares, each life of the job is a launch of its own.
+// Launch is one start of a job's ranks, as this node sees it. With --spares, each generation has a Launch of its own.
 type Launch struct {
 	Name string
 	node *Node
@@ -21,7 +20,13 @@ type Launch struct {
 	formations map[string]*formation
 	leading    map[string]*leading
 	groups     map[uint64]*Group
-	hasFormed  bool
+	// opening counts the epochs that wait for the daemon to open them.
+	opening   int
+	hasFormed bool
+	// fault is the first that no recovery has followed.
+	fault *wire.Fault
+	// recent is a survey that has only just begun, or nil.
+	recent *sharedSurvey
 	// earlyExit is a rank that has failed before it joined, so that its group cannot form.
 	earlyExit *earlyExit
 }
@@ -50,9 +55,6 @@ type Seat struct {
 	id        int
 }
 
-// ID is the rank that the seat's process was launched with.
-func (s *Seat) ID() int { return s.id }
-
 // Describe changes the label or the role, or both.
 func (s *Seat) Describe(label, role string) {
 	s.Label, s.Role = cmp.Or(label, s.Label), cmp.Or(role, s.Role)
@@ -66,6 +68,11 @@ func (n *Node) Join(seat *Seat) {
 	n.seats[seat.Ticket], seat.joinedAt, seat.id = seat, n.now, seat.Join.Rank
 	if subgroup := seat.Join.Subgroup; subgroup != nil {
 		seat.id = slices.Sorted(slices.Values(subgroup.IDs))[seat.Join.Rank]
+	}
+	if seat.Join.MinRanks > 0 && seat.Pid == 0 && !n.Standing && !n.warnedOfPids {
+		n.warnedOfPids = true
+		n.do(Warn{"the ranks on this node have pid namespaces of their own, so the daemon dies with the rank that started it, and an " +
+			"elastic job then loses the whole node: put ringd run before the container's command"})
 	}
 	n.activate(seat.Join.Job).enlist(seat)
 }
@@ -119,37 +126,24 @@ func (n *Node) Exited(seat *Seat, exit Exit) {
 	n.restarter.exited(seat, exit)
 }
 
-// Groups returns the present epochs, in an order that all nodes share.
-func (l *Launch) Groups() []*Group {
-	return slices.SortedFunc(maps.Values(l.groups), func(a, b *Group) int { return cmp.Compare(a.Layout.Group, b.Layout.Group) })
+// faulted, recovered and closed are what a launch hears of its groups.
+func (l *Launch) faulted(g *Group, fault *wire.Fault) {
+	n := l.node
+	n.lastFault = fault
+	n.do(LogFault{g, fault})
+	if l.fault == nil {
+		l.fault = fault
+		n.restarter.faulted(l)
+	}
 }
 
-// Widest returns the epoch whose nodes a survey of the launch goes to, or nil. It may have ended.
-func (l *Launch) Widest() *epoch.Machine {
-	var widest *epoch.Machine
-	for _, g := range l.groups {
-		if g.Layout.Name == "" {
-			return g.Machine
-		}
-		if widest == nil || len(g.Layout.Nodes) > len(widest.Layout.Nodes) {
-			widest = g.Machine
-		}
-	}
-	return cmp.Or(l.node.past.whole(l.Name), widest)
-}
+func (l *Launch) recovered() { l.fault = nil }
 
-// Joining lists the local ranks that wait for the other members of a subgroup.
-func (l *Launch) Joining() (subgroups []wire.Joining) {
-	for _, f := range l.formations {
-		if f.join.Subgroup != nil && len(f.waiting) > 0 {
-			joining := wire.Joining{Name: f.name, Members: f.join.Subgroup.IDs, For: l.node.now - f.began}
-			for _, seat := range f.waiting {
-				joining.Waiting = append(joining.Waiting, seat.id)
-			}
-			subgroups = append(subgroups, joining)
-		}
+func (l *Launch) closed(g *Group) {
+	delete(l.groups, g.Layout.Group)
+	if len(l.groups)+l.opening == 0 {
+		l.node.do(Closed{l.Name})
 	}
-	return subgroups
 }
 
 func (l *Launch) tick() {
@@ -162,7 +156,7 @@ func (l *Launch) tick() {
 	}
 }
 
-func (l *Launch) isIdle() bool { return len(l.formations)+len(l.leading)+len(l.groups) == 0 }
+func (l *Launch) isIdle() bool { return len(l.formations)+len(l.leading)+len(l.groups)+l.opening == 0 }
 
 // isNeeded reports whether ranks here, or other nodes, still wait for an outcome.
 func (l *Launch) isNeeded() bool {

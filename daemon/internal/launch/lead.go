@@ -17,41 +17,27 @@ const (
 	maxLeading = 4096
 )
 
-// Outcome answers a registration.
-type Outcome struct {
-	Layout   *wire.Layout     `msgpack:"layout"`
-	Failure  string           `msgpack:"failure"`
-	Progress *roster.Progress `msgpack:"progress"`
-	// Divided says that the leader has met a daemon with another secret.
-	Divided bool `msgpack:"divided"`
-	// Odd is as in the roster.
-	Odd []int `msgpack:"odd"`
-	// Applied says that the group is running, and may admit the ranks.
-	Applied   bool `msgpack:"applied"`
-	NotLeader bool `msgpack:"not_leader"`
-}
-
 // leading is a group that this daemon gathers.
 type leading struct {
 	*roster.Roster
-	ended chan struct{}
-	// heard holds when each node last asked, until it has been given the outcome.
+	// heard holds when each node last asked, until it has been given the outcome, and held releases its answer.
 	heard   map[uint64]time.Duration
+	held    map[uint64]func()
 	endedAt time.Duration
 	// before is the attempt before, whose outcome some nodes may not have yet.
 	before *leading
 }
 
-// Registered takes a node's waiting ranks. The daemon asks for the outcome, which is an event too, once settled is
-// closed or HoldFor has passed. With no settled, it asks at once. It offers ranks that have only Applied again, until HoldFor has passed.
-func (n *Node) Registered(from wire.Node, r *roster.Registration) (settled <-chan struct{}, outcome func() Outcome) {
-	if g := n.Find(r.Job).runningElastic(r.Name); g != nil {
-		result := g.apply(from, r)
-		return nil, func() Outcome { return result }
+// registered takes a node's waiting ranks. It holds the answer back for a while, in the hope of an outcome.
+func (n *Node) registered(from wire.Node, r *roster.Registration, reply func(*Answer)) {
+	if g := n.find(r.Job).runningElastic(r.Name); g != nil {
+		g.apply(from, r, reply)
+		return
 	}
 	gathered := n.rosterFor(from, r)
 	if gathered == nil {
-		return nil, func() Outcome { return Outcome{NotLeader: true} }
+		reply(&Answer{NotLeader: true})
+		return
 	}
 	_, known := gathered.Attempt(from.Boot)
 	wasEnded := gathered.Ended()
@@ -59,23 +45,28 @@ func (n *Node) Registered(from wire.Node, r *roster.Registration) (settled <-cha
 	gathered.heard[from.Boot] = n.now
 	if gathered.Ended() && !wasEnded {
 		gathered.endedAt = n.now
-		close(gathered.ended)
+		for _, release := range gathered.held {
+			release()
+		}
+	}
+	answer := func() {
+		if gathered.Ended() {
+			delete(gathered.heard, from.Boot)
+			reply(&Answer{Layout: gathered.Layout, Failure: gathered.Failure, Odd: gathered.Odd})
+		} else {
+			reply(&Answer{Progress: new(gathered.Progress()), SecretsDiffer: n.secretsDiffer()})
+		}
 	}
 	// A standing daemon's first answer is prompt, so that a rank soon knows which daemons to stay with.
-	if known || !n.Standing {
-		settled = gathered.ended
-	}
-	return settled, func() Outcome {
-		if !gathered.Ended() {
-			return Outcome{Progress: new(gathered.Progress()), Divided: n.Daemon.Divided()}
-		}
-		delete(gathered.heard, from.Boot)
-		return Outcome{Layout: gathered.Layout, Failure: gathered.Failure, Odd: gathered.Odd}
+	if gathered.Ended() || (n.Standing && !known) {
+		answer()
+	} else {
+		gathered.held[from.Boot] = n.hold(HoldFor, answer)
 	}
 }
 
 func (n *Node) rosterFor(from wire.Node, r *roster.Registration) *leading {
-	l := n.Find(r.Job)
+	l := n.find(r.Job)
 	newest := l.leading[r.Name]
 	for gathered := newest; gathered != nil; gathered = gathered.before {
 		attempt, known := gathered.Attempt(from.Boot)
@@ -94,11 +85,11 @@ func (n *Node) rosterFor(from wire.Node, r *roster.Registration) *leading {
 	for _, other := range n.launches {
 		count += len(other.leading)
 	}
-	leads := r.Name != "" || (f != nil && (f.waiting[0] != nil || n.Daemon.IsSelf(from)))
+	leads := r.Name != "" || (f != nil && (f.waiting[0] != nil || from.Boot == n.Daemon.Self().Boot))
 	if !leads || n.closed || count >= maxLeading {
 		return nil
 	}
-	gathered := &leading{Roster: roster.New(), ended: make(chan struct{}), heard: map[uint64]time.Duration{}, before: newest}
+	gathered := &leading{Roster: roster.New(), heard: map[uint64]time.Duration{}, held: map[uint64]func(){}, before: newest}
 	n.activate(r.Job).leading[r.Name] = gathered
 	return gathered
 }
@@ -119,24 +110,31 @@ func (l *Launch) tickLeading() {
 }
 
 // apply offers a node's ranks to a running elastic group, unless it has admitted them already.
-func (g *Group) apply(from wire.Node, r *roster.Registration) Outcome {
+func (g *Group) apply(from wire.Node, r *roster.Registration, reply func(*Answer)) {
 	isSeated := func(m wire.Member) bool {
 		return g.Layout.Nodes[m.Node].Boot == from.Boot && slices.ContainsFunc(r.Entries, func(entry roster.Entry) bool { return entry.Ticket == m.Ticket })
 	}
 	if slices.ContainsFunc(g.Layout.Members, isSeated) {
-		return Outcome{Layout: g.Layout}
+		reply(&Answer{Layout: g.Layout})
+		return
 	}
 	if r.Size != g.Layout.Size {
-		return Outcome{Failure: "a rank that joins a running job must be started with that job's size"}
+		reply(&Answer{Failure: "a rank that joins a running job must be started with that job's size"})
+		return
 	}
 	var applicants []agree.Applicant
 	for _, entry := range r.Entries {
 		applicant := agree.Applicant{Rank: entry.Rank, Node: from, Ticket: entry.Ticket, Lanes: r.Lanes}
 		if err := applicant.Validate(); err != nil {
-			return Outcome{Failure: err.Error()}
+			reply(&Answer{Failure: err.Error()})
+			return
 		}
 		applicants = append(applicants, applicant)
 	}
+	if applicants == nil {
+		reply(&Answer{Applied: true})
+		return
+	}
+	g.held[from.Boot] = g.launch.node.hold(HoldFor, func() { reply(&Answer{Applied: true}) })
 	g.Tell(func(m *epoch.Machine) { m.Apply(applicants) })
-	return Outcome{Applied: true}
 }

@@ -11,6 +11,11 @@ import (
 
 // These say why a group has not formed yet.
 
+// isObstructed reports whether anything keeps nodes apart, other than a wrong secret that the launcher is about to mend.
+func (n *Node) isObstructed() bool {
+	return n.hasPort() && n.Daemon.Network().Obstructed() && (!n.SharesSecret || !n.secretsDiffer())
+}
+
 // hint says why ranks may never come, if this node has a reason to think so.
 func (f *formation) hint() string {
 	if f.join.Hint != "" || f.join.Subgroup != nil {
@@ -32,11 +37,11 @@ func (f *formation) explained(start string, then func(message string)) {
 		then(message)
 		return
 	}
-	f.node.do(Trace{f.launch.Name, progress.Missing, func(found *wire.Diagnosis) {
+	f.launch.diagnose(progress.Missing, func(found *wire.Diagnosis) {
 		if !f.ended {
 			then(wire.Printable(message + diagnose.Summary(found)))
 		}
-	}})
+	})
 }
 
 // known says who is missing, by their ids. It returns nil while the leader has not answered.
@@ -80,8 +85,8 @@ func (f *formation) describe() string {
 	default:
 		return f.known().Describe(f.join.Size, nil)
 	}
-	if trouble := f.node.Daemon.Trouble(); trouble != "" {
-		text += ": " + trouble
+	if network := f.node.Daemon.Network(); network != nil && network.Trouble() != "" {
+		text += ": " + network.Trouble()
 	}
 	return text
 }

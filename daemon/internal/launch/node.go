@@ -18,28 +18,32 @@ import (
 	"github.com/ringd/ringd/internal/wire"
 )
 
-// maxIdle bounds the launches that are remembered although nothing of them runs here.
-const maxIdle = 4096
+// maxLaunches bounds those that are remembered, unless more are running.
+const maxLaunches = 4096
 
 // Daemon is the little that launches need to know at once. None of its methods blocks.
 type Daemon interface {
 	Self() wire.Node
-	IsSelf(wire.Node) bool
 	// OpenPort opens the daemon's network port, if it is not open. Its error is a whole sentence.
 	OpenPort(nodes int) error
-	HasPort() bool
-	// Divided reports whether some nodes have another secret, and Obstructed whether anything keeps nodes apart.
-	Divided() bool
-	Obstructed() bool
-	// Trouble describes the recent obstacles, or returns "".
-	Trouble() string
-	// AddressOf is where a program on this node can reach another.
-	AddressOf(wire.Node) string
+	// Network is nil until the port is open.
+	Network() Network
 	// Lanes is how many this node would give a group of some ranks.
 	Lanes(seats []*Seat, isSubgroup bool) int
 	// Hint says why a node's other ranks may not reach their daemon, if it has a reason to think so.
 	Hint(localSize int, waited time.Duration) string
 	Progress(g *Group, local int) epoch.Progress
+	// Report is this node's part in a survey of a group. gauged has its links sampled for the next few seconds.
+	Report(g *Group, gauged bool) wire.NodeReport
+}
+
+// Network is what the daemon knows of the others, as package mesh describes it.
+type Network interface {
+	Others() []wire.Node
+	AddressOf(wire.Node) string
+	MetWrongSecret() bool
+	Obstructed() bool
+	Trouble() string
 }
 
 // Config places a Node.
@@ -47,9 +51,11 @@ type Config struct {
 	Daemon Daemon
 	Host   string
 	// Job is the one that the daemon was started for, and Hosts are its nodes. A Standing daemon serves others too.
-	Job                string
-	Hosts              []string
-	Standing           bool
+	Job      string
+	Hosts    []string
+	Standing bool
+	// SharesSecret says that the tasks can fetch rank 0's secret through the launcher.
+	SharesSecret       bool
 	DeadAfter, Timeout time.Duration
 	// Clock is what leases are measured in. It goes on while the daemon is stopped.
 	Clock func() time.Duration
@@ -61,9 +67,9 @@ type Node struct {
 	// now is the daemon's running time at the last tick.
 	now     time.Duration
 	actions []Action
-	// launches has those in which something happens, and idle the others, oldest first.
-	launches, idle []*Launch
-	seats          map[uint64]*Seat
+	// launches has the oldest first.
+	launches []*Launch
+	seats    map[uint64]*Seat
 	// groups has the present epoch of each group, by the id that other nodes use.
 	groups map[uint64]*Group
 	past   history
@@ -71,12 +77,17 @@ type Node struct {
 	restarter *restarter
 	// finished describes the first rank of the daemon's own elastic job that has ended here for good.
 	finished string
-	closed   bool
+	// lastFault is the newest of any group, ended ones too.
+	lastFault *wire.Fault
+	// inquiries holds the replies that wait for a local rank to say where it is, by the inquiry's id.
+	inquiries map[uint64]func(*Answer)
+	// These stay set.
+	metWrongSecret, warnedOfPids, closed bool
 }
 
 // New returns a node with no launch.
 func New(config Config) *Node {
-	return &Node{Config: config, seats: map[uint64]*Seat{}, groups: map[uint64]*Group{}}
+	return &Node{Config: config, seats: map[uint64]*Seat{}, groups: map[uint64]*Group{}, inquiries: map[uint64]func(*Answer){}}
 }
 
 // Next returns the oldest action that has not been returned yet, or nil.
@@ -101,16 +112,17 @@ type deferred func()
 // Tick should come about every 100 ms.
 func (n *Node) Tick(now time.Duration) {
 	n.now = now
-	for _, l := range slices.Clone(n.launches) {
+	for _, l := range n.launches {
 		l.tick()
 	}
 	n.restarter.tick()
-	n.launches = slices.DeleteFunc(n.launches, func(l *Launch) bool {
-		if l.isIdle() {
-			n.idle = append(n.idle[max(len(n.idle)+1-maxIdle, 0):], l)
+	for len(n.launches) > maxLaunches {
+		oldest := slices.IndexFunc(n.launches, (*Launch).isIdle)
+		if oldest < 0 {
+			break
 		}
-		return l.isIdle()
-	})
+		n.launches = slices.Delete(n.launches, oldest, oldest+1)
+	}
 }
 
 // Close reports whether the daemon may exit. If so, the node takes on nothing more.
@@ -119,21 +131,21 @@ func (n *Node) Close() bool {
 	return n.closed
 }
 
-// Find returns the launch of a name. One that the node knows nothing of is empty.
-func (n *Node) Find(name string) *Launch {
-	for _, known := range [...][]*Launch{n.launches, n.idle} {
-		if index := slices.IndexFunc(known, func(l *Launch) bool { return l.Name == name }); index >= 0 {
-			return known[index]
+// find returns the launch of a name. One that the node knows nothing of is empty.
+func (n *Node) find(name string) *Launch {
+	for _, l := range slices.Backward(n.launches) {
+		if l.Name == name {
+			return l
 		}
 	}
 	return &Launch{node: n, Name: name, formations: map[string]*formation{}, leading: map[string]*leading{}, groups: map[uint64]*Group{}}
 }
 
-// activate is Find for a launch in which something is about to happen.
+// activate is find for a launch in which something is about to happen.
 func (n *Node) activate(name string) *Launch {
-	l := n.Find(name)
+	l := n.find(name)
 	if !slices.Contains(n.launches, l) {
-		n.launches, n.idle = append(n.launches, l), slices.DeleteFunc(n.idle, func(other *Launch) bool { return other == l })
+		n.launches = append(n.launches, l)
 	}
 	return l
 }
@@ -141,18 +153,12 @@ func (n *Node) activate(name string) *Launch {
 // Groups yields the present epochs of all launches, in no order.
 func (n *Node) Groups() iter.Seq[*Group] { return maps.Values(n.groups) }
 
-// Forming says, of each group that has yet to form, whom it waits for.
-func (n *Node) Forming() (texts []string) {
-	for _, l := range n.launches {
-		for _, f := range l.formations {
-			texts = append(texts, f.describe())
-		}
-	}
-	return texts
-}
+func (n *Node) hasPort() bool { return n.Daemon.Network() != nil }
 
-// Finished describes a rank of the daemon's own elastic job that has ended here for good, or returns "".
-func (n *Node) Finished() string { return n.finished }
+// secretsDiffer reports whether this daemon or its leader has met one with another secret.
+func (n *Node) secretsDiffer() bool {
+	return n.metWrongSecret || (n.hasPort() && n.Daemon.Network().MetWrongSecret())
+}
 
 // Check returns why a request cannot be served, or nothing.
 func (n *Node) Check(join *wire.Join) string {
@@ -190,11 +196,12 @@ func (n *Node) Starved(message string) {
 
 // HasMet reports whether any rank or task of the daemon's own job has met another node's.
 func (n *Node) HasMet() bool {
-	return n.Find(n.Job).hasFormed || (n.restarter != nil && n.restarter.machine != nil)
+	return n.find(n.Job).hasFormed || (n.restarter != nil && n.restarter.machine != nil)
 }
 
-// Reopened hears that the daemon has opened its port anew, under another secret, or why it could not.
+// Reopened hears that the daemon has taken another secret, and has opened its port anew, or why it could not.
 func (n *Node) Reopened(problem string) {
+	n.metWrongSecret = true
 	for _, l := range n.launches {
 		clear(l.leading)
 		for _, f := range l.formations {

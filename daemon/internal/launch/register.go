@@ -2,10 +2,14 @@ package launch
 
 import (
 	"math/rand/v2"
+	"time"
 
 	"github.com/ringd/ringd/daemon/internal/roster"
 	"github.com/ringd/ringd/internal/wire"
 )
+
+// retryAfter keeps a registration that nobody holds from being repeated at once.
+const retryAfter = 20 * time.Millisecond
 
 // register tells the leader of this node's waiting ranks. Each answer leads to the next registration, until the formation ends.
 func (f *formation) register() {
@@ -21,18 +25,23 @@ func (f *formation) register() {
 	if f.ended {
 		return
 	}
-	asking := &Register{Leader: f.knownLeader(), Key: f.launch.claimKey(), Registration: f.registration()}
-	asking.Then = func(result Outcome, err error, wasInterrupted bool) {
-		f.absorb(&asking.Registration, &result, err, wasInterrupted)
-		f.node.do(deferred(f.register)) // an epoch that the answer has brought must be open by then
+	n, sent := f.node, new(f.registration())
+	f.asking = &Call{To: f.knownLeader(), Key: f.launch.claimKey(), Question: Question{Register: sent}, Within: HoldFor + n.DeadAfter}
+	f.asking.Then = func(answer *Answer) {
+		isOutdated := f.ended || f.version != sent.Version
+		f.absorb(sent, answer, isOutdated)
+		if !isOutdated && (answer.Err != nil || answer.NotLeader) {
+			n.do(After{retryAfter, f.register})
+		} else {
+			n.do(deferred(f.register)) // an epoch that the answer has brought must be open by then
+		}
 	}
-	f.asking = asking
-	f.node.do(asking)
+	n.do(f.asking)
 }
 
 func (f *formation) interrupt() {
 	if f.asking != nil {
-		f.node.do(Interrupt{f.asking})
+		f.node.do(Cancel{f.asking})
 	}
 }
 
@@ -43,7 +52,7 @@ func (f *formation) reviewClaim() {
 		return
 	}
 	isFirst := !f.ended && f.join.Subgroup == nil && (f.waiting[0] != nil || (f.hasClaimed && f.failure != ""))
-	leads, successor := isFirst && f.node.Daemon.HasPort(), f.launch.formations[f.name]
+	leads, successor := isFirst && f.node.hasPort(), f.launch.formations[f.name]
 	if leads || (f.hasClaimed && (successor == nil || successor == f)) {
 		f.node.do(Claim{Key: f.launch.claimKey(), Leads: leads})
 	}
@@ -72,7 +81,8 @@ func (f *formation) knownLeader() wire.Node {
 	return wire.Node{}
 }
 
-func (f *formation) absorb(sent *roster.Registration, result *Outcome, err error, wasInterrupted bool) {
+func (f *formation) absorb(sent *roster.Registration, result *Answer, isOutdated bool) {
+	f.node.metWrongSecret = f.node.metWrongSecret || result.SecretsDiffer
 	if result.Layout != nil {
 		f.attempt = rand.Uint64()
 		f.node.Install(result.Layout)
@@ -90,11 +100,11 @@ func (f *formation) absorb(sent *roster.Registration, result *Outcome, err error
 	case result.Failure != "":
 		f.fail(wire.Printable(result.Failure), result.Odd...)
 		f.end()
-	case len(f.waiting) == 0 && (f.failure == "" || (err == nil && !result.NotLeader && sent.Failure != "")):
+	case len(f.waiting) == 0 && (f.failure == "" || (result.Err == nil && !result.NotLeader && sent.Failure != "")):
 		// The leader forgets a node that stops asking.
 		f.end()
-	case err != nil && !wasInterrupted:
-		f.progress, f.applied, f.trouble = nil, false, err.Error()
+	case result.Err != nil && !isOutdated:
+		f.progress, f.applied, f.trouble = nil, false, result.Err.Error()
 	}
 	if len(f.waiting) == f.join.Size {
 		f.review()

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/ringd/ringd/daemon/internal/liveness"
 	"github.com/ringd/ringd/daemon/internal/restart"
 	"github.com/ringd/ringd/internal/job"
 	"github.com/ringd/ringd/internal/wire"
@@ -21,9 +22,8 @@ type restarter struct {
 	tasks []*task
 	// shown is the newest plan that the wrappers have a memo of, and started the newest whose ranks they have started.
 	shown, started *restart.Plan
-	// unfinished counts those of its local ranks that have yet to succeed, and fault is its first that no recovery has followed.
+	// unfinished counts those of its local ranks that have yet to succeed.
 	unfinished        int
-	fault             *wire.Fault
 	leased, orderedAt time.Duration
 	stranded          bool
 	// end is set once the wrappers have been let go.
@@ -63,20 +63,11 @@ func (n *Node) Withdraw(seat *Seat) {
 	}
 }
 
-// HearOfRestart takes another node's message.
-func (n *Node) HearOfRestart(from wire.Node, message *restart.Message) {
-	n.restarter.tell(func() { n.restarter.machine.Hear(from, message) })
-}
-
-// DaemonGone hears of the death of a daemon that WatchDaemons has listed.
-func (n *Node) DaemonGone(boot uint64) { n.restarter.tell(func() { n.restarter.machine.Gone(boot) }) }
-
-// Restarts describes them, or returns nil for a job that has none.
-func (n *Node) Restarts() *wire.Restarts {
-	if n.restarter == nil || n.restarter.machine == nil {
+func (r *restarter) status() *wire.Restarts {
+	if r == nil || r.machine == nil {
 		return nil
 	}
-	return n.restarter.machine.Status()
+	return r.machine.Status()
 }
 
 func (r *restarter) resume(encoded []byte) error {
@@ -139,7 +130,7 @@ func (r *restarter) tell(event func()) {
 	r.command()
 	r.machine.Observe(r.taskState())
 	for _, envelope := range r.machine.Outbox() {
-		r.node.do(Post{To: envelope.To, Restart: &envelope.Message})
+		r.node.do(Post{envelope.To, Message{Restart: &envelope.Message}})
 	}
 	if plan := r.machine.Plan(); plan != r.shown {
 		r.shown, r.leased = plan, 0
@@ -180,10 +171,10 @@ func (r *restarter) tick() {
 	}
 	r.tell(func() {
 		r.machine.Tick(n.now)
-		n.do(WatchDaemons{r.machine.Watched()})
+		n.do(Watch{r, r.machine.Watched(), r.judged})
 		r.killStuck()
-		if r.fault != nil && r.isStuckInFault() {
-			r.machine.Fail(r.failureOf(r.fault))
+		if l := r.launch(); l != nil && l.fault != nil && l.ignoresFault() {
+			r.machine.Fail(r.failureOf(l.fault))
 		}
 		if r.machine.Stranded() && !r.stranded {
 			n.do(Warn{"this node has lost touch with most of the job, so it runs no ranks, and waits to become a spare"})
@@ -194,32 +185,33 @@ func (r *restarter) tick() {
 
 func (r *restarter) isCurrent() bool { return r.started == r.machine.Plan() }
 
-// runs reports whether a launch is that of the present plan.
-func (r *restarter) runs(l *Launch) bool {
-	return r != nil && r.started != nil && r.isCurrent() && l.Name == job.Launch(r.node.Job, r.started.Generation+1)
+// judged hears of a daemon that the machine watches. Silence is for the machine's own beats to judge.
+func (r *restarter) judged(daemon wire.Node, found liveness.State) {
+	if found == liveness.Gone {
+		r.tell(func() { r.machine.Gone(daemon.Boot) })
+	}
+}
+
+// launch returns that of the present generation, or nil if its ranks have not been started here.
+func (r *restarter) launch() *Launch {
+	if r == nil || r.started == nil || !r.isCurrent() {
+		return nil
+	}
+	return r.node.find(job.Launch(r.node.Job, r.started.Generation+1))
 }
 
 // faulted restarts at once if a rank is lost. After any other fault the program may recover, or say why it ends.
-func (r *restarter) faulted(l *Launch, fault *wire.Fault) {
-	if !r.runs(l) || r.fault != nil {
-		return
-	}
-	r.fault = fault
-	if fault.Cause == wire.NodeLost || (fault.Cause == wire.RankLost && !fault.Goodbye) {
-		r.tell(func() { r.machine.Fail(r.failureOf(fault)) })
+func (r *restarter) faulted(l *Launch) {
+	isLoss := l.fault.Cause == wire.NodeLost || (l.fault.Cause == wire.RankLost && !l.fault.Goodbye)
+	if isLoss && l == r.launch() {
+		r.tell(func() { r.machine.Fail(r.failureOf(l.fault)) })
 	}
 }
 
-func (r *restarter) recovered(l *Launch) {
-	if r.runs(l) {
-		r.fault = nil
-	}
-}
-
-// isStuckInFault reports whether ranks have neither left a failed group, nor begun to recover.
-func (r *restarter) isStuckInFault() bool {
-	for _, g := range r.node.groups {
-		if r.runs(g.launch) && g.Machine.Ignored() > r.node.DeadAfter {
+// ignoresFault reports whether ranks have neither left a failed group, nor begun to recover.
+func (l *Launch) ignoresFault() bool {
+	for _, g := range l.groups {
+		if g.Machine.Ignored() > l.node.DeadAfter {
 			return true
 		}
 	}

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/ringd/ringd/daemon/internal/epoch"
+	"github.com/ringd/ringd/internal/job"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -17,16 +18,20 @@ func TestAGroupFormsOverTwoNodesAndKeepsThemUntilItIsClosed(t *testing.T) {
 	a, b := c.hosts[0], c.hosts[1]
 	second := b.join(c.place(1))
 	c.pass(2 * time.Second)
-	if forming := b.Forming(); !slices.Equal(forming, []string{"b has not reached the daemon of rank 0 (a): found no leader"}) {
+	if forming := b.status(true).Forming; !slices.Equal(forming, []string{"b has not reached the daemon of rank 0 (a): found no leader"}) {
 		t.Errorf("%q", forming)
 	}
 	first := a.join(c.place(0))
+	c.pass(2 * tickEvery)
 	c.wantGroup(0, first, second)
 	if len(c.leaders) > 0 || a.Close() || b.Close() {
 		t.Error("once the group has formed, want no claim, and both daemons to stay")
 	}
 	a.leave(first, closed)
 	b.leave(second, closed)
+	if !slices.Equal(a.closed, []string{"job"}) {
+		t.Errorf("want the launch to close once: %q", a.closed)
+	}
 	if !a.Close() || !b.Close() {
 		t.Error("a daemon stays although its ranks have left")
 	}
@@ -75,7 +80,7 @@ func TestASubgroupFormsInTheOrderThatItsRanksList(t *testing.T) {
 	whole := c.joinAll(func(*wire.Join) {})
 	pair := wire.Join{Job: "job", Size: 2, Timeout: startTimeout, Subgroup: &wire.Subgroup{Name: "pair", IDs: []int{2, 1}, Leader: c.hosts[1].self}}
 	low := c.hosts[1].join(pair)
-	if joining := c.hosts[1].Find("job").Joining(); len(joining) != 1 || !slices.Equal(joining[0].Waiting, []int{1}) {
+	if joining := c.hosts[1].find("job").part(3, false).Joining; len(joining) != 1 || !slices.Equal(joining[0].Waiting, []int{1}) {
 		t.Errorf("want rank 1 to wait: %+v", joining)
 	}
 	pair.Rank = 1
@@ -92,7 +97,7 @@ func TestAnElasticGroupLosesARankAndAdmitsItAgain(t *testing.T) {
 			seat.Group.Tell(func(m *epoch.Machine) { m.Recover(seat.Local, admit) })
 			c.settle()
 		}
-		c.pass(2 * HoldFor)
+		c.pass(tickEvery) // far less than a registration is held for
 	}
 	c.hosts[2].leave(seats[2], Departure{Fate: "was killed"})
 	recoverAll(false)
@@ -101,16 +106,76 @@ func TestAnElasticGroupLosesARankAndAdmitsItAgain(t *testing.T) {
 	seats[2] = c.hosts[2].join(*seats[2].Join)
 	recoverAll(true)
 	c.wantGroup(2, seats...)
+	if closed := c.hosts[0].closed; closed != nil {
+		t.Errorf("a recovery has closed %q", closed)
+	}
 }
 
-func TestASpareTakesThePlaceOfALostNode(t *testing.T) {
-	c := newCluster(t, "a", "b", "c")
-	var wrappers []*Seat
+// enrolAll starts a job whose last node is a spare.
+func (c *cluster) enrolAll() (wrappers []*Seat) {
 	for rank, h := range c.hosts {
 		wrappers = append(wrappers, c.newSeat(nil))
 		h.Enrol(wrappers[rank], &wire.Enrol{Join: c.place(rank), Spares: 1, MaxRestarts: 1})
 		c.settle()
 	}
+	c.pass(time.Second)
+	return wrappers
+}
+
+func (c *cluster) isStopped(wrapper *Seat) bool {
+	return c.newestOrder(wrapper, func(order *wire.Order) bool { return order.Stop }) != nil
+}
+
+func TestWhichFaultsEndAGeneration(t *testing.T) {
+	abort := func(seat *Seat) {
+		seat.Group.Tell(func(m *epoch.Machine) { m.Raised(0, wire.Fault{Cause: wire.Aborted, Message: "aborted"}) })
+	}
+	for name, test := range map[string]struct {
+		strike             func(ranks []*Seat)
+		atOnce, eventually bool
+	}{
+		"a lost rank": {func(ranks []*Seat) {
+			ranks[0].Group.Tell(func(m *epoch.Machine) { m.Raised(0, wire.Fault{Cause: wire.RankLost, Ranks: []int{1}}) })
+		}, true, true},
+		"an abort that is ignored": {func(ranks []*Seat) { abort(ranks[0]) }, false, true},
+		"an abort that is recovered from": {func(ranks []*Seat) {
+			abort(ranks[0])
+			for _, seat := range ranks {
+				seat.Group.Tell(func(m *epoch.Machine) { m.Recover(0, false) })
+			}
+		}, false, false},
+	} {
+		c := newCluster(t, "a", "b", "c")
+		wrappers := c.enrolAll()
+		var ranks []*Seat
+		for rank, h := range c.hosts[:2] {
+			ranks = append(ranks, h.join(wire.Join{Job: job.Launch("job", 1), Rank: rank, Size: 2, LocalSize: 1, Timeout: startTimeout}))
+		}
+		test.strike(ranks)
+		c.pass(tickEvery)
+		atOnce := c.isStopped(wrappers[1])
+		c.pass(2 * deadAfter)
+		if eventually := c.isStopped(wrappers[1]); atOnce != test.atOnce || eventually != test.eventually || len(c.hosts[0].faults) != 1 {
+			t.Errorf("after %s: stopped at once %v, and later %v; logged %v", name, atOnce, eventually, c.hosts[0].faults)
+		}
+	}
+}
+
+func TestARestartedRankLearnsThatItsJobHasEnded(t *testing.T) {
+	c := newCluster(t, "a", "b")
+	a, b := c.hosts[0], c.hosts[1]
+	seats := c.joinAll(func(join *wire.Join) { join.MinRanks = 1 })
+	b.leave(seats[1], Departure{Fate: "was killed"})
+	a.leave(seats[0], closed)
+	a.die()
+	late := b.join(*seats[1].Join)
+	c.pass(deadAfter + HoldFor)
+	c.wantRefusal(late, "the job has ended, so there is no group to join: the daemon on a has exited")
+}
+
+func TestASpareTakesThePlaceOfALostNode(t *testing.T) {
+	c := newCluster(t, "a", "b", "c")
+	wrappers := c.enrolAll()
 	isStart := func(order *wire.Order) bool { return order.Start != nil }
 	wantStarted := func(restarts int, hosts ...string) {
 		t.Helper()
@@ -122,12 +187,11 @@ func TestASpareTakesThePlaceOfALostNode(t *testing.T) {
 			}
 		}
 	}
-	c.pass(time.Second)
 	wantStarted(0, "a", "b")
 
 	c.hosts[1].die()
 	c.pass(wire.TermWithin / 2)
-	if c.newestOrder(wrappers[0], func(order *wire.Order) bool { return order.Stop }) == nil {
+	if !c.isStopped(wrappers[0]) {
 		t.Fatal("the rank on a was not stopped")
 	}
 	c.hosts[0].exit(wrappers[0], wire.Exit{Ordered: true}, 0)

@@ -1,6 +1,7 @@
 package launch
 
 import (
+	"cmp"
 	"crypto/rand"
 	"fmt"
 	"slices"
@@ -73,7 +74,10 @@ func (r *restarter) command() {
 
 func (r *restarter) start(plan *restart.Plan) {
 	own := plan.PlaceOf(r.machine.Node)
-	place := wire.Place{Restarts: plan.Generation, Node: own, Master: r.node.Daemon.AddressOf(plan.Nodes[plan.Places[0].Node].Daemon)}
+	place := wire.Place{Restarts: plan.Generation, Node: own, Master: "127.0.0.1"}
+	if network := r.node.Daemon.Network(); network != nil {
+		place.Master = cmp.Or(network.AddressOf(plan.Nodes[plan.Places[0].Node].Daemon), place.Master)
+	}
 	first := 0
 	for i, held := range plan.Places {
 		place.Hosts, place.Ranks = append(place.Hosts, plan.Host(held.Node)), append(place.Ranks, held.Ranks)
@@ -81,7 +85,7 @@ func (r *restarter) start(plan *restart.Plan) {
 			first += held.Ranks
 		}
 	}
-	r.started, r.unfinished, r.fault = plan, place.Ranks[own], nil
+	r.started, r.unfinished = plan, place.Ranks[own]
 	if own == 0 && len(plan.History) > 0 {
 		r.node.do(Warn{plan.History[len(plan.History)-1]})
 	}
@@ -119,8 +123,8 @@ func (r *restarter) exited(seat *Seat, exit Exit) {
 // rankFailed blames a rank only if no fault has come before, which its end would follow from.
 func (r *restarter) rankFailed(rank, code int, fate string) {
 	failure := restart.Failure{Certainty: restart.Witnessed, Node: r.machine.Node, Message: fmt.Sprintf("rank %d (%s) %s", rank, r.node.Host, fate)}
-	if r.fault != nil && (r.fault.Cause != wire.RankLost || !slices.Contains(r.fault.Ranks, rank)) {
-		failure = r.failureOf(r.fault)
+	if fault := r.launch().fault; fault != nil && (fault.Cause != wire.RankLost || !slices.Contains(fault.Ranks, rank)) {
+		failure = r.failureOf(fault)
 	}
 	failure.Code = code
 	r.machine.Fail(failure)

@@ -53,5 +53,5 @@ func (m *Mesh) Find(ctx context.Context, key uint64) (wire.Node, error) {
 	}
 }
 
-// Members returns the daemons that gossip believes alive, this one included, by host and boot id.
-func (m *Mesh) Members() []wire.Node { return m.directory.members() }
+// Others returns the other daemons that gossip believes alive, in no order.
+func (m *Mesh) Others() []wire.Node { return m.directory.others() }

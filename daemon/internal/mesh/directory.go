@@ -1,7 +1,6 @@
 package mesh
 
 import (
-	"cmp"
 	"maps"
 	"math/rand/v2"
 	"slices"
@@ -186,10 +185,4 @@ func (d *directory) sample(count int) []wire.Node {
 	nodes := d.others()
 	rand.Shuffle(len(nodes), func(i, j int) { nodes[i], nodes[j] = nodes[j], nodes[i] })
 	return nodes[:min(count, len(nodes))]
-}
-
-func (d *directory) members() []wire.Node {
-	nodes := append(d.others(), d.ownCard().Node)
-	slices.SortFunc(nodes, func(a, b wire.Node) int { return cmp.Or(cmp.Compare(a.Host, b.Host), cmp.Compare(a.Boot, b.Boot)) })
-	return nodes
 }

@@ -50,7 +50,7 @@ func TestClaims(t *testing.T) {
 	b.Claim(1, false)
 	wantLeader(t, b, 1, b)
 	wantLeader(t, c, 1, b)
-	eventually(t, "full membership", func() bool { return len(a.Members()) == 3 && len(c.Members()) == 3 })
+	eventually(t, "full membership", func() bool { return len(a.Others()) == 2 && len(c.Others()) == 2 })
 
 	leads := func(leader *Mesh, wantRunning bool) func() bool {
 		return func() bool {

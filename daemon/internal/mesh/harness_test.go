@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	mathrand "math/rand/v2"
 	"net"
 	"os"
 	"os/exec"
@@ -65,13 +66,14 @@ func within(t *testing.T, limit time.Duration) context.Context {
 
 func newJob() Config {
 	return Config{
-		JobID: rand.Text(), Secret: []byte("secret"), Seeds: []string{"127.0.0.1"}, Interface: "lo", DeadAfter: time.Second,
+		JobID: rand.Text(), Boot: mathrand.Uint64() | 1, Secret: []byte("secret"), Seeds: []string{"127.0.0.1"}, Interface: "lo", DeadAfter: time.Second,
 		OnCall: func(_ context.Context, _ wire.Node, payload []byte) []byte { return payload },
 	}
 }
 
 func open(t *testing.T, config Config) *Mesh {
 	t.Helper()
+	config.Boot = newJob().Boot
 	m, err := Open(config)
 	check(t, err)
 	t.Cleanup(func() { m.Close(0) })
@@ -80,7 +82,7 @@ func open(t *testing.T, config Config) *Mesh {
 
 func watch(m *Mesh, node wire.Node) <-chan liveness.State {
 	states := make(chan liveness.State, 100)
-	m.Watch(node, func(v liveness.State) { states <- v })
+	m.Watch(states, []wire.Node{node}, func(_ wire.Node, v liveness.State) { states <- v })
 	return states
 }
 
@@ -119,7 +121,7 @@ func TestMain(m *testing.M) {
 		fmt.Println(must(mesh.Find(context.Background(), 1)).Boot)
 	}
 	if o.Watch != nil {
-		mesh.Watch(*o.Watch, func(v liveness.State) { fmt.Println(v) })
+		mesh.Watch("child", []wire.Node{*o.Watch}, func(_ wire.Node, v liveness.State) { fmt.Println(v) })
 		fmt.Println(string(must(mesh.Call(context.Background(), *o.Watch, []byte("watching")))))
 	}
 	must(io.Copy(io.Discard, os.Stdin)) // ends with the parent

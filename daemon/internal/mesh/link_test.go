@@ -89,7 +89,8 @@ func TestAnIdleLinkClosesAndReopens(t *testing.T) {
 	job := newJob()
 	b, messages := openReceiver(t, job)
 	a := open(t, job)
-	a.Watch(b.Self(), func(liveness.State) {})()
+	a.Watch(t, []wire.Node{b.Self()}, func(wire.Node, liveness.State) {})
+	a.Watch(t, nil, nil)
 	a.Send(b.Self(), []byte("0"))
 	wantNumbers(t, messages, 1)
 	eventually(t, "the link closes", func() bool {
@@ -142,7 +143,7 @@ func TestCallsEnd(t *testing.T) {
 	receive(t, ended)
 
 	absent := wire.Node{Boot: 7, Host: "node\x1b", Addrs: []string{freeAddr(t)}}
-	if _, err := a.Call(within(t, patience), absent, nil); !isGone(err) || !strings.Contains(err.Error(), "cannot reach node?") {
+	if _, err := a.Call(within(t, patience), absent, nil); !IsGone(err) || !strings.Contains(err.Error(), "cannot reach node?") {
 		t.Errorf("a refused dial: %v", err)
 	}
 }

@@ -8,8 +8,6 @@ package mesh
 import (
 	"cmp"
 	"context"
-	"crypto/rand"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
@@ -49,6 +47,8 @@ var ErrClosed = errors.New("the daemon is shutting down")
 type Config struct {
 	JobID  string
 	Secret []byte
+	// Boot is as in wire.Node.
+	Boot uint64
 	// Seeds are "host", which means the job's derived ports, or "host:port".
 	Seeds             []string
 	Host, Interface   string
@@ -88,6 +88,7 @@ type Mesh struct {
 
 	mu       sync.Mutex // also guards the shared fields of every link and inbox
 	links    map[uint64]*link
+	watchers map[any]*watcher // by owner
 	inboxes  map[uint64]*inbox
 	lastID   uint64 // numbers messages and calls, across all links and their lifetimes
 	handling int    // calls from peers that are not answered yet
@@ -107,7 +108,7 @@ func Open(config Config) (*Mesh, error) {
 	if err != nil {
 		return nil, err
 	}
-	m := &Mesh{config: config, opened: time.Now(), sockets: sockets, links: map[uint64]*link{}, inboxes: map[uint64]*inbox{}}
+	m := &Mesh{config: config, opened: time.Now(), sockets: sockets, links: map[uint64]*link{}, watchers: map[any]*watcher{}, inboxes: map[uint64]*inbox{}}
 	m.ctx, m.cancel = context.WithCancel(context.Background())
 	if err := m.start(seeds); err != nil {
 		m.cancel()
@@ -132,9 +133,7 @@ func withDefaults(config Config) (Config, error) {
 }
 
 func (m *Mesh) start(seeds []seed) (err error) {
-	var random [8]byte
-	rand.Read(random[:])
-	m.self, err = fitNode(wire.Node{Boot: max(binary.LittleEndian.Uint64(random[:]), 1), Host: m.config.Host, Addrs: m.sockets.offered(),
+	m.self, err = fitNode(wire.Node{Boot: m.config.Boot, Host: m.config.Host, Addrs: m.sockets.offered(),
 		Machine: machine(), Rails: netaddr.Rails(m.sockets.addrs), RDMA: m.config.RDMA})
 	if err != nil {
 		return err
@@ -189,7 +188,7 @@ func (m *Mesh) dial(ctx context.Context, to wire.Node, greeting ...byte) (*trans
 		m.directory.setGone(conn.Peer.Boot, false)
 	case m.ctx.Err() != nil:
 		return nil, ErrClosed
-	case isGone(err):
+	case IsGone(err):
 		m.directory.setGone(to.Boot, true)
 	}
 	return conn, err
@@ -209,7 +208,8 @@ func (m *Mesh) reach(ctx context.Context, to wire.Node, greeting ...byte) (*tran
 	return conn, nil
 }
 
-func isGone(err error) bool {
+// IsGone reports whether an error shows that the daemon has died or exited.
+func IsGone(err error) bool {
 	failure, ok := errors.AsType[*transport.DialError](err)
 	return ok && failure.Gone
 }

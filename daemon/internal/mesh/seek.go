@@ -260,7 +260,7 @@ func (s *seeker) open(key uint64) func() {
 // report says how far the search has come.
 func (s *seeker) report() string {
 	parts := []string{fmt.Sprintf("this daemon listens on %s and knows %d others",
-		strings.Join(s.mesh.self.Addrs, ", "), len(s.mesh.Members())-1)}
+		strings.Join(s.mesh.self.Addrs, ", "), len(s.mesh.Others()))}
 	if trouble := s.mesh.Trouble(); trouble != "" {
 		parts = append(parts, trouble)
 	}

@@ -118,7 +118,7 @@ func (s *supervisor) stalled() bool {
 func (s *supervisor) onDial(result dialResult) {
 	s.dialled, s.dialErr = nil, result.err
 	if result.err != nil {
-		if isGone(result.err) {
+		if IsGone(result.err) {
 			s.setState(liveness.Gone)
 			s.retire(result.err)
 		} else if s.stalled() && time.Since(s.lastDial) >= dialSpell {

@@ -65,7 +65,7 @@ func (t *troubles) noteWrongSecret(err error) {
 
 // Obstructed reports whether Trouble shows more than that some daemons have yet to start.
 func (m *Mesh) Obstructed() bool {
-	t, alone := &m.troubles, len(m.Members()) <= 1
+	t, alone := &m.troubles, len(m.Others()) == 0
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	return len(t.misconfigured) > 0 || (alone && len(t.failed) > 0 && !slices.ContainsFunc(t.failed, func(f trouble) bool { return f.refused }))

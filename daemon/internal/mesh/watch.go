@@ -1,10 +1,11 @@
 package mesh
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
-	"sync/atomic"
+	"net"
 	"time"
 
 	"github.com/ringd/ringd/daemon/internal/liveness"
@@ -15,29 +16,40 @@ import (
 // lastWordsWait bounds how long a report of Gone waits for the peer's last messages to be handled.
 const lastWordsWait = 200 * time.Millisecond
 
+// watcher is one owner's list of watched daemons. Its links are guarded by mesh.mu.
 type watcher struct {
-	report  func(liveness.State)
-	stopped atomic.Bool
+	report func(wire.Node, liveness.State)
+	links  map[uint64]*link
 }
 
-// Watch keeps a link to the node open, and reports each change of state, in order and under no
-// lock. The node is presumed alive at first. A report that has begun may outlast stop.
-func (m *Mesh) Watch(node wire.Node, report func(liveness.State)) (stop func()) {
+// Watch replaces the nodes that an owner watches. It keeps a link open to each, and reports each change of state, in
+// order and under no lock. A node is presumed alive at first. A report that has begun may outlast the watch.
+func (m *Mesh) Watch(owner any, nodes []wire.Node, report func(wire.Node, liveness.State)) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if node.Boot == m.self.Boot || m.ctx.Err() != nil {
-		return func() {}
+	if m.ctx.Err() != nil {
+		return
 	}
-	l, w := m.linkTo(node), &watcher{report: report}
-	l.watchers[w] = true
-	if l.state != liveness.Alive {
-		l.reportTo(w, l.state)
+	w := cmp.Or(m.watchers[owner], &watcher{report: report})
+	dropped := w.links
+	w.links, m.watchers[owner] = map[uint64]*link{}, w
+	for _, node := range nodes {
+		l := cmp.Or(dropped[node.Boot], w.links[node.Boot])
+		if l == nil {
+			l = m.linkTo(node)
+			l.watchers[w] = true
+			if l.state != liveness.Alive {
+				l.reportTo(w, l.state)
+			}
+		}
+		w.links[node.Boot] = l
+		delete(dropped, node.Boot)
 	}
-	return func() {
-		w.stopped.Store(true)
-		m.mu.Lock()
-		defer m.mu.Unlock()
+	for _, l := range dropped {
 		delete(l.watchers, w)
+	}
+	if len(nodes) == 0 {
+		delete(m.watchers, owner)
 	}
 }
 
@@ -50,14 +62,20 @@ func (m *Mesh) Forgive(node wire.Node) {
 	}
 }
 
-// Reached returns the node's address to which a link is open, or nothing.
-func (m *Mesh) Reached(node wire.Node) string {
+// AddressOf returns the IP address at which a program on this node can reach another, or "". It prefers one that is
+// known to work from here, since torch tries no other.
+func (m *Mesh) AddressOf(node wire.Node) string {
+	if len(node.Addrs) == 0 {
+		return ""
+	}
+	address := node.Addrs[0]
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if l := m.links[node.Boot]; l != nil && l.session != nil {
-		return l.session.conn.RemoteAddr().String()
+		address = l.session.conn.RemoteAddr().String()
 	}
-	return ""
+	host, _, _ := net.SplitHostPort(address) // a bad one leaves none
+	return host
 }
 
 // Probe dials the node afresh, and returns Alive, Gone, or Silent if ctx ends first.
@@ -70,7 +88,7 @@ func (m *Mesh) Probe(ctx context.Context, node wire.Node) liveness.State {
 	case err == nil:
 		hangUp(conn)
 		return liveness.Alive
-	case isGone(err):
+	case IsGone(err):
 		return liveness.Gone
 	}
 	return liveness.Silent
@@ -111,8 +129,11 @@ func (l *link) report(state liveness.State) {
 
 func (l *link) reportTo(w *watcher, state liveness.State) {
 	l.reports.push(func() {
-		if !w.stopped.Load() && l.mesh.ctx.Err() == nil {
-			w.report(state)
+		l.mesh.mu.Lock()
+		isWatching := l.watchers[w]
+		l.mesh.mu.Unlock()
+		if isWatching && l.mesh.ctx.Err() == nil {
+			w.report(l.peer, state)
 		}
 	})
 }

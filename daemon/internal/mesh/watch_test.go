@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/ringd/ringd/daemon/internal/liveness"
+	"github.com/ringd/ringd/internal/wire"
 )
 
 func TestAFrozenThenKilledProcess(t *testing.T) {
@@ -116,7 +117,7 @@ func TestCloseDeliversBeforeItIsSeen(t *testing.T) {
 	job := newJob()
 	b, messages := openReceiver(t, job)
 	a, deliveredAtState := open(t, job), make(chan int, 10)
-	b.Watch(a.Self(), func(liveness.State) { deliveredAtState <- len(messages) })
+	b.Watch(t, []wire.Node{a.Self()}, func(wire.Node, liveness.State) { deliveredAtState <- len(messages) })
 	for i := range 500 {
 		a.Send(b.Self(), []byte(strconv.Itoa(i)))
 	}

@@ -1,8 +1,6 @@
 package server
 
 import (
-	"context"
-	"slices"
 	"syscall"
 	"time"
 
@@ -39,24 +37,22 @@ func (s *Server) perform(action launch.Action) {
 		} else {
 			s.mesh.Unclaim(a.Key)
 		}
-	case *launch.Register:
-		s.register(a)
-	case launch.Interrupt:
-		if interrupt := s.interrupts[a.Register]; interrupt != nil {
-			interrupt()
+	case launch.After:
+		time.AfterFunc(a.Delay, func() { s.locked(a.Then) })
+	case *launch.Call:
+		s.startCall(a)
+	case launch.Cancel:
+		if cancel := s.calls[a.Call]; cancel != nil {
+			cancel()
+		}
+	case launch.Post:
+		s.post(a.To, a.Message)
+	case launch.Watch:
+		if s.mesh != nil {
+			s.mesh.Watch(a.Owner, a.Daemons, func(node wire.Node, found liveness.State) { s.locked(func() { a.Then(node, found) }) })
 		}
 	case launch.AskForSecret:
 		s.askForSecret()
-	case launch.AskFinished:
-		s.background(func() {
-			finished := s.finishedOn(a.Node)
-			s.locked(func() { a.Then(finished) })
-		})
-	case launch.Trace:
-		s.background(func() {
-			found := s.trace(context.Background(), traceOrder{a.Launch, a.Ranks})
-			s.locked(func() { a.Then(&found) })
-		})
 	case launch.Forgive:
 		for _, node := range a.Nodes {
 			s.mesh.Forgive(node)
@@ -65,48 +61,13 @@ func (s *Server) perform(action launch.Action) {
 		a.Then(s.openGroup(a.Group))
 	case launch.OfEpoch:
 		resources(a.Group).perform(a.Action)
-	case launch.Post:
-		s.post(a.To, notice{a.Epoch, a.Restart})
-	case launch.Fetch:
-		time.AfterFunc(fetchAfter, func() { s.fetch(a.From, a.ID) })
-	case launch.WatchDaemons:
-		s.watchDaemons(a.Daemons)
+	case launch.LogFault:
+		resources(a.Group).logFault(a.Fault)
+	case launch.Closed:
+		s.traces.End(a.Launch)
 	case launch.KillRank:
 		s.background(func() { process.SignalMarked(a.Mark, syscall.SIGKILL) })
 	case launch.KillWrapper:
 		_ = syscall.Kill(a.Pid, syscall.SIGKILL) // it may just have ended
 	}
-}
-
-// finishedOn describes a rank that has ended for good on a node, if it knows of one. It is called without the lock.
-func (s *Server) finishedOn(node wire.Node) (finished string) {
-	ctx, cancel := context.WithTimeout(context.Background(), launch.HoldFor)
-	defer cancel()
-	if s.call(ctx, node, question{Finished: true}, &finished) == nil || s.mesh.Probe(ctx, node) != liveness.Gone {
-		return wire.Printable(finished)
-	}
-	// A daemon that was killed has a successor by now, if its ranks were restarted.
-	if slices.ContainsFunc(s.mesh.Members(), func(member wire.Node) bool { return member.Host == node.Host && member.Boot != node.Boot }) {
-		return ""
-	}
-	return "the daemon on " + node.Host + " has exited"
-}
-
-func (s *Server) watchDaemons(daemons []wire.Node) {
-	kept := map[uint64]func(){}
-	for _, node := range daemons {
-		kept[node.Boot] = s.daemonWatches[node.Boot]
-		delete(s.daemonWatches, node.Boot)
-		if kept[node.Boot] == nil {
-			kept[node.Boot] = s.mesh.Watch(node, func(found liveness.State) {
-				if found == liveness.Gone {
-					s.locked(func() { s.node.DaemonGone(node.Boot) })
-				}
-			})
-		}
-	}
-	for _, stop := range s.daemonWatches {
-		stop()
-	}
-	s.daemonWatches = kept
 }

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ringd/ringd/daemon/internal/launch"
+	"github.com/ringd/ringd/internal/diagnose"
 	"github.com/ringd/ringd/internal/process"
 	"github.com/ringd/ringd/internal/wire"
 )
@@ -34,13 +35,10 @@ type connection struct {
 	// The server's lock guards the rest.
 	process        *process.Watcher
 	kills          process.Kills
-	stoppedSince   time.Duration
 	seats          map[int]*client
 	heap           *heap
 	heapRange      int
 	askedForSecret bool
-	// inquiries holds those that wait for the rank to say where it is, by the inquiry's id.
-	inquiries map[uint64]chan wire.Whereabouts
 }
 
 // client is a rank's seat in one group, or a wrapper.
@@ -108,7 +106,8 @@ func (s *Server) serve(socket *net.UnixConn) {
 	case request.Version != wire.Version:
 		reply.Refusal = wire.OtherVersion(wire.Version, request.Version)
 	case request.Status:
-		reply.Status = fitted(s.status(request.Local))
+		reply.Status = s.status(request.Local)
+		diagnose.Fit(reply.Status)
 	case (request.Join == nil && !request.Hold) || (request.Join != nil && request.Join.Subgroup != nil):
 		reply.Refusal = "the first request must be join, hold or status"
 	default:
@@ -145,8 +144,7 @@ func (s *Server) converse(conn *wire.Conn, join *wire.Join) {
 
 // admit returns nil if the daemon is leaving. The client then starts a new one.
 func (s *Server) admit(conn *wire.Conn, join *wire.Join) *connection {
-	c := &connection{conn: conn, outbox: outbox{conn: conn}, isWrapper: join == nil, seats: map[int]*client{},
-		inquiries: map[uint64]chan wire.Whereabouts{}, kills: process.CountKills(conn.Pid)}
+	c := &connection{conn: conn, outbox: outbox{conn: conn}, isWrapper: join == nil, seats: map[int]*client{}, kills: process.CountKills(conn.Pid)}
 	_ = unix.SchedGetaffinity(conn.Pid, &c.cpus) // the daemon's own processors count in any case
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -156,11 +154,6 @@ func (s *Server) admit(conn *wire.Conn, join *wire.Join) *connection {
 	s.connections[c], s.served, c.process = true, true, process.Watch(conn.Pid)
 	c.outbox.push(wire.Reply{Accepted: true})
 	s.logRelay.add(c)
-	if join != nil && join.MinRanks > 0 && conn.Pid == 0 && !s.standing && !s.warnedOfPids {
-		s.warnedOfPids = true
-		s.log.Warn("the ranks on this node have pid namespaces of their own, so the daemon dies with the rank that started it, and an " +
-			"elastic job then loses the whole node: put ringd run before the container's command")
-	}
 	s.seat(c, 0, join)
 	return c
 }
@@ -204,7 +197,7 @@ func (s *Server) handle(on *connection, request *wire.Request) {
 	case request.Secret != nil:
 		s.takeSecret(request.Secret)
 	case request.Whereabouts != nil:
-		on.answered(request.Whereabouts)
+		s.node.Located(*request.Whereabouts)
 	case c == nil:
 	case request.Enrol != nil:
 		s.node.Enrol(&c.Seat, request.Enrol)
@@ -239,12 +232,10 @@ func (g *group) handle(c *client, request *wire.Request) {
 }
 
 // inspect sees a death although a forked child still holds the socket.
-func (c *connection) inspect(now time.Duration) {
+func (c *connection) inspect() {
 	state := c.process.State()
 	if state == process.Exited {
 		c.conn.StopReading()
 	}
-	if !c.stopped.Swap(state == process.Stopped) {
-		c.stoppedSince = now
-	}
+	c.stopped.Store(state == process.Stopped)
 }

@@ -5,7 +5,6 @@ import (
 	"time"
 
 	"github.com/ringd/ringd/daemon/internal/launch"
-	"github.com/ringd/ringd/internal/data/shm"
 	"github.com/ringd/ringd/internal/process"
 	"github.com/ringd/ringd/internal/wire"
 )
@@ -42,12 +41,12 @@ func (s *Server) forgetExits() {
 	}
 }
 
-// goodbye is the fate of a rank that has said so.
-const goodbye = "closed the group"
+// goodbye is the departure of a rank that has said so.
+var goodbye = launch.Departure{Fate: "closed the group", Closed: true}
 
-// fate completes a sentence about a rank whose connection ended without a goodbye. It is called without the lock.
-func (s *Server) fate(c *connection) string {
-	fate, killed := "ended without closing the group", true
+// fate finds out how a rank has ended whose connection closed without a goodbye. It is called without the lock.
+func (s *Server) fate(c *connection) launch.Departure {
+	how, killed := launch.Departure{Fate: "ended without closing the group"}, true
 	for start := time.Now(); time.Since(start) < fateWithin; time.Sleep(2 * time.Millisecond) {
 		s.mu.Lock()
 		said, known := s.exits[c.conn.Pid]
@@ -56,26 +55,28 @@ func (s *Server) fate(c *connection) string {
 			said.status, known = c.process.ExitStatus()
 		}
 		if known {
-			fate, killed = process.Fate(said.status), said.status.Signal() == syscall.SIGKILL
+			how = launch.Departure{Fate: process.Fate(said.status), Succeeded: said.status == 0}
+			killed = said.status.Signal() == syscall.SIGKILL
 			break
 		}
 	}
 	if why := c.kills.Since(); killed && why != "" {
-		fate += ", as " + why + ","
+		how.Fate += ", as " + why + ","
 	}
-	return fate
+	return how
 }
 
 // hangUp removes a connection that has ended, with the seats that it had not left. It is called without the lock.
 func (s *Server) hangUp(c *connection) {
 	s.logRelay.remove(c)
-	fate, seated := goodbye, false
-	if s.locked(func() { seated = len(c.seats) > 0 }); seated && !c.isWrapper {
-		fate = s.fate(c)
+	how, seated := goodbye, false
+	s.locked(func() { seated = len(c.seats) > 0 })
+	if seated && !c.isWrapper {
+		how = s.fate(c)
 	}
 	s.locked(func() {
 		for _, seat := range c.seats {
-			s.part(seat, fate)
+			s.part(seat, how)
 		}
 		delete(s.connections, c)
 		s.releaseHeap(c)
@@ -83,14 +84,14 @@ func (s *Server) hangUp(c *connection) {
 }
 
 // part takes a client out of its group.
-func (s *Server) part(c *client, fate string) {
+func (s *Server) part(c *client, how launch.Departure) {
 	delete(s.clients, c.Ticket)
 	delete(c.seats, c.number)
 	if len(c.seats) == 0 {
 		s.logRelay.remove(c.connection)
 	}
 	c.markWithdrawn()
-	s.node.Leave(&c.Seat, launch.Departure{Fate: fate, Closed: fate == goodbye, Succeeded: fate == process.Fate(0)})
+	s.node.Leave(&c.Seat, how)
 	s.drain()
 }
 
@@ -112,19 +113,23 @@ func (s *Server) owe(work func()) {
 
 // settle waits a moment for the mail, the news and the trace that departed ranks have left behind to get out.
 func (s *Server) settle(name string) {
-	start := shm.Now()
-	s.waitUntil(func() bool {
-		waited := shm.Now() - start
-		return waited > exitGrace || (s.traceSettled(name, waited) && !s.inDebt())
-	})
+	const pollEvery = 3 * time.Millisecond
+	for start := time.Now(); time.Since(start) < exitGrace; time.Sleep(pollEvery) {
+		if s.traces.Settled(name, time.Since(start)) && !s.inDebt() {
+			return
+		}
+	}
 }
 
+// inDebt must be called without the lock.
 func (s *Server) inDebt() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	if s.debts > 0 {
 		return true
 	}
 	for g := range s.node.Groups() {
-		if resources(g).path != nil && g.Machine.Flooding() {
+		if g.Machine.Flooding() {
 			return true
 		}
 	}

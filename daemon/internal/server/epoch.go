@@ -3,12 +3,11 @@ package server
 import (
 	"context"
 	"fmt"
-	"slices"
 	"strings"
-	"sync"
 	"time"
 
 	"github.com/ringd/ringd/daemon/internal/epoch"
+	"github.com/ringd/ringd/daemon/internal/launch"
 	"github.com/ringd/ringd/daemon/internal/liveness"
 	"github.com/ringd/ringd/internal/data/shm"
 	"github.com/ringd/ringd/internal/wire"
@@ -23,79 +22,45 @@ func (g *group) tell(event func()) {
 // tellUnlocked is tell for a caller that does not hold the lock.
 func (g *group) tellUnlocked(event func()) { g.server.locked(func() { g.tell(event) }) }
 
-// perform leaves out the actions that package launch has carried out in full.
 func (g *group) perform(action epoch.Action) {
-	s := g.server
+	if a, ok := action.(epoch.Retire); ok {
+		g.retire(a.Failed)
+	}
+	if g.path == nil {
+		return // the rest is about links to other nodes
+	}
 	switch a := action.(type) {
-	case epoch.Send:
-		s.post(a.To, notice{Epoch: &a.Message})
-	case epoch.Watch:
-		g.watch(a.Nodes)
 	case epoch.Expel:
-		if g.path != nil {
-			g.path.Expel(a.Local)
-		}
+		g.path.Expel(a.Local)
 	case epoch.Limit:
-		if g.path != nil {
-			g.path.Limit(a.Seq)
-		}
+		g.path.Limit(a.Seq)
 	case epoch.Seal:
-		if g.path != nil {
-			g.path.Seal()
-		}
-	case epoch.Faulted:
-		g.logFault(a.Fault)
-	case epoch.Warn:
-		s.log.Warn(a.Text)
-	case epoch.After:
-		time.AfterFunc(a.Delay, func() { g.tellUnlocked(a.Then) })
-	case epoch.Survey:
-		s.background(func() {
-			reports := g.survey(a.Within, a.OfStall)
-			g.tellUnlocked(func() { a.Then(reports) })
-		})
+		g.path.Seal()
 	case epoch.Probe:
 		go g.probe(a)
 	case epoch.Examine:
 		go g.examine(a)
-	case epoch.Trace:
-		go func() {
-			found := s.trace(g.ctx, traceOrder{g.Layout.Job, a.Ranks})
-			g.tellUnlocked(func() { a.Then(&found) })
-		}()
-	case epoch.Inquire:
-		go func() {
-			answers := g.inquireOf(g.ctx, a.Ranks, a.Call)
-			g.tellUnlocked(func() { a.Then(answers) })
-		}()
 	case epoch.Flush:
-		s.owe(func() {
+		g.server.owe(func() {
 			ctx, cancel := context.WithTimeout(g.ctx, a.Within)
 			defer cancel()
 			g.path.Flush(ctx, a.Local)
 			g.tellUnlocked(a.Then)
 		})
-	case epoch.Resign:
-		s.owe(func() { g.resign(a) })
-	case epoch.Retire:
-		g.retire()
 	}
 }
 
-func (g *group) watch(nodes []int) {
-	for node, stop := range g.watches {
-		if !slices.Contains(nodes, node) {
-			stop()
-			delete(g.watches, node)
-		}
+// broken hears from whoever runs a link: a local rank, or wire.Daemon.
+func (g *group) broken(owner int, fault wire.LinkFault) {
+	node := g.path.NodeOf(fault.ID)
+	if g.ctx.Err() != nil || node < 0 {
+		return
 	}
-	for _, node := range nodes {
-		if g.watches[node] == nil {
-			g.watches[node] = g.server.mesh.Watch(g.Layout.Nodes[node], func(found liveness.State) {
-				g.tellUnlocked(func() { g.Machine.Judged(node, found) })
-			})
-		}
+	if fault.Cause == wire.Mismatch {
+		// A number from shared memory may be wrong, and no rank of this node can finish the call in any case.
+		fault.Seq = min(fault.Seq, g.window.Ranks[0].Finished.Load()+shm.Cells)
 	}
+	g.Machine.LinkFailed(owner, node, fault, g.path.DownPort(owner, fault.ID))
 }
 
 func (g *group) watchLinks(now time.Duration) {
@@ -114,13 +79,13 @@ func (g *group) watchLinks(now time.Duration) {
 func (g *group) probe(a epoch.Probe) {
 	ctx, cancel := context.WithTimeout(g.ctx, a.Within)
 	defer cancel()
-	peer, theirs := g.Layout.Nodes[a.Node], new(epoch.State)
+	peer, theirs := g.Layout.Nodes[a.Node], new(launch.Answer)
 	found := g.server.mesh.Probe(ctx, peer)
 	// A daemon that is being killed may still accept for an instant, so it has to answer as well.
-	if found == liveness.Alive && g.server.call(ctx, peer, question{ID: g.Machine.ID(), Exchange: new(epoch.State)}, theirs) != nil {
+	if found == liveness.Alive && g.server.call(ctx, peer, question{Launch: launch.Question{ID: g.Machine.ID()}}, theirs) != nil {
 		found = g.server.mesh.Probe(ctx, peer)
 	}
-	g.tellUnlocked(func() { a.Then(found, theirs) })
+	g.tellUnlocked(func() { a.Then(found, &theirs.State) })
 }
 
 func (g *group) examine(a epoch.Examine) {
@@ -136,27 +101,14 @@ func (g *group) examine(a epoch.Examine) {
 	g.tellUnlocked(func() { a.Then(answers, large) })
 }
 
-func (g *group) resign(a epoch.Resign) {
-	ctx, cancel := context.WithTimeout(context.Background(), exitGrace)
-	defer cancel()
-	var telling sync.WaitGroup
-	for _, node := range a.Neighbours {
-		telling.Go(func() {
-			_ = g.server.call(ctx, g.Layout.Nodes[node], question{ID: g.Machine.ID(), Exchange: a.State}, new(epoch.State)) // it may have left too
-		})
-	}
-	telling.Wait()
-}
-
 // logFault writes an epoch's first fault with the local ranks' recent calls.
 func (g *group) logFault(fault *wire.Fault) {
 	const recentCalls = 4
 	if g.window == nil {
 		return
 	}
-	g.server.lastFault = fault
 	g.server.metrics.CountFault(fault.Cause)
-	g.traceFault(fault)
+	g.server.traces.Fault(g.Layout.Job, fault)
 	var recent []any
 	for local, shared := range g.window.Ranks {
 		started, finished := shared.Started.Load(), shared.Finished.Load()

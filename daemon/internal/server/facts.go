@@ -1,10 +1,8 @@
 package server
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
-	"net/netip"
 	"time"
 
 	"github.com/ringd/ringd/daemon/internal/epoch"
@@ -16,41 +14,25 @@ import (
 // facts is the launch.Daemon of a server. It is asked under the lock.
 type facts struct{ s *Server }
 
-func (f facts) Self() wire.Node            { return f.s.self() }
-func (f facts) IsSelf(node wire.Node) bool { return f.s.isSelf(node) }
-func (f facts) HasPort() bool              { return f.s.mesh != nil }
+func (f facts) Self() wire.Node {
+	if f.s.mesh == nil {
+		return f.s.local
+	}
+	return f.s.mesh.Self()
+}
+
+func (f facts) Network() launch.Network {
+	if f.s.mesh == nil {
+		return nil
+	}
+	return f.s.mesh
+}
 
 func (f facts) OpenPort(nodes int) error {
 	if err := f.s.openMesh(nodes); err != nil {
 		return errors.New(f.s.cannot("open its port", err))
 	}
 	return nil
-}
-
-func (f facts) Divided() bool {
-	f.s.secretsDiffer = f.s.secretsDiffer || (f.HasPort() && f.s.mesh.MetWrongSecret())
-	return f.s.secretsDiffer
-}
-
-// Obstructed leaves out a wrong secret that the launcher is about to mend.
-func (f facts) Obstructed() bool {
-	return f.HasPort() && f.s.mesh.Obstructed() && (!f.s.job.SharesSecret || !f.Divided())
-}
-
-func (f facts) Trouble() string {
-	if !f.HasPort() {
-		return ""
-	}
-	return f.s.mesh.Trouble()
-}
-
-// AddressOf prefers one that is known to work from here, since torch tries no other.
-func (f facts) AddressOf(node wire.Node) string {
-	if !f.HasPort() || len(node.Addrs) == 0 {
-		return "127.0.0.1"
-	}
-	address, _ := netip.ParseAddrPort(cmp.Or(f.s.mesh.Reached(node), node.Addrs[0])) // both are literal
-	return address.Addr().String()
 }
 
 func (f facts) Lanes(seats []*launch.Seat, isSubgroup bool) int {
@@ -70,4 +52,8 @@ func (f facts) Hint(localSize int, waited time.Duration) string {
 
 func (f facts) Progress(g *launch.Group, local int) epoch.Progress {
 	return resources(g).progress(local)
+}
+
+func (f facts) Report(g *launch.Group, gauged bool) wire.NodeReport {
+	return resources(g).report(gauged)
 }

@@ -14,6 +14,7 @@ import (
 
 	"github.com/ringd/ringd/daemon/internal/agree"
 	"github.com/ringd/ringd/daemon/internal/epoch"
+	"github.com/ringd/ringd/daemon/internal/launch"
 	"github.com/ringd/ringd/daemon/internal/mesh"
 	"github.com/ringd/ringd/daemon/internal/roster"
 	"github.com/ringd/ringd/internal/job"
@@ -40,14 +41,14 @@ func must[T any](value T, err error) func(testing.TB) T {
 // that daemon must be able to exit.
 func fuzzServer(f *testing.F, feed func(s *Server, rank *client, input []byte), seeds ...any) {
 	// The mesh is closed, so that no address in an input is ever dialled.
-	network := must(mesh.Open(mesh.Config{JobID: "fuzz", Secret: []byte("secret"), Interface: "lo"}))(f)
+	network := must(mesh.Open(mesh.Config{JobID: "fuzz", Boot: 1, Secret: []byte("secret"), Interface: "lo"}))(f)
 	network.Close(0)
 	for _, seed := range seeds {
 		f.Add(must(wire.Marshal(seed))(f))
 	}
 	f.Fuzz(func(t *testing.T, input []byte) {
 		s := New(job.Job{ID: "fuzz"}, settings.Default(), false)
-		s.mesh, s.log = network, slog.New(slog.DiscardHandler)
+		s.mesh, s.local, s.log = network, network.Self(), slog.New(slog.DiscardHandler)
 		rank := connect(t, s, &wire.Join{Job: "fuzz", Size: 3, MinRanks: 1, OneNode: true, Timeout: time.Minute})
 		layout := &wire.Layout{Group: running.Group, Job: "fuzz", Size: 4, MinRanks: 1, Lanes: 1}
 		layout.Seat(0, s.local, rank.Ticket)
@@ -73,7 +74,7 @@ func fuzzServer(f *testing.F, feed func(s *Server, rank *client, input []byte), 
 		defer s.descriptors.release()
 		for start, now := time.Now(), time.Second; !s.closeIfIdle(t.Context()); now += time.Minute {
 			if time.Since(start) > 8*time.Second {
-				t.Fatalf("the daemon stays for %d epochs, %d formations and %d tasks", len(slices.Collect(s.node.Groups())), len(s.node.Forming()), s.tasks)
+				t.Fatalf("the daemon stays for %d epochs, %d calls and %d tasks", len(slices.Collect(s.node.Groups())), len(s.calls), s.tasks)
 			}
 			s.locked(func() { s.tick(now, 0) })
 			time.Sleep(100 * time.Microsecond)
@@ -97,32 +98,44 @@ func FuzzPeerMessage(f *testing.F) {
 	news := &epoch.State{Faults: wire.Faults{{Cause: wire.NodeLost, Ranks: []int{2}}}, Dead: []int{2}, Left: []int{1}, Resigned: []int{1},
 		Applicants: []agree.Applicant{{Rank: 3, Node: wire.Node{Boot: 4}}}}
 	const report, decided = 1, 10
+	about := func(message epoch.Message) launch.Message {
+		message.ID = running
+		return launch.Message{Epoch: &message}
+	}
 	fuzzServer(f, func(s *Server, _ *client, input []byte) {
 		for _, peer := range peers {
 			s.onMessage(peer, input)
 		}
-	}, epoch.Message{ID: running, State: news, WantState: true}, epoch.Message{ID: running, Outdated: true},
-		epoch.Message{ID: running, Vote: &agree.Message{Kind: report, Version: 1, Report: agree.Report{Ranks: []int{1}, Held: 1}}},
-		epoch.Message{ID: running, Vote: &agree.Message{Kind: decided, Decision: agree.Decision{
-			Survivors: []agree.Survivor{{Node: 0, Ranks: []int{0}}}, Admitted: news.Applicants}}},
-		epoch.Message{ID: running, Vote: &agree.Message{Kind: decided, Decision: agree.Decision{
-			Survivors: []agree.Survivor{{Node: 0, Ranks: []int{0}}}, Admitted: []agree.Applicant{{Rank: 9}}}}})
+	}, about(epoch.Message{State: news, WantState: true}), about(epoch.Message{Outdated: true}),
+		about(epoch.Message{Vote: &agree.Message{Kind: report, Version: 1, Report: agree.Report{Ranks: []int{1}, Held: 1}}}),
+		about(epoch.Message{Vote: &agree.Message{Kind: decided, Decision: agree.Decision{
+			Survivors: []agree.Survivor{{Node: 0, Ranks: []int{0}}}, Admitted: news.Applicants}}}),
+		about(epoch.Message{Vote: &agree.Message{Kind: decided, Decision: agree.Decision{
+			Survivors: []agree.Survivor{{Node: 0, Ranks: []int{0}}}, Admitted: []agree.Applicant{{Rank: 9}}}}}))
 }
 
 func FuzzPeerCall(f *testing.F) {
 	entries := []roster.Entry{{Rank: 3, ID: 3, Ticket: 1}}
+	var seeds []any
+	for _, q := range []launch.Question{
+		{ID: running, Fetch: true},
+		{ID: running, State: &epoch.State{Dead: []int{0}}},
+		{ID: running, Survey: &launch.SurveyOrder{Nodes: []int{0, 2}, Within: time.Millisecond, Watcher: 1}},
+		{ID: running, Survey: &launch.SurveyOrder{Within: time.Millisecond, Launch: true, Gauged: true}},
+		{Behind: &launch.Behind{Launch: "fuzz", Ranks: []int{0, 9}}},
+		{Inquiry: &launch.Inquiry{Launch: "fuzz"}},
+		{Register: &roster.Registration{Job: "fuzz", Size: 4, Entries: entries}},
+		{Register: &roster.Registration{Job: "fuzz", Name: "pair", Size: 4, Lanes: 1, Entries: entries}},
+	} {
+		seeds = append(seeds, question{Launch: q})
+	}
 	fuzzServer(f, func(s *Server, _ *client, input []byte) {
 		ctx, cancel := context.WithCancel(context.Background())
 		cancel()
 		for _, peer := range peers {
 			s.onCall(ctx, peer, input)
 		}
-	}, question{ID: running, Fetch: true}, question{ID: running, Exchange: &epoch.State{Dead: []int{0}}},
-		question{ID: running, Survey: &surveyOrder{Nodes: []int{0, 2}, Within: time.Millisecond, Watcher: 1}},
-		question{ID: running, Survey: &surveyOrder{Within: time.Millisecond, Launch: true, Gauged: true}},
-		question{Behind: &traceOrder{"fuzz", []int{0, 9}}}, question{Inquiry: &inquiry{Launch: "fuzz"}},
-		question{Register: &roster.Registration{Job: "fuzz", Size: 4, Entries: entries}},
-		question{Register: &roster.Registration{Job: "fuzz", Name: "pair", Size: 4, Lanes: 1, Entries: entries}})
+	}, seeds...)
 }
 
 func FuzzLayout(f *testing.F) {
@@ -135,12 +148,7 @@ func FuzzLayout(f *testing.F) {
 		if wire.Unmarshal(input, &layout) != nil {
 			return
 		}
-		// An input cannot guess these random numbers, so 1 stands for them.
-		for i, node := range layout.Nodes {
-			if node.Boot == 1 {
-				layout.Nodes[i] = s.local
-			}
-		}
+		// An input cannot guess the random ticket, so 1 stands for it.
 		for i, member := range layout.Members {
 			if member.Ticket == 1 {
 				layout.Members[i].Ticket = rank.Ticket

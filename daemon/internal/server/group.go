@@ -1,6 +1,7 @@
 package server
 
 import (
+	"cmp"
 	"context"
 	"os"
 	"slices"
@@ -21,8 +22,7 @@ type group struct {
 	cancel context.CancelFunc
 	window *shm.Window
 	// path is nil on one node.
-	path    *datapath.Path
-	watches map[int]func()
+	path *datapath.Path
 	// threads counts the lanes that the daemon runs.
 	threads int
 }
@@ -31,7 +31,7 @@ func resources(of *launch.Group) *group { return of.Resources.(*group) }
 
 // openGroup returns why the ranks did not get their places, or nil.
 func (s *Server) openGroup(of *launch.Group) (failure *wire.Fault) {
-	g := &group{Group: of, server: s, watches: map[int]func(){}}
+	g := &group{Group: of, server: s}
 	g.ctx, g.cancel = context.WithCancel(context.Background())
 	of.Resources = g
 	if err := g.open(s.clientsOf(g.Seats)); err != nil {
@@ -54,10 +54,15 @@ func (g *group) open(clients []*client) error {
 		return err
 	}
 	defer func() { _ = file.Close() }()
-	if g.window, err = shm.OpenWindow(file, g.Topology); err != nil {
+	g.window, err = shm.OpenWindow(file, g.Topology)
+	if err != nil {
 		return err
 	}
-	g.startTrace(clients)
+	trace := g.server.settings.Trace
+	if len(clients) > 0 {
+		trace = cmp.Or(clients[0].Join.Trace, trace)
+	}
+	g.server.traces.Attach(trace, g.window, g.Layout, g.Topology.Ranks[g.Topology.Self])
 	cpus := processors(clients)
 	drivers := g.drivers(cpus.Count())
 	if g.Topology.Nodes() > 1 {
@@ -97,15 +102,12 @@ func (g *group) open(clients []*client) error {
 }
 
 // retire releases the resources.
-func (g *group) retire() {
+func (g *group) retire(hasFailed bool) {
 	g.cancel()
-	g.stopTrace()
-	for _, stop := range g.watches {
-		stop()
-	}
+	g.server.traces.Detach(g.Layout.Job, g.window)
 	// A slow link may still be carrying what this node owes, unless the epoch broke off.
 	linger := g.server.settings.DeadAfter
-	if g.Machine.State().Faults.Ending() != nil {
+	if hasFailed {
 		linger = exitGrace / 4
 	}
 	g.server.background(func() {

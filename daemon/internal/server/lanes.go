@@ -3,7 +3,6 @@ package server
 import (
 	"cmp"
 	"context"
-	"errors"
 	"math/bits"
 	"net"
 	"os"
@@ -16,7 +15,6 @@ import (
 
 	"github.com/ringd/ringd/daemon/internal/datapath"
 	"github.com/ringd/ringd/daemon/internal/epoch"
-	"github.com/ringd/ringd/internal/data/shm"
 	"github.com/ringd/ringd/internal/process"
 	"github.com/ringd/ringd/internal/settings"
 	"github.com/ringd/ringd/internal/wire"
@@ -131,28 +129,4 @@ func (g *group) dial(ctx context.Context, node int, link datapath.Label) (net.Co
 		return nil, err
 	}
 	return g.server.mesh.Stream(ctx, g.Layout.Nodes[node], link.Rail(), label)
-}
-
-// broken hears from whoever runs a link: a local rank, or wire.Daemon.
-func (g *group) broken(owner int, fault wire.LinkFault) {
-	node, how := g.path.NodeOf(fault.ID), wire.Printable(fault.How)
-	if port := g.path.DownPort(owner, fault.ID); port != "" && fault.Cause == wire.LinkBroken {
-		how = epoch.DownPort(port, g.server.local.Host)
-	}
-	switch {
-	case g.ctx.Err() != nil || node < 0:
-	case fault.Cause == wire.Exhausted && owner == wire.Daemon:
-		g.Machine.Exhausted(g.server.ranOut(errors.New(how)) + ", and so cannot open a link")
-	case fault.Cause == wire.Exhausted:
-		g.Machine.Raised(owner, *g.Layout.RanOut(g.Topology.Ranks[g.Topology.Self][owner], "take a link", errors.New(how)))
-	case fault.Cause == wire.Corrupt:
-		g.Machine.Corrupted(how)
-	case fault.Cause == wire.Mismatch:
-		// A number from shared memory may be wrong, and no rank of this node can finish the call in any case.
-		g.Machine.Disagreed(node, min(fault.Seq, g.window.Ranks[0].Finished.Load()+shm.Cells), how)
-	case fault.ID.Lane == wire.Mail:
-		g.Machine.MailFailed(fault.ID.Peer, how)
-	default:
-		g.Machine.LinkFailed(node, fault.Seq, how)
-	}
 }

@@ -4,39 +4,22 @@ import (
 	"context"
 	"errors"
 	"net"
+	"sync"
 	"time"
 
 	"github.com/ringd/ringd/daemon/internal/datapath"
 	"github.com/ringd/ringd/daemon/internal/epoch"
+	"github.com/ringd/ringd/daemon/internal/launch"
 	"github.com/ringd/ringd/daemon/internal/mesh"
-	"github.com/ringd/ringd/daemon/internal/restart"
-	"github.com/ringd/ringd/daemon/internal/roster"
 	"github.com/ringd/ringd/daemon/internal/tracing"
 	"github.com/ringd/ringd/internal/job"
 	"github.com/ringd/ringd/internal/wire"
 )
 
-// fetchAfter is how long a node waits to get an epoch in the usual way, once a neighbour has spoken of it.
-const fetchAfter = 300 * time.Millisecond
-
-// question is a call to another daemon. One field besides ID is set.
+// question is a call to another daemon: a batch of a trace, or else a question for its launches.
 type question struct {
-	ID       epoch.ID             `msgpack:"id"`
-	Register *roster.Registration `msgpack:"register"`
-	Fetch    bool                 `msgpack:"fetch"`
-	Exchange *epoch.State         `msgpack:"exchange"`
-	Survey   *surveyOrder         `msgpack:"survey"`
-	Trace    *tracing.Batch       `msgpack:"trace"`
-	Behind   *traceOrder          `msgpack:"behind"`
-	Inquiry  *inquiry             `msgpack:"inquiry"`
-	// Finished asks which rank has ended for good on that node.
-	Finished bool `msgpack:"finished"`
-}
-
-// notice is a message to another daemon. One field is set.
-type notice struct {
-	Epoch   *epoch.Message   `msgpack:"epoch,omitempty"`
-	Restart *restart.Message `msgpack:"restart,omitempty"`
+	Launch launch.Question `msgpack:"launch"`
+	Trace  *tracing.Batch  `msgpack:"trace"`
 }
 
 type streamLabel struct {
@@ -56,30 +39,62 @@ func (s *Server) openMesh(nodes int) (err error) {
 	if s.job.Allocation != "" {
 		alias = job.NodeAddr
 	}
-	s.mesh, err = mesh.Open(mesh.Config{Alias: alias, JobID: s.job.ID, Secret: s.job.Secret, Seeds: s.job.Seeds, Host: s.local.Host,
+	s.mesh, err = mesh.Open(mesh.Config{Alias: alias, JobID: s.job.ID, Secret: s.job.Secret, Seeds: s.job.Seeds, Boot: s.local.Boot, Host: s.local.Host,
 		Interface: s.settings.Interface, PortLow: s.settings.PortRange.Low, PortHigh: s.settings.PortRange.High,
 		Encrypt: s.settings.Encrypt, RDMA: s.offersRDMA(), DeadAfter: s.settings.DeadAfter, Nodes: nodes, Log: s.log,
 		OnMessage: s.onMessage, OnCall: s.onCall, OnStream: s.onStream})
 	return err
 }
 
-func (s *Server) self() wire.Node {
-	if s.mesh != nil {
-		return s.mesh.Self()
-	}
-	return s.local
-}
-
-func (s *Server) isSelf(node wire.Node) bool {
-	return node.Boot == s.local.Boot || node.Boot == s.self().Boot
-}
-
-func (s *Server) post(to wire.Node, m notice) {
+func (s *Server) post(to wire.Node, m launch.Message) {
 	if payload, err := wire.Marshal(m); err != nil {
 		s.log.Error("cannot send to a peer", "peer", to.Host, "error", err)
 	} else {
 		s.mesh.Send(to, payload)
 	}
+}
+
+func (s *Server) startCall(a *launch.Call) {
+	ctx, cancel := context.WithCancel(context.Background())
+	s.calls[a] = cancel
+	network := s.mesh
+	work := func() {
+		defer cancel()
+		answer := new(launch.Answer)
+		if err := s.findAndCall(ctx, network, a, answer); err != nil {
+			answer = &launch.Answer{Err: err, IsGone: mesh.IsGone(err)}
+		}
+		s.locked(func() {
+			delete(s.calls, a)
+			a.Then(answer)
+		})
+	}
+	if a.IsOwed {
+		s.owe(work)
+	} else {
+		go work()
+	}
+}
+
+// findAndCall must be called without the lock.
+func (s *Server) findAndCall(ctx context.Context, network *mesh.Mesh, a *launch.Call, answer *launch.Answer) (err error) {
+	to := a.To
+	if to.Boot == 0 && network != nil {
+		findCtx, cancel := context.WithTimeout(ctx, launch.HoldFor)
+		defer cancel()
+		to, err = network.Find(findCtx, a.Key)
+		if err != nil {
+			return err
+		}
+	}
+	ctx, cancel := context.WithTimeout(ctx, a.Within)
+	defer cancel()
+	return s.call(ctx, to, question{Launch: a.Question}, answer)
+}
+
+func (s *Server) sendTrace(ctx context.Context, to wire.Node, batch *tracing.Batch) (clock time.Duration, err error) {
+	err = s.call(ctx, to, question{Trace: batch}, &clock)
+	return clock, err
 }
 
 // call must be made without the lock.
@@ -89,91 +104,76 @@ func (s *Server) call(ctx context.Context, to wire.Node, q question, answer any)
 		return err
 	}
 	s.mu.Lock()
-	network, self, local := s.mesh, s.self(), s.isSelf(to)
+	network, self := s.mesh, facts{s}.Self()
 	s.mu.Unlock()
 	switch {
-	case local:
+	case to.Boot == self.Boot:
 		payload = s.onCall(ctx, self, payload)
-	case network == nil:
-		return errors.New("this daemon has no network")
-	default:
-		if payload, err = network.Call(ctx, to, payload); err != nil {
-			return err
+		if payload == nil {
+			err = ctx.Err()
 		}
+	case network == nil:
+		err = errors.New("this daemon has no network")
+	default:
+		payload, err = network.Call(ctx, to, payload)
+	}
+	if err != nil {
+		return err
 	}
 	return wire.Unmarshal(payload, answer)
 }
 
 func (s *Server) onMessage(from wire.Node, payload []byte) {
-	var heard notice
-	if err := wire.Unmarshal(payload, &heard); err != nil {
+	var message launch.Message
+	if err := wire.Unmarshal(payload, &message); err != nil {
 		s.log.Warn("dropped a message", "from", from.Host, "error", err)
 		return
 	}
-	s.locked(func() {
-		if heard.Restart != nil {
-			s.node.HearOfRestart(from, heard.Restart)
-		} else if heard.Epoch != nil {
-			s.node.HearOfEpoch(from, heard.Epoch)
-		}
-	})
+	s.locked(func() { s.node.Hear(from, &message) })
 }
 
-// fetch joins an epoch whose announcement this node has missed, if only to say that its ranks are gone.
-func (s *Server) fetch(from wire.Node, id epoch.ID) {
-	var had bool
-	if s.locked(func() { had = s.node.Had(id) }); had {
-		return
-	}
-	ctx, cancel := context.WithTimeout(context.Background(), s.settings.DeadAfter)
-	defer cancel()
-	var layout *wire.Layout
-	if s.call(ctx, from, question{ID: id, Fetch: true}, &layout) == nil && layout != nil {
-		s.locked(func() { s.node.Install(layout) })
-	}
-}
-
-func (s *Server) onCall(ctx context.Context, from wire.Node, payload []byte) []byte {
+// onCall returns nil if it has no answer.
+func (s *Server) onCall(ctx context.Context, from wire.Node, payload []byte) (encoded []byte) {
 	var q question
-	var answer any
-	switch err := wire.Unmarshal(payload, &q); {
+	err := wire.Unmarshal(payload, &q)
+	switch {
 	case err != nil:
-		s.log.Warn("dropped a call", "from", from.Host, "error", err)
-	case q.Register != nil:
-		answer = s.announcement.of(s.answerRegistration(ctx, from, q.Register))
 	case q.Trace != nil:
-		answer = s.answerTrace(from, q.Trace)
-	case q.Finished:
-		s.locked(func() { answer = s.node.Finished() })
-	case q.Behind != nil:
-		answer = s.answerTraceOrder(ctx, q.Behind)
-	case q.Inquiry != nil:
-		answer = s.answerInquiry(ctx, q.Inquiry)
-	case q.Survey != nil:
-		answer = s.answerSurvey(ctx, from, &q)
+		encoded, err = wire.Marshal(s.traces.Receive(from, q.Trace))
 	default:
-		s.locked(func() { answer = s.answerAboutEpoch(from, &q) })
+		answered := make(chan *launch.Answer, 1)
+		s.locked(func() { s.node.Asked(from, &q.Launch, func(answer *launch.Answer) { answered <- answer }) })
+		select {
+		case answer := <-answered:
+			encoded, err = s.announcement.encode(answer)
+		case <-ctx.Done():
+		}
 	}
-	encoded, err := wire.Marshal(answer)
 	if err != nil {
-		s.log.Error("cannot answer a peer", "peer", from.Host, "error", err)
+		s.log.Warn("cannot answer a call", "from", from.Host, "error", err)
 	}
 	return encoded
 }
 
-func (s *Server) answerAboutEpoch(from wire.Node, q *question) any {
-	machine := s.node.Ended(q.ID)
-	if g, node := s.node.GroupWith(q.ID, from); g != nil {
-		machine = g.Machine
-		g.Tell(func(m *epoch.Machine) { m.Hear(node, &epoch.Message{State: q.Exchange}) })
+// announcement spares the leader encoding the same member list for every node.
+type announcement struct {
+	mu      sync.Mutex
+	layout  *wire.Layout
+	encoded []byte
+	err     error
+}
+
+func (a *announcement) encode(answer *launch.Answer) ([]byte, error) {
+	if answer.Layout == nil {
+		return wire.Marshal(answer)
 	}
-	switch {
-	case machine == nil:
-		return nil
-	case q.Fetch:
-		return machine.Layout
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.layout != answer.Layout {
+		a.layout = answer.Layout
+		a.encoded, a.err = wire.Marshal(answer)
 	}
-	return machine.State()
+	return a.encoded, a.err
 }
 
 // onStream waits for the stream's epoch, which the dialling node may have got first.
@@ -182,12 +182,12 @@ func (s *Server) onStream(from wire.Node, encoded []byte, conn net.Conn) {
 	waiting := wire.Unmarshal(encoded, &label) == nil
 	for start := time.Now(); waiting && time.Since(start) < s.settings.Timeout; time.Sleep(min(time.Since(start)/4+time.Millisecond, tickEvery)) {
 		s.mu.Lock()
-		g, node := s.node.GroupWith(label.ID, from)
-		if waiting = !s.node.Had(label.ID); g != nil && resources(g).path != nil {
+		if g, node := s.node.GroupWith(label.ID, from); g != nil && resources(g).path != nil {
 			resources(g).path.Accept(node, label.Link, conn)
 			s.mu.Unlock()
 			return
 		}
+		waiting = !s.node.Had(label.ID)
 		s.mu.Unlock()
 	}
 	_ = conn.Close()

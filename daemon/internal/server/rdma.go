@@ -35,7 +35,7 @@ func (s *Server) ports() *rdma.Inventory {
 
 // rails counts the ports or interfaces that could carry a ring at once.
 func (s *Server) rails() int {
-	self := s.self()
+	self := facts{s}.Self()
 	if self.RDMA && s.ports().Rails() > 0 {
 		return s.ports().Rails()
 	}

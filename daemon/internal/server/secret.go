@@ -6,11 +6,11 @@ import (
 	"github.com/ringd/ringd/internal/wire"
 )
 
-// askForSecret has the local tasks fetch rank 0's secret through the launcher, where that can be done. A stranger can
-// bring this about too, but then all get the secret that they had.
+// askForSecret has the local tasks fetch rank 0's secret through the launcher. A stranger can bring this about too, but
+// then all get the secret that they had.
 func (s *Server) askForSecret() {
 	for c := range s.connections {
-		if s.job.SharesSecret && !c.askedForSecret {
+		if !c.askedForSecret {
 			c.askedForSecret = true
 			c.outbox.push(wire.Reply{WantSecret: true})
 		}
@@ -22,16 +22,14 @@ func (s *Server) takeSecret(secret []byte) {
 	if !s.job.SharesSecret || bytes.Equal(secret, s.job.Secret) || s.node.HasMet() {
 		return
 	}
-	s.job.Secret, s.secretsDiffer = secret, true
-	if s.mesh == nil {
-		return
-	}
-	old := s.mesh
-	old.Close(0)
-	s.mesh = nil
+	s.job.Secret = secret
 	problem := ""
-	if err := s.openMesh(len(s.job.Hosts)); err != nil {
-		s.mesh, problem = old, s.cannot("open its port again", err)
+	if old := s.mesh; old != nil {
+		old.Close(0)
+		s.mesh = nil
+		if err := s.openMesh(len(s.job.Hosts)); err != nil {
+			s.mesh, problem = old, s.cannot("open its port again", err)
+		}
 	}
 	s.node.Reopened(problem)
 }

@@ -20,6 +20,7 @@ import (
 	"github.com/ringd/ringd/daemon/internal/launch"
 	"github.com/ringd/ringd/daemon/internal/mesh"
 	"github.com/ringd/ringd/daemon/internal/metrics"
+	"github.com/ringd/ringd/daemon/internal/tracing"
 	"github.com/ringd/ringd/daemon/internal/uptime"
 	"github.com/ringd/ringd/internal/job"
 	"github.com/ringd/ringd/internal/process"
@@ -45,9 +46,10 @@ type Server struct {
 	standing bool
 	log      *slog.Logger
 	logRelay logRelay
-	// local stands for this daemon in groups that formed with no network.
+	// local is this daemon without its addresses, which it has only once its port is open.
 	local wire.Node
-	// announcement and pool have locks of their own.
+	// These have locks of their own.
+	traces       *tracing.Traces
 	pool         *datapath.Pool
 	fabric       fabric
 	announcement announcement
@@ -64,18 +66,12 @@ type Server struct {
 	connections map[*connection]bool
 	clients     map[uint64]*client
 	descriptors descriptors
-	surveys     map[string]*sharedSurvey
 	served      bool
-	// interrupts ends the waits of registrations, and daemonWatches the restarter's watches, by boot id.
-	interrupts    map[*launch.Register]context.CancelFunc
-	daemonWatches map[uint64]func()
-	heaps         map[string]*heap
-	exits         map[int]exit
-	lastFault     *wire.Fault
-	// secretsDiffer stays set, and warnedOfPids keeps a warning from being repeated.
-	secretsDiffer, warnedOfPids bool
-	traces                      map[string]*launchTrace
-	metrics                     *metrics.Server
+	// calls cancels those that wait for their answers.
+	calls   map[*launch.Call]context.CancelFunc
+	heaps   map[string]*heap
+	exits   map[int]exit
+	metrics *metrics.Server
 	// tasks counts the goroutines that the daemon must outlive, and debts those that other nodes depend on.
 	tasks, debts int
 	closed       bool
@@ -85,17 +81,17 @@ type Server struct {
 func New(j job.Job, s settings.Settings, standing bool) *Server {
 	host := s.Host()
 	server := &Server{job: j, settings: s, standing: standing, local: wire.Node{Boot: rand.Uint64() | 1, Host: host},
-		connections: map[*connection]bool{}, surveys: map[string]*sharedSurvey{},
-		changed: make(chan struct{}, 1), clients: map[uint64]*client{}, interrupts: map[*launch.Register]context.CancelFunc{},
-		daemonWatches: map[uint64]func(){}, heaps: map[string]*heap{}, exits: map[int]exit{}, traces: map[string]*launchTrace{}}
+		changed: make(chan struct{}, 1), connections: map[*connection]bool{}, clients: map[uint64]*client{},
+		calls: map[*launch.Call]context.CancelFunc{}, heaps: map[string]*heap{}, exits: map[int]exit{}}
 	server.node = launch.New(launch.Config{Daemon: facts{server}, Host: host, Job: j.ID, Hosts: j.Hosts, Standing: standing,
-		DeadAfter: s.DeadAfter, Timeout: s.Timeout, Clock: process.SinceBoot})
+		SharesSecret: j.SharesSecret, DeadAfter: s.DeadAfter, Timeout: s.Timeout, Clock: process.SinceBoot})
 	server.pool, server.fabric.said = datapath.NewPool(s.Encrypt), map[string]bool{}
 	var logTo io.Writer = &server.logRelay
 	if standing {
 		logTo = os.Stderr
 	}
 	server.log = s.Logger(logTo).With("daemon", host)
+	server.traces = tracing.New(server.local, server.sendTrace, server.log)
 	return server
 }
 
@@ -133,7 +129,7 @@ func (s *Server) closeIfIdle(ctx context.Context) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	wanted := ctx.Err() == nil && (s.standing || (!s.served && s.now < firstClientWithin))
-	s.closed = !wanted && len(s.clients) == 0 && s.tasks == 0 && s.node.Close()
+	s.closed = !wanted && len(s.clients) == 0 && s.tasks == 0 && !s.traces.Busy() && s.node.Close()
 	return s.closed
 }
 
@@ -160,25 +156,13 @@ func (s *Server) locked(work func()) {
 	}
 }
 
-// waitUntil polls a condition under the lock.
-func (s *Server) waitUntil(condition func() bool) {
-	const pollEvery = 3 * time.Millisecond
-	for {
-		var met bool
-		if s.locked(func() { met = condition() }); met {
-			return
-		}
-		time.Sleep(pollEvery)
-	}
-}
-
 func (s *Server) tick(now time.Duration, ticks int) {
 	// Reading /proc is most of what an idle daemon costs.
 	const processEvery = 3
 	s.now = now
 	if ticks%processEvery == 0 {
 		for c := range s.connections {
-			c.inspect(now)
+			c.inspect()
 		}
 		for _, h := range s.heaps {
 			s.reclaim(h)

@@ -1,7 +1,7 @@
 // Package tracing writes one timeline for a whole launch, in the Trace Event Format that Perfetto opens.
 //
-// Ranks put spans in shared memory, where they outlive a kill. Each node's Recorder collects them, and sends
-// them to the Timeline on the first node, together with how far its clock is from that node's.
+// Ranks put spans in shared memory, where they outlive a kill. Each node's recorder collects them, and sends
+// them to the timeline on the first node, together with how far its clock is from that node's.
 package tracing
 
 import (
@@ -21,6 +21,8 @@ type Batch struct {
 	// Last says that the sender's ranks are gone.
 	Last bool `msgpack:"last"`
 }
+
+func (b *Batch) isEmpty() bool { return len(b.Runs)+len(b.Marks) == 0 && !b.Last }
 
 // Run is consecutive spans of one rank in one epoch.
 type Run struct {

@@ -24,16 +24,15 @@ const (
 	alignEvery, alignments = time.Second, 8
 )
 
-// Deliver hands a batch to the launch's Timeline, and returns that node's shm.NodeClock.
-type Deliver func(*Batch) (time.Duration, error)
-
-// Recorder collects a node's part of one launch.
-type Recorder struct {
-	launch  string
-	deliver Deliver
+// recorder collects a node's part of one launch.
+type recorder struct {
+	launch string
+	// deliver hands a batch to the launch's timeline, and returns that node's shm.NodeClock.
+	deliver func(*Batch) (time.Duration, error)
 	log     *slog.Logger
-	ending  chan struct{}
-	// These belong to Run.
+	// ending is closed to make run deliver what is left, and return.
+	ending chan struct{}
+	// These belong to run.
 	gap     clockGap
 	aligned time.Duration
 
@@ -49,21 +48,19 @@ type tap struct {
 	ranks  []int
 }
 
-// NewRecorder prepares a recorder, which works while Run does.
-func NewRecorder(launch string, deliver Deliver, log *slog.Logger) *Recorder {
-	return &Recorder{launch: launch, deliver: deliver, log: log, ending: make(chan struct{}), taps: map[*shm.Window]tap{}}
+func newRecorder(launch string, deliver func(*Batch) (time.Duration, error), log *slog.Logger) *recorder {
+	return &recorder{launch: launch, deliver: deliver, log: log, ending: make(chan struct{}), taps: map[*shm.Window]tap{}}
 }
 
-// Attach has an epoch's local ranks record their calls. They must not have been given the window yet.
-func (r *Recorder) Attach(window *shm.Window, layout *wire.Layout, ranks []int) {
+func (r *recorder) attach(window *shm.Window, layout *wire.Layout, ranks []int) {
 	window.Traced.Store(1)
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.taps[window] = tap{layout, ranks}
 }
 
-// Detach takes a window's last spans, and marks the calls that never ended.
-func (r *Recorder) Detach(window *shm.Window) {
+// detach takes a window's last spans, and marks the calls that never ended.
+func (r *recorder) detach(window *shm.Window) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	t := r.taps[window]
@@ -77,20 +74,19 @@ func (r *Recorder) Detach(window *shm.Window) {
 	}
 }
 
-// Fault marks the moment at which this node has learnt of one.
-func (r *Recorder) Fault(fault *wire.Fault) {
+func (r *recorder) fault(fault *wire.Fault) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.mark(wholeNode, "fault: "+string(fault.Cause), fault.Message)
 }
 
-func (r *Recorder) mark(rank int, name, text string) {
+func (r *recorder) mark(rank int, name, text string) {
 	if len(r.marks) < maxMarks {
 		r.marks = append(r.marks, Mark{rank, shm.NodeClock(), name, text})
 	}
 }
 
-func (r *Recorder) take(window *shm.Window, t tap) {
+func (r *recorder) take(window *shm.Window, t tap) {
 	for local, rank := range t.ranks {
 		id := t.layout.Members[rank].ID
 		spans, dropped := window.Spans(local).Take()
@@ -110,11 +106,8 @@ func (r *Recorder) take(window *shm.Window, t tap) {
 	}
 }
 
-// End makes Run deliver what is left and return. All windows must have been detached.
-func (r *Recorder) End() { close(r.ending) }
-
-// Run delivers spans as they come. A batch that cannot be delivered is lost.
-func (r *Recorder) Run() {
+// run delivers spans as they come. A batch that cannot be delivered is lost.
+func (r *recorder) run() {
 	ticker := time.NewTicker(visitEvery)
 	defer ticker.Stop()
 	for ended, warned := false, false; !ended; {
@@ -137,11 +130,12 @@ func (r *Recorder) Run() {
 	}
 }
 
-func (r *Recorder) flush(last bool) error {
+func (r *recorder) flush(last bool) error {
 	for more := true; more; {
 		batch := &Batch{Launch: r.launch}
 		more = r.fill(batch)
-		if batch.Last = last && !more; len(batch.Runs)+len(batch.Marks) == 0 && !batch.Last {
+		batch.Last = last && !more
+		if batch.isEmpty() {
 			return nil
 		}
 		if err := r.align(); err != nil {
@@ -156,7 +150,7 @@ func (r *Recorder) flush(last bool) error {
 }
 
 // fill reports whether anything is left for another batch.
-func (r *Recorder) fill(batch *Batch) bool {
+func (r *recorder) fill(batch *Batch) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	runs := 0
@@ -170,7 +164,7 @@ func (r *Recorder) fill(batch *Batch) bool {
 	return len(r.runs)+len(r.marks) > 0
 }
 
-func (r *Recorder) align() error {
+func (r *recorder) align() error {
 	if r.aligned != 0 && shm.NodeClock()-r.aligned < alignEvery {
 		return nil
 	}

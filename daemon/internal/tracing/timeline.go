@@ -26,8 +26,8 @@ const (
 	closing = "\n]\n"
 )
 
-// Timeline is a launch's trace file. It opens the file for each write, and so needs no Close.
-type Timeline struct {
+// timeline is a launch's trace file. It opens the file for each write, and so needs no Close.
+type timeline struct {
 	path   string
 	origin time.Duration
 
@@ -43,19 +43,20 @@ type Timeline struct {
 
 type seat struct{ process, rank int }
 
-// NewTimeline does no I/O. Its first Write replaces the file.
-func NewTimeline(path string) *Timeline {
-	return &Timeline{path: path, origin: shm.NodeClock(), processes: map[string]int{}, tracks: map[seat][]time.Duration{}}
+// newTimeline does no I/O. Its first write replaces the file.
+func newTimeline(path string) *timeline {
+	return &timeline{path: path, origin: shm.NodeClock(), processes: map[string]int{}, tracks: map[seat][]time.Duration{}}
 }
 
-// Write adds a host's batch. After an error it drops all further ones in silence.
-func (t *Timeline) Write(host string, batch *Batch) error {
+// write adds a host's batch. After an error it drops all further ones in silence.
+func (t *timeline) write(host string, batch *Batch) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.stopped {
 		return nil
 	}
-	if t.events = t.events[:0]; t.end == 0 {
+	t.events = t.events[:0]
+	if t.end == 0 {
 		t.events = append(t.events, opening...)
 	}
 	// A node may start a moment before this one does, and Perfetto drops negative times.
@@ -77,7 +78,7 @@ func (t *Timeline) Write(host string, batch *Batch) error {
 	return err
 }
 
-func (t *Timeline) flush() error {
+func (t *timeline) flush() error {
 	if t.end+int64(len(t.events)) > maxFileBytes {
 		return fmt.Errorf("%s has reached its limit of %d MiB", t.path, maxFileBytes>>20)
 	}
@@ -90,7 +91,8 @@ func (t *Timeline) flush() error {
 	if err != nil {
 		return err
 	}
-	if _, err = file.WriteAt(append(t.events, closing...), t.end); err != nil && t.end > 0 {
+	_, err = file.WriteAt(append(t.events, closing...), t.end)
+	if err != nil && t.end > 0 {
 		// On a full disk, what was there before stays readable.
 		_, closeErr := file.WriteAt([]byte(closing), t.end)
 		err = errors.Join(err, closeErr, file.Truncate(t.end+int64(len(closing))))
@@ -99,7 +101,7 @@ func (t *Timeline) flush() error {
 	return errors.Join(err, file.Close())
 }
 
-func (t *Timeline) process(host string) int {
+func (t *timeline) process(host string) int {
 	if t.processes[host] == 0 {
 		t.processes[host] = len(t.processes) + 1
 		t.label("process_name", t.processes[host], 0, host)
@@ -107,14 +109,14 @@ func (t *Timeline) process(host string) int {
 	return t.processes[host]
 }
 
-func (t *Timeline) label(what string, process, track int, name string) {
+func (t *timeline) label(what string, process, track int, name string) {
 	t.events = fmt.Appendf(t.events, ",\n"+`{"ph":"M","name":%q,"pid":%d,"tid":%d,"args":{"name":%s}}`, what, process, track, quote(name))
 }
 
 // trackID stays clear of the processes' numbers: Perfetto takes a thread with such a number for a main thread.
 func trackID(s seat, track int) int { return 100_000 + s.rank*100 + track }
 
-func (t *Timeline) firstTrack(s seat) int {
+func (t *timeline) firstTrack(s seat) int {
 	if t.tracks[s] == nil {
 		t.tracks[s] = []time.Duration{0}
 		t.label("thread_name", s.process, trackID(s, 0), fmt.Sprintf("rank %d", s.rank))
@@ -123,7 +125,7 @@ func (t *Timeline) firstTrack(s seat) int {
 }
 
 // place finds a track on which a span overlaps no other, and returns the span's start there.
-func (t *Timeline) place(s seat, start, end time.Duration) (id int, from time.Duration) {
+func (t *timeline) place(s seat, start, end time.Duration) (id int, from time.Duration) {
 	t.firstTrack(s)
 	free := t.tracks[s]
 	track := slices.IndexFunc(free, func(at time.Duration) bool { return at <= start })
@@ -142,7 +144,7 @@ func (t *Timeline) place(s seat, start, end time.Duration) (id int, from time.Du
 }
 
 // addRun avoids fmt, which would make the daemon the limit of a job of small calls.
-func (t *Timeline) addRun(s seat, run *Run, shift time.Duration) {
+func (t *timeline) addRun(s seat, run *Run, shift time.Duration) {
 	lead, trail := fmt.Sprintf(",\n"+`{"ph":"X","pid":%d,"tid":`, s.process), ""
 	if run.Epoch > 0 {
 		trail = fmt.Sprintf(`,"epoch":%d`, run.Epoch)

@@ -41,10 +41,10 @@ func read(t *testing.T, path string) (events []event) {
 func TestNodesShareOneClockAndOverlappingCallsGetTracksOfTheirOwn(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "trace.json")
 	check(t, os.WriteFile(path, make([]byte, 1<<16), 0o600))
-	timeline, now := NewTimeline(path), shm.NodeClock()
+	timeline, now := newTimeline(path), shm.NodeClock()
 	write := func(host string, ahead, start, end time.Duration) []event {
 		span := shm.Span{Start: now + ahead + start*time.Microsecond, End: now + ahead + end*time.Microsecond}
-		check(t, timeline.Write(host, &Batch{Offset: -ahead, Runs: []Run{{Spans: pack([]shm.Span{span})}}}))
+		check(t, timeline.write(host, &Batch{Offset: -ahead, Runs: []Run{{Spans: pack([]shm.Span{span})}}}))
 		return read(t, path)
 	}
 	write("a", 0, 0, 10)
@@ -57,8 +57,8 @@ func TestNodesShareOneClockAndOverlappingCallsGetTracksOfTheirOwn(t *testing.T) 
 }
 
 func TestAFileThatCannotBeWrittenIsReportedOnce(t *testing.T) {
-	timeline := NewTimeline(filepath.Join(t.TempDir(), "absent", "trace.json"))
-	if first, second := timeline.Write("a", new(Batch)), timeline.Write("a", new(Batch)); first == nil || second != nil {
+	timeline := newTimeline(filepath.Join(t.TempDir(), "absent", "trace.json"))
+	if first, second := timeline.write("a", new(Batch)), timeline.write("a", new(Batch)); first == nil || second != nil {
 		t.Errorf("the errors are %v and %v", first, second)
 	}
 }
@@ -76,12 +76,12 @@ func TestEveryCallIsShownOrCountedUnderTheIdsOfTheLaunch(t *testing.T) {
 	defer func() { _, _ = window.Close(), file.Close() }()
 
 	var batches []*Batch
-	recorder := NewRecorder("job", func(batch *Batch) (time.Duration, error) {
+	recorder := newRecorder("job", func(batch *Batch) (time.Duration, error) {
 		batches = append(batches, batch)
 		_, err := wire.Marshal(batch)
 		return shm.NodeClock(), err
 	}, slog.New(slog.DiscardHandler))
-	if recorder.Attach(window, layout, []int{0, 1}); window.Traced.Load() == 0 {
+	if recorder.attach(window, layout, []int{0, 1}); window.Traced.Load() == 0 {
 		t.Error("the ranks are not asked for spans")
 	}
 	const room = 16384
@@ -92,15 +92,15 @@ func TestEveryCallIsShownOrCountedUnderTheIdsOfTheLaunch(t *testing.T) {
 	window.Spans(1).Put(&shm.Span{Call: plan.Signature{Kind: plan.Send, Seq: 9, Root: 0}, Bytes: 4, Failed: 1})
 	window.Ranks[1].Recent[0].Kind = plan.Barrier
 	window.Ranks[1].Started.Store(1)
-	recorder.Fault(&wire.Fault{Cause: wire.Aborted, Message: "a \"reason\"\n"})
-	recorder.Detach(window)
-	recorder.End()
-	recorder.Run()
+	recorder.fault(&wire.Fault{Cause: wire.Aborted, Message: "a \"reason\"\n"})
+	recorder.detach(window)
+	close(recorder.ending)
+	recorder.run()
 
 	path := filepath.Join(t.TempDir(), "trace.json")
-	timeline := NewTimeline(path)
+	timeline := newTimeline(path)
 	for i, batch := range batches {
-		if check(t, timeline.Write("a", batch)); batch.Last != (i == len(batches)-1) {
+		if check(t, timeline.write("a", batch)); batch.Last != (i == len(batches)-1) {
 			t.Errorf("batch %d of %d has Last %v", i+1, len(batches), batch.Last)
 		}
 	}

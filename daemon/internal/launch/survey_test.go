@@ -1,0 +1,69 @@
+package launch
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/ringd/ringd/internal/diagnose"
+	"github.com/ringd/ringd/internal/wire"
+)
+
+func TestAFrozenDaemonHidesNoOtherFromASurvey(t *testing.T) {
+	var names []string
+	for i := range 4*fanOut + 1 {
+		names = append(names, fmt.Sprint("n", i))
+	}
+	c := newCluster(t, names...)
+	c.joinAll(func(*wire.Join) {})
+	// The first three were to pass the question on to the fourth.
+	c.hosts[1].isFrozen, c.hosts[2].isDead, c.hosts[3].isFrozen = true, true, true
+	began := c.now
+	status := c.hosts[0].status(false)
+	if silent := diagnose.New(&status.Groups[0]).Silent; !slices.Equal(silent, []int{1, 2, 3}) || c.now-began > statusWithin {
+		t.Errorf("after %v, the ranks %v are silent", c.now-began, silent)
+	}
+}
+
+// chain has rank 0 wait for rank 1 in one subgroup, and rank 1 for rank 2 in another.
+func chain(t *testing.T) *cluster {
+	c := newCluster(t, "a", "b", "c")
+	c.joinAll(func(*wire.Join) {})
+	for first := range 2 {
+		pair := wire.Join{Job: "job", Size: 2, Timeout: startTimeout,
+			Subgroup: &wire.Subgroup{Name: fmt.Sprint("pair", first), IDs: []int{first, first + 1}, Leader: c.hosts[first].self}}
+		c.inBarrier[c.hosts[first].join(pair)] = true
+		pair.Rank = 1
+		c.hosts[first+1].join(pair)
+	}
+	return c
+}
+
+const culprit = "; culprit: rank 2 (c) is in no call, at train.py:2"
+
+func TestStatusFollowsWaitsThroughGroupsThatTheNodeIsNotIn(t *testing.T) {
+	c := chain(t)
+	c.pass(time.Second)
+	status := c.hosts[0].status(false)
+	if len(status.Groups) != 3 || len(status.Diagnoses) != 1 || diagnose.Summary(&status.Diagnoses[0]) != culprit {
+		t.Errorf("%d groups; %+v", len(status.Groups), status.Diagnoses)
+	}
+	if local := c.hosts[0].status(true); len(local.Groups) != 2 || local.Diagnoses != nil {
+		t.Errorf("a local status has %d groups; %+v", len(local.Groups), local.Diagnoses)
+	}
+}
+
+func TestGroupsThatHangTogetherShareOneSurvey(t *testing.T) {
+	c := chain(t)
+	c.pass(deadAfter + time.Second)
+	for _, h := range c.hosts[:2] {
+		if len(h.warnings) != 1 || !strings.HasSuffix(h.warnings[0], culprit) {
+			t.Errorf("%s has warned %q", h.Host, h.warnings)
+		}
+	}
+	if asked := c.hosts[2].asked; asked != 1 {
+		t.Errorf("the launch was surveyed %d times", asked)
+	}
+}
