@@ -39,12 +39,12 @@ type record struct {
 	railFailed time.Time
 }
 
-func newAddressBook(self wire.Node) (*addressBook, error) {
+func newAddressBook(self wire.Node, anyNetwork bool) (*addressBook, error) {
 	addrs, err := net.InterfaceAddrs()
 	if err != nil {
 		return nil, fmt.Errorf("cannot list this host's addresses: %w", err)
 	}
-	book := &addressBook{self: self, local: map[netip.Addr]bool{}, records: map[uint64]record{}}
+	book := &addressBook{self: self, anyNetwork: anyNetwork, local: map[netip.Addr]bool{}, records: map[uint64]record{}}
 	for _, addr := range addrs {
 		if prefix, err := netip.ParsePrefix(addr.String()); err == nil {
 			book.local[prefix.Addr().Unmap()] = true

@@ -124,7 +124,8 @@ func (e *Endpoint) race(ctx context.Context, to wire.Node) (*Conn, netip.AddrPor
 			}
 			if conclusive(p.err) {
 				absent++
-				if failure.Gone = addrs[p.index] == known.proven || absent == len(addrs); failure.Gone {
+				if addrs[p.index] == known.proven || absent == len(addrs) {
+					failure.Gone = true
 					return nil, netip.AddrPort{}, failure
 				}
 			}

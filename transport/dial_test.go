@@ -80,7 +80,7 @@ func TestDialAnyoneSkipsItself(t *testing.T) {
 }
 
 func TestCandidates(t *testing.T) {
-	book := must(newAddressBook(wire.Node{Host: "node01", Addrs: []string{"192.0.2.1:1"}}))
+	book := must(newAddressBook(wire.Node{Host: "node01", Addrs: []string{"192.0.2.1:1"}}, false))
 	book.local = map[netip.Addr]bool{netip.MustParseAddr("192.0.2.1"): true, netip.MustParseAddr("172.17.0.1"): true}
 	for _, c := range []struct{ host, offered, want string }{
 		{"node02", "127.0.1.1:1 172.17.0.1:1 192.0.2.2:1 [2001:db8::2]:1", "[192.0.2.2:1 [2001:db8::2]:1]"},

@@ -1,5 +1,5 @@
 // Package transport makes the authenticated connections between the daemons of one job, and turns
-// them into the non-blocking links that carry tensors.
+// them into the sockets that carry tensors. Only the daemon uses it, and any release may change it.
 package transport
 
 import (
@@ -13,6 +13,9 @@ import (
 	"fmt"
 	"math/big"
 	"net"
+	"strings"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/ringd/ringd/internal/wire"
 )
@@ -25,8 +28,8 @@ type Config struct {
 	Self    wire.Node
 	// AnyNetwork lets a dial also try the address from which a peer was heard, after those that it offers.
 	AnyNetwork bool
-	// Rejected, if set, hears of each handshake that failed with a HandshakeError, in either direction.
-	Rejected func(remote net.Addr, err *HandshakeError)
+	// Rejected hears of each handshake, in either direction, whose other end was no daemon of this job with its settings.
+	Rejected func(remote net.Addr, err *Rejection)
 }
 
 // Endpoint dials and accepts connections for one daemon. It is safe for concurrent use.
@@ -46,6 +49,14 @@ type Conn struct {
 	Greeting []byte
 }
 
+// Close leaves out TLS's closing alert, which can block on a frozen peer.
+func (c *Conn) Close() error {
+	if secure, ok := c.Conn.(*tls.Conn); ok {
+		return secure.NetConn().Close()
+	}
+	return c.Conn.Close()
+}
+
 // NewEndpoint derives the job's keys.
 func NewEndpoint(config Config) (*Endpoint, error) {
 	if len(config.Secret) == 0 {
@@ -55,15 +66,15 @@ func NewEndpoint(config Config) (*Endpoint, error) {
 	if err != nil {
 		return nil, fmt.Errorf("cannot derive the job's key: %w", err)
 	}
-	book, err := newAddressBook(config.Self)
+	book, err := newAddressBook(config.Self, config.AnyNetwork)
 	if err != nil {
 		return nil, err
 	}
-	book.anyNetwork = config.AnyNetwork
 	jobHash := sha256.Sum256([]byte("ringd job " + config.JobID))
 	e := &Endpoint{config: config, key: keys[:sha256.Size], jobTag: [16]byte(jobHash[:]), book: book}
 	if config.Encrypt {
-		if e.tls, err = newTLSConfig(ed25519.NewKeyFromSeed(keys[sha256.Size:])); err != nil {
+		e.tls, err = newTLSConfig(ed25519.NewKeyFromSeed(keys[sha256.Size:]))
+		if err != nil {
 			return nil, fmt.Errorf("cannot make the job's certificate: %w", err)
 		}
 	}
@@ -88,7 +99,7 @@ func newTLSConfig(key ed25519.PrivateKey) (*tls.Config, error) {
 		DynamicRecordSizingDisabled: true,
 		VerifyConnection: func(state tls.ConnectionState) error {
 			if len(state.PeerCertificates) == 0 || !public.Equal(state.PeerCertificates[0].PublicKey) {
-				return &HandshakeError{Reason: WrongSecret}
+				return ErrWrongSecret
 			}
 			return nil
 		},
@@ -96,7 +107,20 @@ func newTLSConfig(key ed25519.PrivateKey) (*tls.Config, error) {
 }
 
 func (e *Endpoint) noteRejection(remote net.Addr, err error) {
-	if rejection, ok := errors.AsType[*HandshakeError](err); ok && e.config.Rejected != nil {
+	if rejection, ok := errors.AsType[*Rejection](err); ok && rejection != errOtherDaemon {
 		e.config.Rejected(remote, rejection)
 	}
+}
+
+// avoidPacing takes a socket off BBR, if that is the system's default. A collective sends in bursts, from
+// which BBR learns too low a rate, and it then paces with a timer per burst. Any other default is the site's choice.
+func avoidPacing(conn net.Conn) {
+	_ = wire.WithFd(conn, func(fd int) error { // it is only slower otherwise
+		current, err := unix.GetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION)
+		// Users may always choose Reno, and CUBIC only where the site allows it.
+		if strings.HasPrefix(current, "bbr") && unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, "cubic") != nil {
+			return unix.SetsockoptString(fd, unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno")
+		}
+		return err
+	})
 }

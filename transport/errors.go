@@ -6,49 +6,27 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"slices"
 	"strings"
 	"syscall"
-
-	"github.com/ringd/ringd/internal/wire"
 )
 
-// Reason says what the other end of a failed handshake turned out to be.
-type Reason int
+// Rejection says that the other end of a handshake is not the daemon that was wanted.
+type Rejection struct {
+	text string
+	// IsMisconfigured marks a daemon of this job that was started otherwise.
+	IsMisconfigured bool
+}
 
-// The reasons, in the order in which a handshake checks them.
-const (
-	Stranger Reason = iota + 1
-	OtherJob
-	OtherVersion
-	OtherEncryption
-	OtherDaemon
-	WrongSecret
+func (r *Rejection) Error() string { return r.text }
+
+var (
+	errStranger    = &Rejection{text: "not a ringd daemon"}
+	errOtherJob    = &Rejection{text: "a daemon of another job"}
+	errOtherDaemon = &Rejection{text: "another daemon of this job"}
+	// ErrWrongSecret is the Rejection of a daemon that cannot prove the job's key.
+	ErrWrongSecret = &Rejection{"wrong secret, as when nodes share no home folder; give every node the same RINGD_SECRET or --secret-file, or give srun --mpi=pmi2", true}
 )
-
-// HandshakeError says that the other end is not the daemon that was wanted.
-type HandshakeError struct {
-	Reason Reason
-	theirs hello
-}
-
-func (e *HandshakeError) Error() string {
-	switch e.Reason {
-	case OtherJob:
-		return "a daemon of another job"
-	case OtherVersion:
-		return fmt.Sprintf("it speaks protocol version %d and this daemon %d; install the same ringd on every node", e.theirs.version, wire.Version)
-	case OtherEncryption:
-		if e.theirs.encrypt {
-			return "it runs with --encrypt and this daemon without; set it alike on every node"
-		}
-		return "it runs without --encrypt and this daemon with it; set it alike on every node"
-	case OtherDaemon:
-		return "another daemon of this job"
-	case WrongSecret:
-		return "wrong secret, as when nodes share no home folder; give every node the same RINGD_SECRET or --secret-file, or give srun --mpi=pmi2"
-	}
-	return "not a ringd daemon"
-}
 
 // DialError lists each address that Dial tried, with its last error.
 type DialError struct {
@@ -84,13 +62,7 @@ func (e *DialError) Error() string {
 
 // Unwrap returns the errors of the addresses.
 func (e *DialError) Unwrap() []error {
-	var errs []error
-	for _, err := range e.errs {
-		if err != nil {
-			errs = append(errs, err)
-		}
-	}
-	return errs
+	return slices.DeleteFunc(slices.Clone(e.errs), func(err error) bool { return err == nil })
 }
 
 var errNoAnswer = errors.New("no answer")
@@ -111,6 +83,6 @@ func brief(err error) string {
 
 // conclusive tells "the daemon is not at this address" from a failure that may pass.
 func conclusive(err error) bool {
-	_, rejected := errors.AsType[*HandshakeError](err)
+	_, rejected := errors.AsType[*Rejection](err)
 	return rejected || errors.Is(err, syscall.ECONNREFUSED)
 }

@@ -6,6 +6,7 @@ import (
 	"crypto/sha256"
 	"crypto/tls"
 	"encoding/binary"
+	"fmt"
 	"io"
 	"net"
 	"slices"
@@ -25,19 +26,18 @@ import (
 //
 // A hello has the same layout in every version, so that versions can name each other.
 const (
-	magic     = "ringd\x00"
-	helloSize = len(magic) + 2 + 1 + 16 + 8 + 32
+	magic = "ringd\x00"
 
 	roleCaller   = 'c'
 	roleListener = 'l'
 )
 
 type hello struct {
-	version uint16
-	encrypt bool
-	jobTag  [16]byte
-	boot    uint64
-	nonce   [32]byte
+	Version uint16
+	Encrypt bool
+	JobTag  [16]byte
+	Boot    uint64
+	Nonce   [32]byte
 }
 
 type introduction struct {
@@ -46,51 +46,39 @@ type introduction struct {
 }
 
 func (e *Endpoint) newHello() hello {
-	h := hello{version: wire.Version, encrypt: e.config.Encrypt, jobTag: e.jobTag, boot: e.config.Self.Boot}
-	rand.Read(h.nonce[:])
+	h := hello{Version: wire.Version, Encrypt: e.config.Encrypt, JobTag: e.jobTag, Boot: e.config.Self.Boot}
+	rand.Read(h.Nonce[:])
 	return h
 }
 
 func (h hello) encode() []byte {
-	var encrypt byte
-	if h.encrypt {
-		encrypt = 1
-	}
-	encoded := binary.LittleEndian.AppendUint16([]byte(magic), h.version)
-	encoded = append(append(encoded, encrypt), h.jobTag[:]...)
-	return append(binary.LittleEndian.AppendUint64(encoded, h.boot), h.nonce[:]...)
+	encoded, _ := binary.Append([]byte(magic), binary.LittleEndian, h) // its size is fixed
+	return encoded
 }
 
-func readHello(stream io.Reader) (hello, error) {
-	var encoded [helloSize]byte
+func readHello(stream io.Reader) (h hello, err error) {
 	// The magic is read alone, so that a stranger with a short banner is recognised at once.
-	if _, err := io.ReadFull(stream, encoded[:len(magic)]); err != nil {
-		return hello{}, err
+	start := make([]byte, len(magic))
+	if _, err := io.ReadFull(stream, start); err != nil {
+		return h, err
 	}
-	if string(encoded[:len(magic)]) != magic {
-		return hello{}, &HandshakeError{Reason: Stranger}
+	if string(start) != magic {
+		return h, errStranger
 	}
-	body := encoded[len(magic):]
-	if _, err := io.ReadFull(stream, body); err != nil {
-		return hello{}, err
-	}
-	return hello{
-		version: binary.LittleEndian.Uint16(body),
-		encrypt: body[2] != 0,
-		jobTag:  [16]byte(body[3:]),
-		boot:    binary.LittleEndian.Uint64(body[19:]),
-		nonce:   [32]byte(body[27:]),
-	}, nil
+	err = binary.Read(stream, binary.LittleEndian, &h)
+	return h, err
 }
 
 func compareHellos(ours, theirs hello) error {
 	switch {
-	case theirs.jobTag != ours.jobTag:
-		return &HandshakeError{Reason: OtherJob}
-	case theirs.version != ours.version:
-		return &HandshakeError{Reason: OtherVersion, theirs: theirs}
-	case theirs.encrypt != ours.encrypt:
-		return &HandshakeError{Reason: OtherEncryption, theirs: theirs}
+	case theirs.JobTag != ours.JobTag:
+		return errOtherJob
+	case theirs.Version != ours.Version:
+		return &Rejection{fmt.Sprintf("it speaks protocol version %d and this daemon %d; install the same ringd on every node", theirs.Version, ours.Version), true}
+	case theirs.Encrypt && !ours.Encrypt:
+		return &Rejection{"it runs with --encrypt and this daemon without; set it alike on every node", true}
+	case ours.Encrypt && !theirs.Encrypt:
+		return &Rejection{"it runs without --encrypt and this daemon with it; set it alike on every node", true}
 	}
 	return nil
 }
@@ -107,7 +95,7 @@ func readProof(stream io.Reader, want []byte) error {
 		return err
 	}
 	if !hmac.Equal(got, want) {
-		return &HandshakeError{Reason: WrongSecret}
+		return ErrWrongSecret
 	}
 	return nil
 }
@@ -125,8 +113,8 @@ func (e *Endpoint) call(socket net.Conn, boot uint64) (*Conn, error) {
 	if err := compareHellos(ours, theirs); err != nil {
 		return nil, err
 	}
-	if boot != 0 && theirs.boot != boot || boot == 0 && theirs.boot == ours.boot {
-		return nil, &HandshakeError{Reason: OtherDaemon}
+	if boot != 0 && theirs.Boot != boot || boot == 0 && theirs.Boot == ours.Boot {
+		return nil, errOtherDaemon
 	}
 	if _, err := socket.Write(e.proof(roleCaller, ours, theirs)); err != nil {
 		return nil, err
@@ -137,7 +125,7 @@ func (e *Endpoint) call(socket net.Conn, boot uint64) (*Conn, error) {
 	if e.tls != nil {
 		socket = tls.Client(socket, e.tls)
 	}
-	return readIntroduction(socket, theirs.boot)
+	return readIntroduction(socket, theirs.Boot)
 }
 
 // answer runs the listener's side. It calls proved once the caller has shown the job's key.
@@ -169,7 +157,7 @@ func (e *Endpoint) answer(socket net.Conn, proved func() error) (*Conn, error) {
 	if err := e.introduce(socket, nil); err != nil {
 		return nil, err
 	}
-	return readIntroduction(socket, theirs.boot)
+	return readIntroduction(socket, theirs.Boot)
 }
 
 func (e *Endpoint) introduce(stream io.Writer, greeting []byte) error {
@@ -187,7 +175,7 @@ func readIntroduction(socket net.Conn, boot uint64) (*Conn, error) {
 	}
 	// Repeating the boot id inside TLS ties the encrypted session to the daemon that gave the proof.
 	if theirs.Node.Boot != boot || boot == 0 {
-		return nil, &HandshakeError{Reason: OtherDaemon}
+		return nil, errOtherDaemon
 	}
 	return &Conn{Conn: socket, Peer: theirs.Node, Greeting: theirs.Greeting}, nil
 }

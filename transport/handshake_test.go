@@ -22,7 +22,7 @@ type daemon struct {
 	node     wire.Node
 	listener net.Listener
 	accepted chan *Conn
-	rejected chan Reason
+	rejected chan error
 }
 
 func must[T any](value T, err error) T {
@@ -39,11 +39,11 @@ func listen(t testing.TB) net.Listener {
 }
 
 func start(t testing.TB, change func(*Config)) *daemon {
-	d := &daemon{listener: listen(t), accepted: make(chan *Conn, 16), rejected: make(chan Reason, 16)}
+	d := &daemon{listener: listen(t), accepted: make(chan *Conn, 16), rejected: make(chan error, 16)}
 	d.node = wire.Node{Boot: rand.Uint64() | 1, Host: "here", Addrs: []string{d.listener.Addr().String()}}
-	config := Config{JobID: "job", Secret: []byte("secret"), Self: d.node, Rejected: func(_ net.Addr, err *HandshakeError) {
+	config := Config{JobID: "job", Secret: []byte("secret"), Self: d.node, Rejected: func(_ net.Addr, err *Rejection) {
 		select {
-		case d.rejected <- err.Reason:
+		case d.rejected <- err:
 		default:
 		}
 	}}
@@ -94,10 +94,10 @@ func impostor(t *testing.T, answer []byte) string {
 	return listener.Addr().String()
 }
 
-func wantReason(t *testing.T, err error, reason Reason, text string) {
+func wantRejection(t *testing.T, err error, text string) {
 	t.Helper()
-	if got, ok := errors.AsType[*HandshakeError](err); !ok || got.Reason != reason || !strings.Contains(err.Error(), text) {
-		t.Errorf("got %v, want reason %d and %q", err, reason, text)
+	if _, ok := errors.AsType[*Rejection](err); !ok || !strings.Contains(err.Error(), text) {
+		t.Errorf("got %v, want a rejection with %q", err, text)
 	}
 }
 
@@ -115,18 +115,18 @@ func TestPeersLearnEachOther(t *testing.T) {
 func TestBothEndsNameADisagreement(t *testing.T) {
 	for _, c := range []struct {
 		change func(*Config)
-		reason Reason
 		text   string
 	}{
-		{func(c *Config) { c.JobID = "other" }, OtherJob, "another job"},
-		{func(c *Config) { c.Secret = []byte("other") }, WrongSecret, "wrong secret"},
-		{encrypted, OtherEncryption, "it runs with --encrypt"},
+		{func(c *Config) { c.JobID = "other" }, "another job"},
+		{func(c *Config) { c.Secret = []byte("other") }, "wrong secret"},
+		{encrypted, "--encrypt and this daemon with"},
 	} {
 		a, b := start(t, nil), start(t, c.change)
 		_, err := a.dial(t, b.node)
-		wantReason(t, err, c.reason, c.text)
-		if got := receive(t, b.rejected); got != c.reason || len(b.accepted) > 0 {
-			t.Errorf("the listener saw reason %d, want %d", got, c.reason)
+		wantRejection(t, err, c.text)
+		wantRejection(t, receive(t, b.rejected), c.text)
+		if len(b.accepted) > 0 {
+			t.Error("the listener has accepted the caller")
 		}
 	}
 }
@@ -134,31 +134,29 @@ func TestBothEndsNameADisagreement(t *testing.T) {
 func TestImpostors(t *testing.T) {
 	a := start(t, nil)
 	right := a.newHello()
-	right.boot = 7
+	right.Boot = 7
 	newer := right
-	newer.version++
+	newer.Version++
 	for _, c := range []struct {
 		answer []byte
-		reason Reason
 		text   string
 	}{
-		{[]byte("SSH-2.0\r\n"), Stranger, "not a ringd daemon"},
-		{newer.encode(), OtherVersion, "protocol version"},
-		{a.newHello().encode(), OtherDaemon, "another daemon"},
-		{append(right.encode(), bytes.Repeat([]byte{1}, 32)...), WrongSecret, "wrong secret"},
+		{[]byte("SSH-2.0\r\n"), "not a ringd daemon"},
+		{newer.encode(), "protocol version"},
+		{a.newHello().encode(), "another daemon"},
+		{append(right.encode(), bytes.Repeat([]byte{1}, 32)...), "wrong secret"},
 	} {
 		_, err := a.dial(t, wire.Node{Boot: 7, Addrs: []string{impostor(t, c.answer)}})
-		wantReason(t, err, c.reason, c.text)
+		wantRejection(t, err, c.text)
 	}
 }
 
 func TestTLSPinsTheJobsKey(t *testing.T) {
 	other := start(t, func(c *Config) { c.Encrypt, c.Secret = true, []byte("other") })
-	config := Config{JobID: "job", Secret: []byte("secret"), Encrypt: true, Self: wire.Node{Boot: 9}}
-	caller := must(NewEndpoint(config))
+	caller := start(t, encrypted)
 	caller.tls = other.tls
-	_, err := (&daemon{Endpoint: caller}).dial(t, start(t, encrypted).node)
-	wantReason(t, err, WrongSecret, "wrong secret")
+	_, err := caller.dial(t, start(t, encrypted).node)
+	wantRejection(t, err, "wrong secret")
 }
 
 type recorder struct {
@@ -196,8 +194,8 @@ func TestAHandshakeIsGoodOnlyOnce(t *testing.T) {
 	socket := must(net.Dial("tcp", b.node.Addrs[0]))
 	defer discard(socket)
 	must(socket.Write(recorded))
-	if got := receive(t, b.rejected); got != WrongSecret {
-		t.Errorf("got reason %d", got)
+	if got := receive(t, b.rejected); got != ErrWrongSecret {
+		t.Errorf("got %v", got)
 	}
 }
 

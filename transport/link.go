@@ -2,21 +2,19 @@ package transport
 
 import (
 	"crypto/tls"
-	"errors"
 	"fmt"
 	"net"
-	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ringd/ringd/internal/data/link"
+	"github.com/ringd/ringd/internal/wire"
 )
 
-// Link is a non-blocking socket that Go's poller does not watch, for a caller that polls it itself.
-// One Send and one Receive may run at a time; Close must overlap with neither.
+// Link is a non-blocking socket that Go's poller does not watch, for callers that poll it themselves. Under TLS it is one
+// end of a socket pair. It is not safe for concurrent use.
 type Link struct {
-	socket link.Socket
+	Fd     int
 	tunnel *tunnel // nil without TLS
 }
 
@@ -31,65 +29,44 @@ func NewLink(conn net.Conn) (*Link, error) {
 			discard(secure.NetConn())
 			return nil, fmt.Errorf("cannot make an encrypted link: %w", err)
 		}
-		return &Link{socket: link.Socket{Fd: fd}, tunnel: tunnel}, nil
+		return &Link{fd, tunnel}, nil
 	}
 	defer discard(conn)
-	fd, err := duplicate(conn)
+	l := new(Link)
+	// Package net has set O_NONBLOCK and TCP_NODELAY on the socket.
+	err := wire.WithFd(conn, func(fd int) (err error) {
+		l.Fd, err = unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
+		return err
+	})
 	if err != nil {
 		return nil, fmt.Errorf("cannot make a link: %w", err)
 	}
-	return &Link{socket: link.Socket{Fd: fd}}, nil
+	return l, nil
 }
 
-// duplicate relies on package net, which has set O_NONBLOCK and TCP_NODELAY on the socket.
-func duplicate(conn net.Conn) (fd int, err error) {
-	socket, ok := conn.(syscall.Conn)
-	if !ok {
-		return 0, fmt.Errorf("a %T is not a socket", conn)
+// WithTCP lends the socket that faces the network.
+func (l *Link) WithTCP(use func(fd int)) {
+	if l.tunnel == nil {
+		use(l.Fd)
+		return
 	}
-	raw, err := socket.SyscallConn()
-	if err != nil {
-		return 0, err
-	}
-	controlErr := raw.Control(func(original uintptr) { fd, err = unix.FcntlInt(original, unix.F_DUPFD_CLOEXEC, 0) })
-	return fd, errors.Join(controlErr, err)
-}
-
-// Fd returns the descriptor to poll.
-func (l *Link) Fd() int { return l.socket.Fd }
-
-// Send writes what fits of the first 64 buffers, with one system call. It returns 0, nil if nothing does.
-func (l *Link) Send(bufs [][]byte) (int, error) {
-	n, err := l.socket.Send(bufs)
-	return n, l.cause(err)
-}
-
-// Receive reads what has arrived into the first 64 buffers, with one system call. It returns 0, nil
-// if nothing has, and io.EOF at the end of the stream.
-func (l *Link) Receive(bufs [][]byte) (int, error) {
-	n, err := l.socket.Receive(bufs)
-	return n, l.cause(err)
-}
-
-// cause prefers the network's error to its echo on a tunnel's socket pair.
-func (l *Link) cause(err error) error {
-	if err != nil && l.tunnel != nil {
-		if failure := l.tunnel.failure.Load(); failure != nil {
-			return *failure
-		}
-	}
-	return err
+	_ = wire.WithFd(l.tunnel.secure.NetConn(), func(fd int) error { // it is open until the link is released
+		use(fd)
+		return nil
+	})
 }
 
 // Close delivers what was sent, and blocks until the peer closes too or linger has passed. It reads
 // and drops what still arrives, since closing over unread data would reset the connection.
 func (l *Link) Close(linger time.Duration) {
-	if l.socket.Fd < 0 {
-		return
-	}
-	deadline := time.Now().Add(linger)
-	if unix.Shutdown(l.socket.Fd, unix.SHUT_WR) == nil {
-		l.drain(deadline)
+	deadline, scratch := time.Now().Add(linger), make([]byte, 64<<10)
+	for isOpen := unix.Shutdown(l.Fd, unix.SHUT_WR) == nil; isOpen; {
+		n, _, err := unix.Recvfrom(l.Fd, scratch, unix.MSG_DONTWAIT)
+		left := time.Until(deadline)
+		if err == unix.EAGAIN && left > 0 {
+			_, _ = unix.Poll([]unix.PollFd{{Fd: int32(l.Fd), Events: unix.POLLIN}}, int(left.Milliseconds())+1) // the next read tells
+		}
+		isOpen = left > 0 && (n > 0 || err == unix.EAGAIN || err == unix.EINTR)
 	}
 	l.release(deadline)
 }
@@ -108,23 +85,6 @@ func (l *Link) release(deadline time.Time) {
 	if l.tunnel != nil {
 		l.tunnel.close(deadline)
 	}
-	_ = unix.Close(l.socket.Fd) // Linux frees the descriptor whatever it returns
-	l.socket.Fd = -1
-}
-
-func (l *Link) drain(deadline time.Time) {
-	scratch := [][]byte{make([]byte, 64<<10)}
-	for {
-		n, err := l.Receive(scratch)
-		left := time.Until(deadline)
-		if err != nil || left <= 0 {
-			return
-		}
-		if n == 0 {
-			_, err := unix.Poll([]unix.PollFd{{Fd: int32(l.socket.Fd), Events: unix.POLLIN}}, int(left.Milliseconds())+1)
-			if err != nil && err != unix.EINTR {
-				return
-			}
-		}
-	}
+	_ = unix.Close(l.Fd) // Linux frees the descriptor whatever it returns
+	l.Fd = -1
 }

@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/ringd/ringd/internal/wire"
 )
 
 const pumpBuffer = 128 << 10
@@ -46,16 +48,12 @@ func (t *tunnel) encrypt() {
 	defer close(t.flushed)
 	if err := pump(t.secure, t.plain); err != nil {
 		t.note(err)
-		t.note(t.plain.CloseRead()) // makes Send fail
+		t.note(t.plain.CloseRead()) // makes a write fail
 		return
 	}
 	// A FIN ends the stream. TLS's own alert has a fixed deadline, which a slow reader could outlast
 	// and so be left with half a record.
-	if socket, ok := t.secure.NetConn().(*net.TCPConn); ok {
-		t.note(socket.CloseWrite())
-	} else {
-		t.note(t.secure.CloseWrite())
-	}
+	t.note(wire.WithFd(t.secure.NetConn(), func(fd int) error { return unix.Shutdown(fd, unix.SHUT_WR) }))
 }
 
 func (t *tunnel) decrypt() {

@@ -32,10 +32,18 @@ func Marshal(message any) ([]byte, error) {
 	if err := encoder.Encode(message); err != nil {
 		return nil, err
 	}
-	if encoded.Len() > MaxMessage {
-		return nil, fmt.Errorf("a control message of %d bytes exceeds the limit of %d", encoded.Len(), MaxMessage)
+	if err := CheckSize(encoded.Len()); err != nil {
+		return nil, err
 	}
 	return encoded.Bytes(), nil
+}
+
+// CheckSize refuses the length of an encoded message if it exceeds MaxMessage.
+func CheckSize(length int) error {
+	if length > MaxMessage {
+		return fmt.Errorf("a control message of %d bytes exceeds the limit of %d", length, MaxMessage)
+	}
+	return nil
 }
 
 // Unmarshal decodes untrusted bytes. The decoder believes declared lengths and recurses without
@@ -54,7 +62,8 @@ func Unmarshal(encoded []byte, message any) error {
 }
 
 func checkShape(decoder *msgpack.Decoder, rest *bytes.Reader, depth int, budget *int) error {
-	if *budget--; depth == 0 || *budget < 0 {
+	*budget--
+	if depth == 0 || *budget < 0 {
 		return errors.New("too deep or too many values")
 	}
 	code, err := decoder.PeekCode()
@@ -99,26 +108,36 @@ func Frame(message any) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	return append(binary.LittleEndian.AppendUint32(nil, uint32(len(encoded))), encoded...), nil
+	return AppendSized(nil, encoded), nil
 }
 
 // ReadFrame reads one message that Frame encoded, and not a byte more.
 func ReadFrame(stream io.Reader, message any) error {
-	var prefix [4]byte
-	if _, err := io.ReadFull(stream, prefix[:]); err != nil {
-		return err
-	}
-	length := binary.LittleEndian.Uint32(prefix[:])
-	if length > MaxMessage {
-		return fmt.Errorf("a control message of %d bytes exceeds the limit of %d", length, MaxMessage)
-	}
-	// The buffer grows with what arrives, so a length alone costs nothing.
-	encoded, err := io.ReadAll(io.LimitReader(stream, int64(length)))
+	encoded, err := ReadSized(stream)
 	if err != nil {
 		return err
 	}
-	if len(encoded) < int(length) {
-		return io.ErrUnexpectedEOF
-	}
 	return Unmarshal(encoded, message)
+}
+
+// AppendSized appends some bytes behind their length.
+func AppendSized(buffer, data []byte) []byte {
+	return append(binary.LittleEndian.AppendUint32(buffer, uint32(len(data))), data...)
+}
+
+// ReadSized reads what AppendSized has appended.
+func ReadSized(stream io.Reader) ([]byte, error) {
+	var length uint32
+	if err := binary.Read(stream, binary.LittleEndian, &length); err != nil {
+		return nil, err
+	}
+	if err := CheckSize(int(length)); err != nil {
+		return nil, err
+	}
+	// The buffer grows with what arrives, so a length alone costs nothing.
+	data, err := io.ReadAll(io.LimitReader(stream, int64(length)))
+	if err == nil && len(data) < int(length) {
+		err = io.ErrUnexpectedEOF
+	}
+	return data, err
 }

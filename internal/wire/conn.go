@@ -1,12 +1,14 @@
 package wire
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
 	"net"
 	"os"
 	"sync"
+	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -30,7 +32,11 @@ type Conn struct {
 
 // NewConn takes over a socket, and closes it if another user is at the other end.
 func NewConn(socket *net.UnixConn) (*Conn, error) {
-	peer, err := credentials(socket)
+	var peer *unix.Ucred
+	err := WithFd(socket, func(fd int) (err error) {
+		peer, err = unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
+		return err
+	})
 	if err == nil && int(peer.Uid) != os.Geteuid() {
 		err = fmt.Errorf("the other end of the socket belongs to uid %d, not to uid %d", peer.Uid, os.Geteuid())
 	}
@@ -41,25 +47,25 @@ func NewConn(socket *net.UnixConn) (*Conn, error) {
 	return &Conn{Pid: int(peer.Pid), socket: socket}, nil
 }
 
-func credentials(socket *net.UnixConn) (peer *unix.Ucred, err error) {
+// WithFd lends the descriptor of a connection, which must be an open socket.
+func WithFd(conn net.Conn, use func(fd int) error) error {
+	socket, ok := conn.(syscall.Conn)
+	if !ok {
+		return fmt.Errorf("a %T is not a socket", conn)
+	}
 	raw, err := socket.SyscallConn()
 	if err != nil {
-		return nil, err
+		return err
 	}
-	controlErr := raw.Control(func(fd uintptr) { peer, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
-	return peer, errors.Join(controlErr, err)
+	controlErr := raw.Control(func(fd uintptr) { err = use(int(fd)) })
+	return cmp.Or(controlErr, err)
 }
 
 // AskForPid makes Pid that of the process which sends the next message. The end that dialled needs this: at first
 // it knows only who bound the socket, and that is the task which started the daemon.
 func (c *Conn) AskForPid() error {
-	raw, err := c.socket.SyscallConn()
-	if err != nil {
-		return err
-	}
 	c.wantsPid = true
-	controlErr := raw.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_PASSCRED, 1) })
-	return errors.Join(controlErr, err)
+	return WithFd(c.socket, func(fd int) error { return unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_PASSCRED, 1) })
 }
 
 // Send writes a message with some descriptors. A zero limit waits until the connection closes.
@@ -78,10 +84,9 @@ func (c *Conn) Send(message any, limit time.Duration, files ...*os.File) error {
 	}
 	c.sending.Lock()
 	defer c.sending.Unlock()
-	err = c.socket.SetWriteDeadline(deadline(limit))
 	// Only sendmsg with MSG_NOSIGNAL is safe in a host program that has reset SIGPIPE.
-	raw, rawErr := c.socket.SyscallConn()
-	if err = errors.Join(err, rawErr); err != nil {
+	raw, err := c.socket.SyscallConn()
+	if err := errors.Join(err, c.socket.SetWriteDeadline(deadline(limit))); err != nil {
 		return err
 	}
 	waitErr := raw.Write(func(fd uintptr) bool {

@@ -1,14 +1,11 @@
 package datapath
 
 import (
-	"crypto/tls"
 	"maps"
 	"math"
 	"math/rand/v2"
-	"net"
 	"slices"
 	"sync"
-	"syscall"
 	"time"
 	"unsafe"
 
@@ -16,7 +13,6 @@ import (
 
 	"github.com/ringd/ringd/internal/data/link"
 	"github.com/ringd/ringd/internal/wire"
-	"github.com/ringd/ringd/transport"
 )
 
 const (
@@ -50,7 +46,8 @@ func (p *Path) Gauge() {
 	if g.byPeer == nil {
 		g.byPeer = map[int]samples{}
 	}
-	if g.until = time.Now().Add(gaugeFor); !g.running {
+	g.until = time.Now().Add(gaugeFor)
+	if !g.running {
 		g.running = true
 		p.running.Go(func() {
 			for p.sample() {
@@ -120,7 +117,7 @@ func (p *Path) Links() []wire.LinkReport {
 		link.Undelivered += uint64(undelivered(fd))
 		link.Quiet = min(link.Quiet, time.Duration(info.Last_data_recv)*time.Millisecond)
 		if trip := time.Duration(min(info.Min_rtt, info.Rtt)) * time.Microsecond; link.Address == "" || trip < link.RoundTrip {
-			link.Address, link.RoundTrip = peerAddress(fd), trip
+			link.Address, link.RoundTrip = c.address, trip
 		}
 	})
 	p.gauge.mu.Lock()
@@ -153,30 +150,6 @@ func (p *Path) visitSockets(visit func(c *connection, fd int, info *unix.TCPInfo
 	defer p.Pool.mu.Unlock()
 	for c := range p.connections {
 		info := c.info()
-		c.withSocket(func(fd int) { visit(c, fd, &info) })
+		c.link.WithTCP(func(fd int) { visit(c, fd, &info) })
 	}
-}
-
-// withDescriptor reports whether the connection is open.
-func withDescriptor(conn net.Conn, use func(fd uintptr)) bool {
-	switch conn := conn.(type) {
-	case *transport.Conn:
-		return withDescriptor(conn.Conn, use)
-	case *tls.Conn:
-		return withDescriptor(conn.NetConn(), use)
-	case syscall.Conn:
-		raw, err := conn.SyscallConn()
-		return err == nil && raw.Control(use) == nil
-	}
-	return false
-}
-
-func peerAddress(fd int) string {
-	switch address, _ := unix.Getpeername(fd); address := address.(type) { // a socket that was reset has none
-	case *unix.SockaddrInet4:
-		return net.IP(address.Addr[:]).String()
-	case *unix.SockaddrInet6:
-		return net.IP(address.Addr[:]).String()
-	}
-	return ""
 }

@@ -133,7 +133,8 @@ func (p *Path) Accept(node int, label Label, conn net.Conn) {
 	defer p.Pool.mu.Unlock()
 	k, answer := p.judge(node, label)
 	// A new connection has room for a byte. If the write fails, so does the first use.
-	if _, _ = conn.Write([]byte{answer}); answer == accepted {
+	_, _ = conn.Write([]byte{answer})
+	if answer == accepted {
 		p.open(k, node, label.Number, conn)
 	} else {
 		_ = conn.Close()
@@ -151,8 +152,11 @@ func (p *Path) judge(node int, label Label) (k key, answer byte) {
 	}
 	if label.Lane != wire.Mail {
 		k.owner = p.Drivers[label.Lane]
-	} else if k.owner = slices.Index(t.Ranks[t.Self], label.To); k.owner < 0 || p.departed[k.owner] {
-		return k, partnerLeft
+	} else {
+		k.owner = slices.Index(t.Ranks[t.Self], label.To)
+		if k.owner < 0 || p.departed[k.owner] {
+			return k, partnerLeft
+		}
 	}
 	if state := p.state(k); label.Number < state.opened || (state.dialling > label.Number && t.Self < node) {
 		return k, superseded
@@ -170,7 +174,8 @@ func (p *Path) open(k key, node, number int, conn net.Conn) {
 	kept, err := transport.NewLink(conn)
 	var lent *os.File
 	if err == nil {
-		c := &connection{key: k, path: p, node: node, number: number, link: kept, conn: conn}
+		c := &connection{key: k, path: p, node: node, number: number, link: kept}
+		c.address, _, _ = net.SplitHostPort(conn.RemoteAddr().String()) // it is only shown
 		c.before = c.traffic()
 		state.connections, p.Pool.connections[c] = append(state.connections, c), true
 		for _, other := range state.connections {
@@ -178,7 +183,7 @@ func (p *Path) open(k key, node, number int, conn net.Conn) {
 				other.shutDown()
 			}
 		}
-		lent, err = wire.Duplicate(kept.Fd())
+		lent, err = wire.Duplicate(kept.Fd)
 	}
 	if err != nil {
 		news.State, news.Failure = wire.LinkFailed, err.Error()

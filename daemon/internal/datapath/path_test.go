@@ -211,7 +211,7 @@ func TestAResetIsAnError(t *testing.T) {
 	}
 	ends[0].eachConnection(func(c *connection) {
 		var nowhere unix.RawSockaddrAny
-		_, _, _ = unix.Syscall(unix.SYS_CONNECT, uintptr(c.link.Fd()), uintptr(unsafe.Pointer(&nowhere)), unix.SizeofSockaddrAny)
+		_, _, _ = unix.Syscall(unix.SYS_CONNECT, uintptr(c.link.Fd), uintptr(unsafe.Pointer(&nowhere)), unix.SizeofSockaddrAny)
 	})
 	first, _ := receive(t, ends, 0, 1)
 	if _, err := receive(t, ends, 0, 1); first != "first" || !errors.Is(err, unix.ECONNRESET) {

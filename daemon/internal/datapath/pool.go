@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"maps"
-	"net"
 	"slices"
 	"sync"
 	"time"
@@ -24,8 +23,8 @@ type connection struct {
 	path         *Path
 	node, number int
 	link         *transport.Link
-	// conn is what link was made of. It stays open only under TLS.
-	conn net.Conn
+	// address is the peer's, without its port.
+	address string
 	// before is what the handshake has sent and received.
 	before traffic
 	shut   bool
@@ -38,16 +37,9 @@ func (t traffic) plus(more traffic) traffic {
 	return traffic{t.sent + more.sent, t.received + more.received}
 }
 
-// withSocket shows the TCP socket.
-func (c *connection) withSocket(use func(fd int)) {
-	if !withDescriptor(c.conn, func(fd uintptr) { use(int(fd)) }) {
-		use(c.link.Fd())
-	}
-}
-
 // info is zero where the system does not say.
 func (c *connection) info() (info unix.TCPInfo) {
-	c.withSocket(func(fd int) {
+	c.link.WithTCP(func(fd int) {
 		if found, err := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO); err == nil {
 			info = *found
 		}
@@ -63,7 +55,7 @@ func (c *connection) traffic() traffic {
 func (c *connection) shutDown() {
 	if !c.shut {
 		c.shut = true
-		_ = unix.Shutdown(c.link.Fd(), unix.SHUT_WR) // one that was reset has stopped already
+		_ = unix.Shutdown(c.link.Fd, unix.SHUT_WR) // one that was reset has stopped already
 	}
 }
 
@@ -112,7 +104,7 @@ func (p *Pool) sweep() {
 	all := slices.Collect(maps.Keys(p.connections))
 	polled := make([]unix.PollFd, len(all))
 	for i, c := range all {
-		polled[i] = unix.PollFd{Fd: int32(c.link.Fd()), Events: unix.POLLRDHUP}
+		polled[i] = unix.PollFd{Fd: int32(c.link.Fd), Events: unix.POLLRDHUP}
 	}
 	if len(all) > 0 {
 		_, _ = unix.Poll(polled, 0) // the next sweep tries again
@@ -121,7 +113,8 @@ func (p *Pool) sweep() {
 		if polled[i].Revents == 0 {
 			continue
 		}
-		if c.shutDown(); c.delivered() && c.path.ctx.Err() == nil {
+		c.shutDown()
+		if c.delivered() && c.path.ctx.Err() == nil {
 			p.close(c)
 		}
 	}
@@ -134,7 +127,7 @@ func (p *Pool) close(c *connection) {
 	state.connections = slices.DeleteFunc(state.connections, func(other *connection) bool { return other == c })
 	delete(p.connections, c)
 	unconfirmed := 0
-	c.withSocket(func(fd int) { unconfirmed = undelivered(fd) })
+	c.link.WithTCP(func(fd int) { unconfirmed = undelivered(fd) })
 	err := c.link.Release()
 	path.tell(c.owner, wire.LinkNews{ID: c.id, Number: c.number, State: wire.LinkEnded}, nil)
 	if err != nil || unconfirmed > 1 { // the end of the stream counts as a byte
@@ -165,14 +158,16 @@ func (p *Pool) trim() {
 	for pid, borrowed := range byPid {
 		endIdlest(borrowed, descriptorLimit(pid)/4)
 	}
-	if endIdlest(open, p.most); len(p.connections) > len(open) || len(open) > p.most/2 {
+	endIdlest(open, p.most)
+	if len(p.connections) > len(open) || len(open) > p.most/2 {
 		p.sweep()
 	}
 }
 
 // endIdlest ends a quarter more than it must, so that it need not look at all of them for each new one.
 func endIdlest(open []*connection, most int) {
-	if most = max(most, fewConnections); len(open) <= most {
+	most = max(most, fewConnections)
+	if len(open) <= most {
 		return
 	}
 	idle := map[*connection]uint32{}

@@ -38,7 +38,7 @@ type Stuck struct {
 func (c *connection) probeOften(limit time.Duration) {
 	const mostProbes, longestBackOff = 127, 120
 	seconds := int(min(max(limit/10/time.Second, 1), longestBackOff))
-	c.withSocket(func(fd int) {
+	c.link.WithTCP(func(fd int) {
 		for option, value := range map[int]int{unix.TCP_KEEPIDLE: seconds, unix.TCP_KEEPINTVL: seconds, unix.TCP_KEEPCNT: mostProbes, tcpRTOMaxMs: 1000 * (seconds + 1)} {
 			_ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, option, value) // without one, a verdict only comes later
 		}

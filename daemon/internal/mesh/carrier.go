@@ -89,7 +89,7 @@ func (c *carrier) lookUp(member memberlist.Address) (wire.Node, error) {
 	if boot == 0 {
 		return wire.Node{}, fmt.Errorf("%q is not a member's name", member.Name)
 	}
-	if node, ok := c.mesh.directory.node(boot); ok {
+	if node := c.mesh.directory.lookUp(boot).Node; node.Boot != 0 {
 		return node, nil
 	}
 	return wire.Node{Boot: boot, Addrs: []string{member.Addr}}, nil

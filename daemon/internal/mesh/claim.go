@@ -25,28 +25,21 @@ func (m *Mesh) Unclaim(key uint64) {
 	}
 }
 
-// Claimed returns the live member that claims key, which may be this daemon. A running claim beats a
-// forming one, and the lowest boot id breaks a tie.
-func (m *Mesh) Claimed(key uint64) (node wire.Node, running, ok bool) {
-	claimant, running, ok := m.directory.claimant(key)
-	return claimant.Node, running, ok
-}
-
-// Find waits until Claimed has an answer.
+// Find waits until a live daemon claims key, which may be this one.
 func (m *Mesh) Find(ctx context.Context, key uint64) (wire.Node, error) {
-	if node, _, ok := m.Claimed(key); ok {
-		return node, nil
+	if claimant, ok := m.directory.claimant(key); ok {
+		return claimant.Node, nil
 	}
 	defer m.seeker.open(key)()
 	for {
 		changed := m.directory.nextChange()
-		if node, _, ok := m.Claimed(key); ok {
-			return node, nil
+		if claimant, ok := m.directory.claimant(key); ok {
+			return claimant.Node, nil
 		}
 		select {
 		case <-changed:
 		case <-m.ctx.Done():
-			return wire.Node{}, ErrClosed
+			return wire.Node{}, errClosed
 		case <-ctx.Done():
 			return wire.Node{}, fmt.Errorf("found no daemon that leads the job (%w): %s", ctx.Err(), m.seeker.report())
 		}

@@ -1,6 +1,7 @@
 package mesh
 
 import (
+	"cmp"
 	"maps"
 	"math/rand/v2"
 	"slices"
@@ -128,19 +129,11 @@ func (d *directory) ownCard() card {
 	return d.own.card
 }
 
-func (d *directory) forming() []uint64 {
-	var keys []uint64
-	for _, c := range d.ownCard().Claims {
-		if !c.Running {
-			keys = append(keys, c.Key)
-		}
-	}
-	return keys
-}
-
-func (d *directory) claimant(key uint64) (best card, running, ok bool) {
+// claimant prefers a running claim to a forming one, and then the lowest boot id.
+func (d *directory) claimant(key uint64) (best card, ok bool) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
+	running := false
 	for _, e := range d.entries {
 		for _, c := range e.Claims {
 			better := !ok || c.Running && !running || c.Running == running && e.Node.Boot < best.Node.Boot
@@ -149,23 +142,14 @@ func (d *directory) claimant(key uint64) (best card, running, ok bool) {
 			}
 		}
 	}
-	return best, running, ok
+	return best, ok
 }
 
-func (d *directory) node(boot uint64) (wire.Node, bool) {
+// lookUp returns a copy of a daemon's entry, which is empty if there is none.
+func (d *directory) lookUp(boot uint64) entry {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if e := d.entries[boot]; e != nil {
-		return e.Node, true
-	}
-	return wire.Node{}, false
-}
-
-func (d *directory) isMember(boot uint64) bool {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	e := d.entries[boot]
-	return e != nil && e.member
+	return *cmp.Or(d.entries[boot], new(entry))
 }
 
 func (d *directory) others() []wire.Node {

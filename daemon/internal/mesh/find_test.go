@@ -52,18 +52,18 @@ func TestClaims(t *testing.T) {
 	wantLeader(t, c, 1, b)
 	eventually(t, "full membership", func() bool { return len(a.Others()) == 2 && len(c.Others()) == 2 })
 
-	leads := func(leader *Mesh, wantRunning bool) func() bool {
+	leads := func(leader *Mesh) func() bool {
 		return func() bool {
-			node, running, _ := a.Claimed(1)
-			return node.Boot == leader.Self().Boot && running == wantRunning
+			claimant, _ := a.directory.claimant(1)
+			return claimant.Node.Boot == leader.Self().Boot
 		}
 	}
 	c.Claim(1, true)
-	eventually(t, "the running claim wins", leads(c, true))
+	eventually(t, "the running claim wins", leads(c))
 	c.Unclaim(1)
-	eventually(t, "the forming claim is left", leads(b, false))
+	eventually(t, "the forming claim is left", leads(b))
 	b.Close(time.Second)
-	eventually(t, "the claim leaves with its daemon", func() bool { _, _, ok := a.Claimed(1); return !ok })
+	eventually(t, "the claim leaves with its daemon", func() bool { _, ok := a.directory.claimant(1); return !ok })
 
 	for key := range uint64(500) {
 		c.Claim(1<<63+key, true)
@@ -77,7 +77,7 @@ func TestAKilledLeadersClaimLapses(t *testing.T) {
 	m, leader := open(t, job), spawn(t, order{JobID: job.JobID, Lead: true})
 	must(m.Find(within(t, patience), 1))
 	check(t, leader.Kill())
-	eventually(t, "the claim lapses", func() bool { _, _, ok := m.Claimed(1); return !ok })
+	eventually(t, "the claim lapses", func() bool { _, ok := m.directory.claimant(1); return !ok })
 }
 
 func TestALateAndThenRestartedSeed(t *testing.T) {

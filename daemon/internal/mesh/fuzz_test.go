@@ -11,7 +11,7 @@ func FuzzFrame(f *testing.F) {
 	f.Add(frame{kind: frameCall, id: 3, payload: []byte("payload")}.appendTo(nil))
 	f.Add(bytes.Repeat([]byte{1}, 20))
 	f.Fuzz(func(t *testing.T, input []byte) {
-		if got, err := readFrame(bytes.NewReader(input), func() {}); err == nil && !bytes.HasPrefix(input, got.appendTo(nil)) {
+		if got, err := readFrame(bytes.NewReader(input)); err == nil && !bytes.HasPrefix(input, got.appendTo(nil)) {
 			t.Errorf("read %v", got)
 		}
 	})
@@ -30,7 +30,7 @@ func FuzzCard(f *testing.F) {
 			t.Errorf("a peer changed this daemon's card to %v", own)
 		}
 		for _, claim := range c.Claims {
-			if _, _, ok := d.claimant(claim.Key); ok != (c.Node.Boot != 1 && !c.Left) {
+			if _, ok := d.claimant(claim.Key); ok != (c.Node.Boot != 1 && !c.Left) {
 				t.Errorf("%v: claimed is %v", c, ok)
 			}
 		}
@@ -45,7 +45,7 @@ func FuzzSeed(f *testing.F) {
 		f.Add(text)
 	}
 	f.Fuzz(func(t *testing.T, text string) {
-		if s, ok := parseSeed(text); ok && (s.host == "" || printable(s.text) != text) {
+		if s, ok := parseSeed(text); ok && (s.host == "" || wire.Printable(s.text) != text) {
 			t.Errorf("accepted %q", text)
 		}
 	})

@@ -74,7 +74,8 @@ func startGossip(m *Mesh) (*gossip, error) {
 	config.ProbeInterval = 2 * time.Second * m.scale()
 	config.ProbeTimeout = config.ProbeInterval / 2
 	config.PushPullInterval = 15 * time.Second * m.scale()
-	if g.list, err = memberlist.Create(config); err != nil {
+	g.list, err = memberlist.Create(config)
+	if err != nil {
 		return nil, err
 	}
 	go g.carrier.receive()
@@ -130,7 +131,8 @@ func (g *gossip) sayGoodbye() {
 func (g *gossip) send(nodes []wire.Node, c card, n note) {
 	var encoded []byte
 	var err error
-	if n.Card, err = c.encode(); err == nil {
+	n.Card, err = c.encode()
+	if err == nil {
 		encoded, err = wire.Marshal(n)
 	}
 	if err != nil {
@@ -179,7 +181,7 @@ func (g *gossip) NotifyMsg(encoded []byte) {
 		return
 	}
 	for _, key := range n.Wanted[:min(len(n.Wanted), maxWanted)] {
-		if claimant, _, ok := g.mesh.directory.claimant(key); ok && claimant.Node.Boot != sender.Node.Boot {
+		if claimant, ok := g.mesh.directory.claimant(key); ok && claimant.Node.Boot != sender.Node.Boot {
 			g.send([]wire.Node{sender.Node}, claimant, note{Rumour: claimant.Node.Boot != g.mesh.self.Boot})
 		}
 	}

@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"log/slog"
 	mathrand "math/rand/v2"
 	"net"
 	"os"
@@ -67,6 +68,7 @@ func within(t *testing.T, limit time.Duration) context.Context {
 func newJob() Config {
 	return Config{
 		JobID: rand.Text(), Boot: mathrand.Uint64() | 1, Secret: []byte("secret"), Seeds: []string{"127.0.0.1"}, Interface: "lo", DeadAfter: time.Second,
+		Host: "here", Log: slog.New(slog.DiscardHandler), OnMessage: func(wire.Node, []byte) {},
 		OnCall: func(_ context.Context, _ wire.Node, payload []byte) []byte { return payload },
 	}
 }

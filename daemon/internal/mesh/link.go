@@ -15,11 +15,10 @@ import (
 // link is this daemon's control link to one peer. It outlives its connections: messages stay queued
 // until the peer acknowledges them, and are repeated on the next connection.
 type link struct {
-	mesh    *Mesh
-	peer    wire.Node
-	beat    time.Duration
-	clock   *uptime.Clock
-	reports serial
+	mesh  *Mesh
+	peer  wire.Node
+	beat  time.Duration
+	clock *uptime.Clock
 
 	// Guarded by mesh.mu.
 	session  *session // nil between connections
@@ -28,6 +27,7 @@ type link struct {
 	queued   int     // the cost of the messages and calls in both
 	calls    map[uint64]*call
 	watchers map[*watcher]bool
+	reported chan struct{} // closed when the newest report has been made
 	state    liveness.State
 	dialErr  error
 	used     time.Time
@@ -66,8 +66,11 @@ func (m *Mesh) linkTo(peer wire.Node) *link {
 // The methods from here to attach need mesh.mu.
 
 func (l *link) enqueue(f frame) error {
+	if err := wire.CheckSize(len(f.payload)); err != nil {
+		return err
+	}
 	if l.queued+f.cost() > maxQueued {
-		return errQueueFull
+		return fmt.Errorf("more than %d MiB of control messages are waiting for it", maxQueued>>20)
 	}
 	l.queued += f.cost()
 	l.unsent = append(l.unsent, f)
@@ -115,7 +118,7 @@ func (l *link) detach(cause error) {
 		return
 	}
 	close(l.session.ended)
-	go hangUp(l.session.conn)
+	discard(l.session.conn)
 	l.session = nil
 	l.unsent = slices.DeleteFunc(slices.Concat(l.unacked, l.unsent), func(f frame) bool { return f.kind == frameCancel || f.kind == framePing })
 	l.unacked = nil
@@ -130,7 +133,9 @@ func (l *link) attach(conn *transport.Conn) {
 	s := &session{conn: conn, wake: make(chan struct{}, 1), broken: make(chan error, 2), ended: make(chan struct{}), heard: l.heard}
 	l.session = s
 	go func() { s.broken <- l.write(s) }()
-	go func() { s.broken <- l.read(s) }()
+	go func() {
+		s.broken <- readFrames(conn, func() { l.hear(s) }, func(f frame) error { return l.receive(s, f) })
+	}()
 }
 
 func (l *link) write(s *session) error {
@@ -176,20 +181,6 @@ func (l *link) takeUnsent(s *session) []frame {
 	return batch
 }
 
-func (l *link) read(s *session) error {
-	stream, hear := bufio.NewReader(s.conn), func() { l.hear(s) }
-	for {
-		f, err := readFrame(stream, hear)
-		if err == nil {
-			hear()
-			err = l.receive(s, f)
-		}
-		if err != nil {
-			return err
-		}
-	}
-}
-
 func (l *link) hear(s *session) {
 	l.mesh.mu.Lock()
 	defer l.mesh.mu.Unlock()
@@ -218,7 +209,7 @@ func (l *link) receive(s *session, f frame) error {
 	case f.kind == frameReply:
 		l.finishCall(f.id, callResult{reply: f.payload})
 	default:
-		l.finishCall(f.id, callResult{err: fmt.Errorf("%s refused a call: %.200s", hostOf(l.peer), printable(string(f.payload)))})
+		l.finishCall(f.id, callResult{err: fmt.Errorf("%s refused a call: %.200s", hostOf(l.peer), wire.Printable(string(f.payload)))})
 	}
 	return nil
 }

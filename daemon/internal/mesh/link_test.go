@@ -45,26 +45,25 @@ func TestMessagesCallsAndStreams(t *testing.T) {
 			discard(conn)
 		}
 		b, messages := openReceiver(t, job)
-		for _, from := range []*Mesh{open(t, job), b} {
-			for i := range 1000 {
-				from.Send(b.Self(), []byte(strconv.Itoa(i)))
-			}
-			wantNumbers(t, messages, 1000)
-
-			largest := bytes.Repeat([]byte{7}, wire.MaxMessage)
-			if reply, err := from.Call(within(t, patience), b.Self(), largest); err != nil || !bytes.Equal(reply, largest) {
-				t.Errorf("got %d bytes, %v", len(reply), err)
-			}
-			if _, err := from.Call(t.Context(), b.Self(), append(largest, 0)); err == nil {
-				t.Error("an oversized call succeeded")
-			}
-
-			conn := must(from.Stream(within(t, patience), b.Self(), 0, []byte("label")))
-			if got := must(io.ReadAll(conn)); string(got) != "label" {
-				t.Errorf("the stream says %q", got)
-			}
-			discard(conn)
+		from := open(t, job)
+		for i := range 1000 {
+			from.Send(b.Self(), []byte(strconv.Itoa(i)))
 		}
+		wantNumbers(t, messages, 1000)
+
+		largest := bytes.Repeat([]byte{7}, wire.MaxMessage)
+		if reply, err := from.Call(within(t, patience), b.Self(), largest); err != nil || !bytes.Equal(reply, largest) {
+			t.Errorf("got %d bytes, %v", len(reply), err)
+		}
+		if _, err := from.Call(t.Context(), b.Self(), append(largest, 0)); err == nil {
+			t.Error("an oversized call succeeded")
+		}
+
+		conn := must(from.Stream(within(t, patience), b.Self(), 0, []byte("label")))
+		if got := must(io.ReadAll(conn)); string(got) != "label" {
+			t.Errorf("the stream says %q", got)
+		}
+		discard(conn)
 	}
 }
 
@@ -96,7 +95,7 @@ func TestAnIdleLinkClosesAndReopens(t *testing.T) {
 	eventually(t, "the link closes", func() bool {
 		b.mu.Lock()
 		defer b.mu.Unlock()
-		return b.inboxes[a.Self().Boot].drained()
+		return b.inboxes[a.Self().Boot].connections.Load() == 0
 	})
 	a.Send(b.Self(), []byte("0"))
 	wantNumbers(t, messages, 1)
@@ -158,12 +157,12 @@ func TestASlowHandlerCostsBoundedMemory(t *testing.T) {
 	a, b := open(t, job), open(t, job)
 	accepted, payload := int64(0), make([]byte, 1<<20)
 	for range 100 {
-		if a.send(b.Self(), payload) == nil {
+		if _, _, err := a.queue(b.Self(), frame{kind: frameMessage, payload: payload}, nil); err == nil {
 			accepted++
 		}
 		time.Sleep(2 * time.Millisecond)
 	}
-	if accepted > 2*maxQueued>>20 {
+	if accepted == 0 || accepted > maxQueued>>20 {
 		t.Errorf("%d MiB are queued", accepted)
 	}
 	close(release)
@@ -204,7 +203,7 @@ func TestGarbageHarmsNobody(t *testing.T) {
 		conn := must(a.dial(within(t, patience), b.Self(), purposeControl))
 		check(t, conn.SetDeadline(time.Now().Add(patience)))
 		must(conn.Write(bad))
-		if _, err := conn.Read(garbage); err != io.EOF {
+		if _, err := io.Copy(io.Discard, conn); err != nil {
 			t.Errorf("after the frame %x: %v", bad, err)
 		}
 		discard(conn)

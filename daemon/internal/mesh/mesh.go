@@ -3,17 +3,18 @@
 // Gossip (gossip.go, seek.go, directory.go) says who is where and who leads what. Messages, calls
 // and heartbeats travel on control links: each daemon dials its own link to a peer (link.go) and
 // serves the links that peers dialled (inbound.go), so two daemons never compete for a connection.
+//
+// Only a link's heartbeat decides that a daemon is lost (supervise.go). memberlist's own probes are far slower, go to
+// random members, and only retire a dead daemon's claims. Package restart says why its leases need beats of their own.
 package mesh
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"log/slog"
 	"net"
-	"os"
 	"sync"
 	"time"
 
@@ -24,7 +25,6 @@ import (
 )
 
 const (
-	defaultDeadAfter = 10 * time.Second
 	// closeGrace is how long Close waits for what only a peer or a handler can finish.
 	closeGrace = 250 * time.Millisecond
 	// patienceForRails leaves a dial the time to pass a dead rail over, before its link counts as stuck.
@@ -40,8 +40,8 @@ const (
 	purposeProbe
 )
 
-// ErrClosed is returned by whatever Close interrupts or precedes.
-var ErrClosed = errors.New("the daemon is shutting down")
+// errClosed is returned by whatever Close interrupts or precedes.
+var errClosed = errors.New("the daemon is shutting down")
 
 // Config describes a daemon's place in its job. The handlers may run before Open returns.
 type Config struct {
@@ -62,7 +62,7 @@ type Config struct {
 	// Alias, if set, returns another name or an address for a seed that does not resolve, or nothing.
 	Alias func(ctx context.Context, host string) string
 
-	// OnMessage runs for one message at a time per sender, in the order sent.
+	// OnMessage runs for one message at a time per sender, in the order sent. It holds up the sender's link meanwhile.
 	OnMessage func(from wire.Node, payload []byte)
 	// OnCall has a goroutine of its own. ctx ends when the caller gives up or its link closes.
 	OnCall func(ctx context.Context, from wire.Node, payload []byte) []byte
@@ -96,10 +96,6 @@ type Mesh struct {
 
 // Open starts listening and looking for the seeds, and returns without waiting for any peer.
 func Open(config Config) (*Mesh, error) {
-	config, err := withDefaults(config)
-	if err != nil {
-		return nil, err
-	}
 	seeds, err := parseSeeds(config.Seeds)
 	if err != nil {
 		return nil, err
@@ -118,20 +114,6 @@ func Open(config Config) (*Mesh, error) {
 	return m, nil
 }
 
-func withDefaults(config Config) (Config, error) {
-	if config.DeadAfter < 0 {
-		return config, fmt.Errorf("--dead-after %v is negative", config.DeadAfter)
-	}
-	config.DeadAfter = cmp.Or(config.DeadAfter, defaultDeadAfter)
-	config.Log = cmp.Or(config.Log, slog.New(slog.DiscardHandler))
-	if config.Host != "" {
-		return config, nil
-	}
-	var err error
-	config.Host, err = os.Hostname()
-	return config, err
-}
-
 func (m *Mesh) start(seeds []seed) (err error) {
 	m.self, err = fitNode(wire.Node{Boot: m.config.Boot, Host: m.config.Host, Addrs: m.sockets.offered(),
 		Machine: machine(), Rails: netaddr.Rails(m.sockets.addrs), RDMA: m.config.RDMA})
@@ -146,7 +128,8 @@ func (m *Mesh) start(seeds []seed) (err error) {
 		return err
 	}
 	m.directory = newDirectory(m.self)
-	if m.gossip, err = startGossip(m); err != nil {
+	m.gossip, err = startGossip(m)
+	if err != nil {
 		return fmt.Errorf("cannot start gossip: %w", err)
 	}
 	m.seeker = newSeeker(m, seeds)
@@ -164,12 +147,12 @@ func (m *Mesh) accept(conn *transport.Conn) {
 		discard(conn)
 		return
 	}
-	switch purpose := conn.Greeting[0]; {
-	case purpose == purposeControl:
+	switch conn.Greeting[0] {
+	case purposeControl:
 		m.serveLink(conn)
-	case purpose == purposeGossip:
+	case purposeGossip:
 		m.gossip.carrier.accept(conn)
-	case purpose == purposeStream && m.config.OnStream != nil:
+	case purposeStream:
 		m.config.OnStream(conn.Peer, conn.Greeting[1:], conn)
 	default:
 		discard(conn)
@@ -182,12 +165,14 @@ func (m *Mesh) dial(ctx context.Context, to wire.Node, greeting ...byte) (*trans
 	defer cancel()
 	defer context.AfterFunc(m.ctx, cancel)()
 	conn, err := m.endpoint.Dial(ctx, to, greeting)
-	m.troubles.noteWrongSecret(err)
+	if errors.Is(err, transport.ErrWrongSecret) {
+		m.troubles.wrongSecret.Store(true)
+	}
 	switch {
 	case err == nil:
 		m.directory.setGone(conn.Peer.Boot, false)
 	case m.ctx.Err() != nil:
-		return nil, ErrClosed
+		return nil, errClosed
 	case IsGone(err):
 		m.directory.setGone(to.Boot, true)
 	}
@@ -221,13 +206,10 @@ func (m *Mesh) Stream(ctx context.Context, to wire.Node, rail int, label []byte)
 		to.First = 1 + to.Rails[rail%rails]
 	}
 	conn, err := m.reach(ctx, to, append([]byte{purposeStream}, label...)...)
-	if err == nil {
-		return conn, nil
+	if err != nil {
+		return nil, err
 	}
-	if ctx.Err() != nil {
-		err = fmt.Errorf("%w: %w", err, ctx.Err())
-	}
-	return nil, err
+	return conn, nil
 }
 
 // Close delivers queued messages, says goodbye and stops listening, all within linger. A peer that
@@ -268,15 +250,6 @@ func (m *Mesh) await(limit time.Duration, done func() bool) {
 
 // discard closes a socket that owes nobody anything, so that a failure to close has no consequence.
 func discard(socket io.Closer) { _ = socket.Close() }
-
-// hangUp is discard without TLS's closing alert, which can block on a frozen peer.
-func hangUp(conn *transport.Conn) {
-	if secure, ok := conn.Conn.(interface{ NetConn() net.Conn }); ok {
-		discard(secure.NetConn())
-		return
-	}
-	discard(conn)
-}
 
 // signal wakes the reader of a channel with room for one.
 func signal(wake chan<- struct{}) {

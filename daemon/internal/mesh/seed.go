@@ -7,6 +7,8 @@ import (
 	"net/netip"
 	"strconv"
 	"strings"
+
+	"github.com/ringd/ringd/internal/wire"
 )
 
 // seed is a place to look for the job's other daemons.
@@ -42,7 +44,7 @@ func parseSeed(text string) (seed, bool) {
 		s.literal = literal.Unmap()
 		return s, true
 	}
-	return s, s.host != "" && !strings.ContainsAny(s.host, ":[]/ ") && printable(s.host) == s.host
+	return s, s.host != "" && !strings.ContainsAny(s.host, ":[]/ ") && wire.Printable(s.host) == s.host
 }
 
 func (s seed) resolve(ctx context.Context) ([]netip.Addr, error) {

@@ -3,7 +3,6 @@ package mesh
 import (
 	"context"
 	"fmt"
-	"maps"
 	"math/rand/v2"
 	"net/netip"
 	"slices"
@@ -36,54 +35,54 @@ const (
 // so that islands merge even if the first is gone.
 type seeker struct {
 	mesh  *Mesh
-	seeds []seed
-	order []int // of the seeds after the first
+	sites []*site
 	wake  chan struct{}
 
 	mu       sync.Mutex
-	finding  map[uint64]int // open Finds by key
-	visiting map[int]bool
-	lookups  map[int]lookup
-	aliases  map[int]alias
-	contacts map[int]wire.Node // who last answered at the first seed (0) and at any other (1)
-	synced   time.Time
+	finding  []uint64 // the key of each open Find
+	visiting map[*site]bool
+	// first and other have last answered at the first seed, and at any other.
+	first, other wire.Node
+	synced       time.Time
 }
 
-type lookup struct {
+// site is a seed, with what its visits have learnt. Only one of them runs at a time.
+type site struct {
+	seed
+	index int
 	addrs []netip.Addr
-	at    time.Time
-}
-
-// alias is what the launcher calls a seed whose name does not resolve.
-type alias struct {
-	name string
-	at   time.Time
+	// alias is what the launcher calls a seed whose name does not resolve.
+	alias               string
+	resolvedAt, askedAt time.Time
 }
 
 func newSeeker(m *Mesh, seeds []seed) *seeker {
-	return &seeker{
-		mesh: m, seeds: seeds, order: rand.Perm(max(len(seeds)-1, 0)), wake: make(chan struct{}, 1),
-		finding: map[uint64]int{}, visiting: map[int]bool{}, lookups: map[int]lookup{}, aliases: map[int]alias{}, contacts: map[int]wire.Node{},
+	s := &seeker{mesh: m, wake: make(chan struct{}, 1), visiting: map[*site]bool{}}
+	for index, seed := range seeds {
+		s.sites = append(s.sites, &site{seed: seed, index: index})
 	}
+	return s
 }
 
 func (s *seeker) run() {
-	scale := s.mesh.scale()
+	scale, order := s.mesh.scale(), rand.Perm(max(len(s.sites)-1, 0))
 	pause := firstSeekPause * scale
 	for round := 0; ; round++ {
-		wanted := s.wanted()
+		s.mu.Lock()
+		wanted, first, other := s.wanted(), s.first, s.other
+		if len(s.sites) > 0 {
+			s.startVisit(s.sites[0], round)
+		}
+		if len(order) > 0 && round > 0 && len(s.visiting) < maxVisits {
+			s.startVisit(s.sites[1+order[round%len(order)]], round)
+		}
+		s.mu.Unlock()
 		limit := idleSeekPause * scale
 		if len(wanted) > 0 {
 			limit = urgentSeekPause * scale
-			s.ask(wanted)
-		} else if s.metFirstSeed() {
+			s.mesh.gossip.tell(append(s.mesh.directory.sample(2), first, other), wanted)
+		} else if first.Boot != 0 {
 			pause = limit // it has the whole job to answer
-		}
-		if len(s.seeds) > 0 {
-			s.startVisit(0, round)
-		}
-		if len(s.order) > 0 && round > 0 {
-			s.startVisit(1+s.order[round%len(s.order)], round)
 		}
 		select {
 		case <-s.mesh.ctx.Done():
@@ -96,69 +95,52 @@ func (s *seeker) run() {
 	}
 }
 
-// wanted returns the keys of open Finds and of this daemon's forming claims.
-func (s *seeker) wanted() []uint64 {
-	forming := s.mesh.directory.forming()
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return slices.AppendSeq(forming, maps.Keys(s.finding))
+// wanted returns the keys of this daemon's forming claims and of open Finds. The caller holds the lock.
+func (s *seeker) wanted() (keys []uint64) {
+	for _, c := range s.mesh.directory.ownCard().Claims {
+		if !c.Running {
+			keys = append(keys, c.Key)
+		}
+	}
+	return append(keys, s.finding...)
 }
 
-func (s *seeker) metFirstSeed() bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	_, met := s.contacts[0]
-	return met
-}
-
-func (s *seeker) ask(wanted []uint64) {
-	s.mu.Lock()
-	contacts := slices.Collect(maps.Values(s.contacts))
-	s.mu.Unlock()
-	s.mesh.gossip.tell(append(contacts, s.mesh.directory.sample(2)...), wanted)
-}
-
-func (s *seeker) startVisit(index, round int) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.visiting[index] || index > 0 && len(s.visiting) >= maxVisits {
+// startVisit needs the lock too.
+func (s *seeker) startVisit(at *site, round int) {
+	if s.visiting[at] {
 		return
 	}
-	s.visiting[index] = true
+	s.visiting[at] = true
 	go func() {
-		subject := "seed " + s.seeds[index].text
-		if err := s.visit(index, round); err != nil {
-			s.mesh.troubles.note(subject, err)
+		if err := s.visit(at, round); err != nil {
+			s.mesh.troubles.note("seed "+at.text, err)
 		} else {
-			s.mesh.troubles.forget(subject)
+			s.mesh.troubles.forget("seed " + at.text)
 		}
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		delete(s.visiting, index)
+		delete(s.visiting, at)
 	}()
 }
 
-func (s *seeker) visit(index, round int) error {
+func (s *seeker) visit(at *site, round int) error {
 	ctx, cancel := context.WithTimeout(s.mesh.ctx, visitTimeout)
 	defer cancel()
-	addrs, err := s.resolve(ctx, index)
-	if err != nil {
+	if err := s.resolve(ctx, at); err != nil {
 		return err
 	}
-	targets, isSelf := s.targets(s.seeds[index], addrs, round)
+	targets, isSelf := s.targets(at.seed, at.addrs, round)
 	conn, err := s.mesh.dial(ctx, wire.Node{Addrs: targets}, purposeGossip)
-	if err != nil {
-		if isSelf { // it is no trouble to be the only daemon on one's own host
-			return nil
-		}
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		if time.Since(s.lookups[index].at) > doubtedLife*s.mesh.scale() {
-			delete(s.lookups, index)
+	switch {
+	case err != nil && isSelf:
+		return nil // it is no trouble to be the only daemon on one's own host
+	case err != nil:
+		if time.Since(at.resolvedAt) > doubtedLife*s.mesh.scale() {
+			at.resolvedAt = time.Time{}
 		}
 		return err
 	}
-	if !s.met(index, conn.Peer) {
+	if !s.met(at, conn.Peer) {
 		discard(conn)
 		return nil
 	}
@@ -166,53 +148,39 @@ func (s *seeker) visit(index, round int) error {
 }
 
 // met records who answered at a seed, and decides whether to exchange member lists with it.
-func (s *seeker) met(index int, peer wire.Node) bool {
-	known, urgent := s.mesh.directory.isMember(peer.Boot), len(s.wanted()) > 0
+func (s *seeker) met(at *site, peer wire.Node) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.contacts[min(index, 1)] = peer
-	if known && (!urgent || time.Since(s.synced) < resyncBase+resyncPerNode*time.Duration(s.mesh.config.Nodes)) {
+	if at.index == 0 {
+		s.first = peer
+	} else {
+		s.other = peer
+	}
+	isDue := len(s.wanted()) > 0 && time.Since(s.synced) >= resyncBase+resyncPerNode*time.Duration(s.mesh.config.Nodes)
+	if s.mesh.directory.lookUp(peer.Boot).member && !isDue {
 		return false
 	}
 	s.synced = time.Now()
 	return true
 }
 
-func (s *seeker) resolve(ctx context.Context, index int) ([]netip.Addr, error) {
-	s.mu.Lock()
-	cached := s.lookups[index]
-	s.mu.Unlock()
-	if time.Since(cached.at) < lookupLife {
-		return cached.addrs, nil
+func (s *seeker) resolve(ctx context.Context, at *site) error {
+	const mostAsked, askAgainAfter = 3, 5 * time.Second
+	if time.Since(at.resolvedAt) < lookupLife {
+		return nil
 	}
-	addrs, err := s.seeds[index].resolve(ctx)
-	if err != nil {
-		if other, ok := parseSeed(s.aliasOf(index)); ok {
-			addrs, err = other.resolve(ctx)
-		}
+	addrs, err := at.resolve(ctx)
+	// The launcher is asked seldom, and only about the first few seeds, since every node of the job asks.
+	if err != nil && at.alias == "" && at.index < mostAsked && time.Since(at.askedAt) >= askAgainAfter*s.mesh.scale() && s.mesh.config.Alias != nil {
+		at.alias, at.askedAt = s.mesh.config.Alias(s.mesh.ctx, at.host), time.Now()
+	}
+	if alias, ok := parseSeed(at.alias); ok && err != nil {
+		addrs, err = alias.resolve(ctx)
 	}
 	if err == nil {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		s.lookups[index] = lookup{addrs, time.Now()}
+		at.addrs, at.resolvedAt = addrs, time.Now()
 	}
-	return addrs, err
-}
-
-// aliasOf asks the launcher seldom, and only about the first few seeds, since every node of the job asks.
-func (s *seeker) aliasOf(index int) string {
-	const mostAsked, askAgainAfter = 3, 5 * time.Second
-	s.mu.Lock()
-	known := s.aliases[index]
-	s.mu.Unlock()
-	if known.name != "" || time.Since(known.at) < askAgainAfter*s.mesh.scale() || index >= mostAsked || s.mesh.config.Alias == nil {
-		return known.name
-	}
-	name := s.mesh.config.Alias(s.mesh.ctx, s.seeds[index].host)
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.aliases[index] = alias{name, time.Now()}
-	return name
+	return err
 }
 
 // targets lists where a seed's daemons may listen, and reports whether this daemon is one of them.
@@ -246,14 +214,13 @@ func (s *seeker) targets(seed seed, addrs []netip.Addr, round int) (targets []st
 func (s *seeker) open(key uint64) func() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.finding[key]++
+	s.finding = append(s.finding, key)
 	signal(s.wake)
 	return func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		if s.finding[key]--; s.finding[key] == 0 {
-			delete(s.finding, key)
-		}
+		index := slices.Index(s.finding, key)
+		s.finding = slices.Delete(s.finding, index, index+1)
 	}
 }
 
@@ -266,8 +233,10 @@ func (s *seeker) report() string {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for _, index := range slices.Sorted(maps.Keys(s.visiting)) {
-		parts = append(parts, "still waiting for seed "+s.seeds[index].text)
+	for _, at := range s.sites {
+		if s.visiting[at] {
+			parts = append(parts, "still waiting for seed "+at.text)
+		}
 	}
 	return strings.Join(parts, "; ")
 }

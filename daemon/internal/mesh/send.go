@@ -1,7 +1,6 @@
 package mesh
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -10,36 +9,29 @@ import (
 	"github.com/ringd/ringd/internal/wire"
 )
 
-var errQueueFull = fmt.Errorf("more than %d MiB of control messages are waiting for it", maxQueued>>20)
-
-// Send queues a copy of payload for the node's OnMessage, and never blocks. Messages arrive in order
+// Send takes over a payload for the node's OnMessage, and never blocks. Messages arrive in order
 // and at most once, also across a broken link. They are dropped only if the queue is full, the node
 // is gone, or nobody watches it and it stays silent.
 func (m *Mesh) Send(to wire.Node, payload []byte) {
-	if err := m.send(to, payload); err != nil && !errors.Is(err, ErrClosed) {
+	if _, _, err := m.queue(to, frame{kind: frameMessage, payload: payload}, nil); err != nil && !errors.Is(err, errClosed) {
 		m.config.Log.Warn("dropped a control message", "to", hostOf(to), "error", err)
 	}
 }
 
-func (m *Mesh) send(to wire.Node, payload []byte) error {
-	if err := checkSize(int64(len(payload))); err != nil {
-		return err
-	}
-	f := frame{kind: frameMessage, payload: bytes.Clone(payload)}
+// queue numbers a message, or a call that waits for its reply, and puts it on the node's link.
+func (m *Mesh) queue(to wire.Node, f frame, waiting *call) (l *link, id uint64, err error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.ctx.Err() != nil {
-		return ErrClosed
+		return nil, 0, errClosed
 	}
 	m.lastID++
-	f.id = m.lastID
-	if to.Boot != m.self.Boot {
-		return m.linkTo(to).enqueue(f)
+	l, f.id = m.linkTo(to), m.lastID
+	err = l.enqueue(f)
+	if err == nil && waiting != nil {
+		l.calls[f.id] = waiting
 	}
-	if !m.inboxOf(m.self).put(f) {
-		return errQueueFull
-	}
-	return nil
+	return l, f.id, err
 }
 
 // call is a Call that waits for its reply.
@@ -53,87 +45,37 @@ type callResult struct {
 	err   error
 }
 
-// Call returns what the node's OnCall makes of payload. It fails at once if the node is gone or the
-// link breaks under it, and then the handler may or may not have run.
+// Call takes over a payload, and returns what the node's OnCall makes of it. It fails at once if the node is gone, the
+// link breaks under it or the mesh closes, and then the handler may or may not have run.
 func (m *Mesh) Call(ctx context.Context, to wire.Node, payload []byte) ([]byte, error) {
-	if err := errors.Join(checkSize(int64(len(payload))), ctx.Err()); err != nil {
-		return nil, err
-	}
-	if m.ctx.Err() != nil {
-		return nil, ErrClosed
-	}
-	pending := &call{result: make(chan callResult, 1)}
-	start := m.startCall
-	if to.Boot == m.self.Boot {
-		start = m.startOwnCall
-	}
-	abandon, err := start(ctx, to, bytes.Clone(payload), pending)
+	waiting := &call{result: make(chan callResult, 1)}
+	l, id, err := m.queue(to, frame{kind: frameCall, payload: payload}, waiting)
 	if err != nil {
 		return nil, fmt.Errorf("cannot call %s: %w", hostOf(to), err)
 	}
 	select {
-	case result := <-pending.result:
+	case result := <-waiting.result:
 		return result.reply, result.err
-	case <-m.ctx.Done():
-		abandon()
-		return nil, ErrClosed
 	case <-ctx.Done():
-		return nil, fmt.Errorf("no reply from %s%s: %w", hostOf(to), abandon(), ctx.Err())
+		return nil, fmt.Errorf("no reply from %s%s: %w", hostOf(to), l.abandon(id), ctx.Err())
 	}
 }
 
-// startCall returns a function that gives the call up and says, in brackets, why it was never sent.
-func (m *Mesh) startCall(_ context.Context, to wire.Node, payload []byte, pending *call) (func() string, error) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.lastID++
-	id, l := m.lastID, m.linkTo(to)
-	if err := l.enqueue(frame{kind: frameCall, id: id, payload: payload}); err != nil {
-		return nil, err
-	}
-	l.calls[id] = pending
-	return func() string {
-		m.mu.Lock()
-		defer m.mu.Unlock()
-		if l.calls[id] == nil {
-			return ""
-		}
-		delete(l.calls, id)
-		if pending.sent {
-			l.enqueueControl(frame{kind: frameCancel, id: id})
-			return ""
-		}
-		i := slices.IndexFunc(l.unsent, func(f frame) bool { return f.id == id })
-		l.queued -= l.unsent[i].cost()
-		l.unsent = slices.Delete(l.unsent, i, i+1)
-		if l.dialErr != nil {
-			return fmt.Sprintf(" (%v)", l.dialErr)
-		}
-		return printable(fmt.Sprintf(" (no connection to %v)", to.Addrs))
-	}, nil
-}
-
-func (m *Mesh) startOwnCall(ctx context.Context, _ wire.Node, payload []byte, pending *call) (func() string, error) {
-	ctx, cancel := context.WithCancel(ctx)
-	go func() {
-		defer cancel()
-		if reply, err := m.handleCall(ctx, m.self, payload); ctx.Err() == nil {
-			pending.result <- callResult{reply, err}
-		}
-	}()
-	return func() string {
-		cancel()
+// abandon gives a call up. If it was never sent, it says why, in brackets.
+func (l *link) abandon(id uint64) string {
+	l.mesh.mu.Lock()
+	defer l.mesh.mu.Unlock()
+	c := l.calls[id]
+	delete(l.calls, id)
+	if c == nil || c.sent {
+		l.enqueueControl(frame{kind: frameCancel, id: id})
 		return ""
-	}, nil
-}
-
-func (m *Mesh) handleCall(ctx context.Context, from wire.Node, payload []byte) ([]byte, error) {
-	if m.config.OnCall == nil {
-		return nil, errors.New("it takes no calls")
 	}
-	reply := m.config.OnCall(ctx, from, payload)
-	if err := checkSize(int64(len(reply))); err != nil {
-		return nil, err
+	i := slices.IndexFunc(l.unsent, func(f frame) bool { return f.id == id })
+	l.queued -= l.unsent[i].cost()
+	l.unsent = slices.Delete(l.unsent, i, i+1)
+	if l.dialErr != nil {
+		return fmt.Sprintf(" (%v)", l.dialErr)
 	}
-	return reply, nil
+	return wire.Printable(fmt.Sprintf(" (no connection to %v)", l.peer.Addrs))
 }

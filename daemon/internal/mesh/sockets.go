@@ -1,6 +1,7 @@
 package mesh
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"errors"
@@ -50,30 +51,23 @@ func listen(config Config, seeds []seed) (*sockets, error) {
 		return nil, err
 	}
 
+	// Port 0 leaves the choice to the kernel. A range that the user has given is searched in a random order.
+	ports := slices.Concat(s.ownSeedPorts(config.Host, seeds), s.derived)
+	if !ranged {
+		ports = append(ports, make([]uint16, kernelPortTries)...)
+	} else {
+		for _, offset := range rand.Perm(high - low + 1) {
+			ports = append(ports, uint16(low+offset))
+		}
+	}
 	var err error
-	for _, port := range append(s.ownSeedPorts(config.Host, seeds), s.derived...) {
-		if err = s.bind(port); !portTaken(err) {
-			return s, err
-		}
-	}
-	tries, offset := kernelPortTries, rand.IntN(high-low+1)
-	if ranged {
-		tries = high - low + 1
-	}
-	for i := range tries {
-		var port uint16
-		if ranged {
-			port = uint16(low + (offset+i)%tries)
-		}
-		if err = s.bind(port); !portTaken(err) {
+	for _, port := range ports {
+		err = s.bind(port)
+		if !errors.Is(err, syscall.EADDRINUSE) && !errors.Is(err, syscall.EACCES) {
 			return s, err
 		}
 	}
 	return nil, fmt.Errorf("no port in %d-%d is free for both TCP and UDP; widen --port-range: %w", low, high, err)
-}
-
-func portTaken(err error) bool {
-	return errors.Is(err, syscall.EADDRINUSE) || errors.Is(err, syscall.EACCES)
 }
 
 // derivePorts returns the ports at which every daemon of a job expects the others, first choice first.
@@ -89,13 +83,13 @@ func derivePorts(jobID string, low, high int) []uint16 {
 	return ports
 }
 
-func (s *sockets) chooseAddrs(filter string, seeds []seed) (err error) {
-	if s.addrs, err = netaddr.Local(filter); err != nil {
+func (s *sockets) chooseAddrs(filter string, seeds []seed) error {
+	chosen, chosenErr := netaddr.Local(filter)
+	all, allErr := netaddr.Local("")
+	if err := cmp.Or(chosenErr, allErr); err != nil {
 		return err
 	}
-	if s.local, err = netaddr.Local(""); err != nil {
-		return err
-	}
+	s.addrs, s.local = chosen, all
 	routable := slices.DeleteFunc(slices.Clone(s.addrs), netip.Addr.IsLoopback)
 	switch {
 	case len(seeds) > 0 && !slices.ContainsFunc(seeds, func(s seed) bool { return !s.literal.IsLoopback() }):

@@ -66,7 +66,7 @@ func (l *link) supervise() {
 		var step func()
 		select {
 		case <-ctx.Done():
-			step = func() { s.retire(ErrClosed) }
+			step = func() { s.retire(errClosed) }
 		case result := <-s.dialled:
 			step = func() { s.onDial(result) }
 		case err := <-broken:
@@ -101,7 +101,7 @@ func (s *supervisor) startDial() {
 		case dialled <- dialResult{conn, err}:
 		case <-s.ctx.Done():
 			if err == nil {
-				hangUp(conn)
+				discard(conn)
 			}
 		}
 	}()
@@ -128,8 +128,9 @@ func (s *supervisor) onDial(result dialResult) {
 	}
 	s.heard = s.clock.Now()
 	if old := s.session; old != nil {
-		if old.strikes++; !s.stalled() || s.hasSentCalls() && old.strikes < maxStrikes {
-			go hangUp(result.conn)
+		old.strikes++
+		if !s.stalled() || s.hasSentCalls() && old.strikes < maxStrikes {
+			discard(result.conn)
 			s.setState(liveness.Alive)
 			return
 		}

@@ -9,7 +9,6 @@ import (
 	"sync/atomic"
 	"syscall"
 	"time"
-	"unicode"
 
 	"github.com/ringd/ringd/internal/wire"
 	"github.com/ringd/ringd/transport"
@@ -54,15 +53,6 @@ func (m *Mesh) Trouble() string {
 // MetWrongSecret reports whether a dial of this daemon's has failed for that reason. Anybody could make an incoming one do so.
 func (m *Mesh) MetWrongSecret() bool { return m.troubles.wrongSecret.Load() }
 
-func (t *troubles) noteWrongSecret(err error) {
-	if failure, ok := errors.AsType[*transport.DialError](err); ok && slices.ContainsFunc(failure.Unwrap(), func(cause error) bool {
-		rejection, ok := errors.AsType[*transport.HandshakeError](cause)
-		return ok && rejection.Reason == transport.WrongSecret
-	}) {
-		t.wrongSecret.Store(true)
-	}
-}
-
 // Obstructed reports whether Trouble shows more than that some daemons have yet to start.
 func (m *Mesh) Obstructed() bool {
 	t, alone := &m.troubles, len(m.Others()) == 0
@@ -73,15 +63,14 @@ func (m *Mesh) Obstructed() bool {
 
 func (t *troubles) note(subject string, err error) { t.add(&t.failed, subject, err) }
 
-func (t *troubles) noteRejection(remote net.Addr, err *transport.HandshakeError) {
+func (t *troubles) noteRejection(remote net.Addr, err *transport.Rejection) {
 	subject := "handshake"
 	if addr, ok := remote.(*net.TCPAddr); ok {
 		subject += " with " + addr.IP.String()
 	}
-	switch err.Reason {
-	case transport.WrongSecret, transport.OtherVersion, transport.OtherEncryption:
+	if err.IsMisconfigured {
 		t.add(&t.misconfigured, subject, err)
-	case transport.Stranger, transport.OtherJob:
+	} else {
 		t.note(subject, err)
 	}
 }
@@ -93,7 +82,7 @@ func (t *troubles) add(list *[]trouble, subject string, err error) {
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	*list = append(without(*list, subject), trouble{subject, printable(text), time.Now(), errors.Is(err, syscall.ECONNREFUSED)})
+	*list = append(without(*list, subject), trouble{subject, wire.Printable(text), time.Now(), errors.Is(err, syscall.ECONNREFUSED)})
 	*list = (*list)[max(len(*list)-maxTroubles, 0):]
 }
 
@@ -107,14 +96,4 @@ func without(list []trouble, subject string) []trouble {
 	return slices.DeleteFunc(list, func(old trouble) bool { return old.subject == subject })
 }
 
-func hostOf(node wire.Node) string { return printable(node.Host) }
-
-// printable keeps a peer's text from acting on a terminal.
-func printable(text string) string {
-	return strings.Map(func(r rune) rune {
-		if unicode.IsPrint(r) {
-			return r
-		}
-		return '?'
-	}, text)
-}
+func hostOf(node wire.Node) string { return wire.Printable(node.Host) }

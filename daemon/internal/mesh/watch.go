@@ -86,7 +86,7 @@ func (m *Mesh) Probe(ctx context.Context, node wire.Node) liveness.State {
 	conn, err := m.reach(netaddr.WithSmallSegments(ctx), node, purposeProbe)
 	switch {
 	case err == nil:
-		hangUp(conn)
+		discard(conn)
 		return liveness.Alive
 	case IsGone(err):
 		return liveness.Gone
@@ -102,8 +102,8 @@ func (m *Mesh) TakesLargePackets(ctx context.Context, node wire.Node) bool {
 	if err != nil {
 		return false
 	}
-	defer hangUp(conn)
-	defer context.AfterFunc(ctx, func() { hangUp(conn) })()
+	defer discard(conn)
+	defer context.AfterFunc(ctx, func() { discard(conn) })()
 	_, err = conn.Read(make([]byte, 1))
 	return errors.Is(err, io.EOF)
 }
@@ -116,7 +116,7 @@ func (l *link) setState(state liveness.State) {
 	}
 	l.state = state
 	if box := l.mesh.inboxes[l.peer.Boot]; state == liveness.Gone && box != nil && len(l.watchers) > 0 {
-		l.reports.push(func() { l.mesh.await(lastWordsWait, box.drained) })
+		l.inTurn(func() { l.mesh.await(lastWordsWait, func() bool { return box.connections.Load() == 0 }) })
 	}
 	l.report(state)
 }
@@ -128,7 +128,7 @@ func (l *link) report(state liveness.State) {
 }
 
 func (l *link) reportTo(w *watcher, state liveness.State) {
-	l.reports.push(func() {
+	l.inTurn(func() {
 		l.mesh.mu.Lock()
 		isWatching := l.watchers[w]
 		l.mesh.mu.Unlock()
@@ -136,4 +136,17 @@ func (l *link) reportTo(w *watcher, state liveness.State) {
 			w.report(l.peer, state)
 		}
 	})
+}
+
+// inTurn runs a task under no lock, once those before it have run.
+func (l *link) inTurn(task func()) {
+	before, done := l.reported, make(chan struct{})
+	l.reported = done
+	go func() {
+		defer close(done)
+		if before != nil {
+			<-before
+		}
+		task()
+	}()
 }

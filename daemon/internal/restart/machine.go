@@ -210,7 +210,9 @@ func (m *Machine) review() {
 		if decision, ok := m.agreement.Decided(); ok {
 			next := m.plan.successor(decision)
 			for _, reborn := range m.applicants {
-				m.send(reborn.Node, Message{Plan: next})
+				if reborn.Rank != m.Node {
+					m.send(reborn.Node, Message{Plan: next})
+				}
 			}
 			m.adopt(next)
 			return

@@ -41,7 +41,7 @@ func must[T any](value T, err error) func(testing.TB) T {
 // that daemon must be able to exit.
 func fuzzServer(f *testing.F, feed func(s *Server, rank *client, input []byte), seeds ...any) {
 	// The mesh is closed, so that no address in an input is ever dialled.
-	network := must(mesh.Open(mesh.Config{JobID: "fuzz", Boot: 1, Secret: []byte("secret"), Interface: "lo"}))(f)
+	network := must(mesh.Open(mesh.Config{JobID: "fuzz", Boot: 1, Secret: []byte("secret"), Interface: "lo", Log: slog.New(slog.DiscardHandler)}))(f)
 	network.Close(0)
 	for _, seed := range seeds {
 		f.Add(must(wire.Marshal(seed))(f))

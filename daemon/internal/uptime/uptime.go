@@ -3,16 +3,13 @@
 package uptime
 
 import (
-	"sync"
 	"time"
 )
 
 // Clock has no goroutine: its user's own periodic readings advance it, each by at most a fixed step.
-// It is safe for concurrent use.
+// It is not safe for concurrent use.
 type Clock struct {
 	maxStep time.Duration
-
-	mu      sync.Mutex
 	read    time.Time
 	elapsed time.Duration
 }
@@ -25,8 +22,6 @@ func New(maxStep time.Duration) *Clock {
 
 // Now returns the running time since New.
 func (c *Clock) Now() time.Duration {
-	c.mu.Lock()
-	defer c.mu.Unlock()
 	now := time.Now()
 	c.elapsed += min(now.Sub(c.read), c.maxStep)
 	c.read = now
