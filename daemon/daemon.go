@@ -71,7 +71,7 @@ func ServeSpawned() error {
 	}
 	file := os.NewFile(listenerFd, "the daemon's socket")
 	inherited, err := net.FileListener(file)
-	if err = errors.Join(err, file.Close(), spawned.Settings.Validate()); err != nil {
+	if err := errors.Join(err, file.Close(), spawned.Settings.Validate()); err != nil {
 		return err
 	}
 	listener, ok := inherited.(*net.UnixListener)

@@ -12,7 +12,7 @@ import (
 
 // Enrol offers the task for ranks. If this daemon replaces another, saved is the state that the other has sent last.
 func (h *Held) Enrol(spares, maxRestarts int, saved []byte) {
-	terms := wire.Enrol{Join: h.join, Spares: spares, MaxRestarts: maxRestarts, Memo: saved}
+	terms := wire.Enrol{Join: h.join, Spares: spares, MaxRestarts: maxRestarts, SavedState: saved}
 	// The name keeps tasks that were given different flags from forming a job.
 	terms.Join.Job += fmt.Sprintf("/spares/%d/%d", spares, maxRestarts)
 	terms.Join.Needs = nil

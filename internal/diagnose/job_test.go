@@ -83,7 +83,8 @@ func TestSinksAreThoseFromWhichNothingElseIsReached(t *testing.T) {
 			return slices.ContainsFunc(reach(v), func(other int) bool { return !slices.Contains(reach(other), v) })
 		})
 		got := slices.Concat(sinks([]int{0}, func(v int) []int { return edges[v] })...)
-		if slices.Sort(got); !slices.Equal(got, want) {
+		slices.Sort(got)
+		if !slices.Equal(got, want) {
 			t.Fatalf("seed %d: %v of %v, want %v", seed, got, edges, want)
 		}
 	}

@@ -82,7 +82,8 @@ func (s *Survey) addBackend(waits []Wait) []Wait {
 		return r.InBackend && r.Pending == nil && r.Mail == nil && !r.Recovering && r.Stopped == 0
 	}
 	before, missing := len(waits), slices.Concat(s.stopped, s.Silent)
-	if waits = s.add(waits, inBackend, 0, s.where(held), missing); len(waits) > before && len(missing) == 0 {
+	waits = s.add(waits, inBackend, 0, s.where(held), missing)
+	if len(waits) > before && len(missing) == 0 {
 		wait := waits[before]
 		wait.Reason, wait.Blocked = "that backend, or for a GPU", nil
 		waits[before] = wait.worded()
@@ -124,7 +125,8 @@ func (s *Survey) add(waits []Wait, call string, kind wire.Awaits, waiting, missi
 	wait := Wait{Call: call, Where: call + s.place, Waiting: s.ids(waiting), Missing: s.ids(missing)}
 	for i, rank := range waiting {
 		report := s.of(rank)
-		if wait.For = max(wait.For, report.Stalled); report.Stalled >= StallAfter && (kind == 0 || (report.Awaits&kind != 0 && !lags(report))) {
+		wait.For = max(wait.For, report.Stalled)
+		if report.Stalled >= StallAfter && (kind == 0 || (report.Awaits&kind != 0 && !lags(report))) {
 			wait.Blocked = append(wait.Blocked, wait.Waiting[i])
 		}
 	}

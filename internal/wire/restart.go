@@ -13,8 +13,8 @@ type Enrol struct {
 	Join        Join `msgpack:"join"`
 	Spares      int  `msgpack:"spares"`
 	MaxRestarts int  `msgpack:"max_restarts"`
-	// Memo is the newest that an earlier daemon has sent, if there was one.
-	Memo []byte `msgpack:"memo"`
+	// SavedState is the newest that an earlier daemon has sent, if there was one.
+	SavedState []byte `msgpack:"saved_state"`
 }
 
 // Order tells a wrapper what to do. An empty one says that the daemon is alive.
@@ -24,8 +24,9 @@ type Order struct {
 	// Lease is the reading of process.SinceBoot until which the rank may run.
 	Lease time.Duration `msgpack:"lease"`
 	Stop  bool          `msgpack:"stop"`
-	Memo  []byte        `msgpack:"memo"`
-	End   *End          `msgpack:"end"`
+	// SavedState is for the wrapper to keep, and to give to the next daemon if this one dies.
+	SavedState []byte `msgpack:"saved_state"`
+	End        *End   `msgpack:"end"`
 }
 
 // Place is the world as one rank of a generation sees it.
@@ -53,8 +54,8 @@ type Restarts struct {
 	Count   int      `msgpack:"count"`
 	Most    int      `msgpack:"most"`
 	History []string `msgpack:"history"`
-	// Spares and Lost hold the hosts that run no ranks. Stranded says that this one has lost touch with most others.
-	Spares   []string `msgpack:"spares"`
-	Lost     []string `msgpack:"lost"`
-	Stranded bool     `msgpack:"stranded"`
+	// Spares and Lost hold the hosts that run no ranks. CutOff says that this one has lost touch with most others.
+	Spares []string `msgpack:"spares"`
+	Lost   []string `msgpack:"lost"`
+	CutOff bool     `msgpack:"cut_off"`
 }

@@ -17,7 +17,6 @@ import (
 // It is not safe for concurrent use.
 type Machine struct {
 	self, nodes int
-	misuse      error // New's arguments were impossible
 
 	suspected   nodeSet
 	resigned    nodeSet
@@ -42,22 +41,14 @@ type versionedReport struct {
 	version uint64
 }
 
-// New returns the machine of node self, one of 1 to MaxNodes nodes. With other arguments it has no
-// quorum, and Ready and Step say why.
+// New returns the machine of node self, which must be one of 1 to MaxNodes nodes.
 func New(self, nodes int) *Machine {
-	if self < 0 || self >= nodes || nodes > MaxNodes {
-		return &Machine{leader: nobody, misuse: fmt.Errorf(
-			"cannot recover as node %d of %d: a group has 1 to %d nodes, counted from 0", self, nodes, MaxNodes)}
-	}
 	return &Machine{self: self, nodes: nodes, reports: map[int]versionedReport{}}
 }
 
 // Ready says that all live local ranks have called Recover. It may be called again with fewer ranks;
 // the newer report wins if it reaches the leader in time. It fails only on a report beyond the limits.
 func (m *Machine) Ready(report Report) error {
-	if m.misuse != nil {
-		return m.misuse
-	}
 	report.Ranks = slices.Clone(report.Ranks)
 	report.Applicants = slices.Clone(report.Applicants[:min(len(report.Applicants), maxApplicants)])
 	if err := report.validate(m.nodes); err != nil {
@@ -125,9 +116,6 @@ func (m *Machine) Resign() bool {
 
 // Step takes a message from a peer, and keeps parts of it. One that is refused changes nothing.
 func (m *Machine) Step(from int, message Message) error {
-	if m.misuse != nil {
-		return m.misuse
-	}
 	if !m.isPeer(from) {
 		return fmt.Errorf("node %d of %d got a recovery message from node %d, which is no peer", m.self, m.nodes, from)
 	}
@@ -162,8 +150,8 @@ func (m *Machine) dispatch(from int, message Message) {
 		if nodeSet(message.Resigned).count() < m.resigned.count() {
 			m.send(from, Message{Kind: kindResigned})
 		}
-	case kindAsk, kindStranded:
-		m.alarmed = m.alarmed || message.Kind == kindStranded
+	case kindAsk, kindNoQuorum:
+		m.alarmed = m.alarmed || message.Kind == kindNoQuorum
 		m.sendReport(from)
 	case kindPrepare, kindAccept:
 		m.send(from, m.acceptor.vote(message))
@@ -219,5 +207,5 @@ func (m *Machine) send(to int, message Message) {
 
 // finished says that the machine will only ever answer.
 func (m *Machine) finished() bool {
-	return m.decided || m.resigned.has(m.self) || m.misuse != nil
+	return m.decided || m.resigned.has(m.self)
 }

@@ -10,7 +10,7 @@ type kind uint8
 const (
 	kindReport   kind = iota + 1 // Version, Report: the sender is ready
 	kindAsk                      // a leader misses the receiver's report
-	kindStranded                 // a leader sees no quorum, so the receiver should look for itself
+	kindNoQuorum                 // a leader sees no quorum, so the receiver should look for itself
 	kindResigned                 // nothing but the Resigned set
 	kindPrepare                  // Ballot
 	kindPromise                  // Ballot; Accepted and Decision if the sender has accepted one
@@ -82,7 +82,7 @@ func (m Message) validate(from, to, nodes int) error {
 		if !m.Ballot.ownedBy(to, nodes) {
 			return fmt.Errorf("ballot %d is not the receiver's", m.Ballot)
 		}
-	case kindAsk, kindStranded, kindResigned, kindRefuse, kindDecided:
+	case kindAsk, kindNoQuorum, kindResigned, kindRefuse, kindDecided:
 	default:
 		return fmt.Errorf("kind %d is unknown", m.Kind)
 	}

@@ -49,18 +49,6 @@ func TestABadMessageIsRefusedAndChangesNothing(t *testing.T) {
 	}
 }
 
-func TestAnImpossibleMachineSaysSo(t *testing.T) {
-	for _, arguments := range [][2]int{{0, 0}, {-1, 2}, {2, 2}, {0, MaxNodes + 1}} {
-		machine := New(arguments[0], arguments[1])
-		machine.Suspect(1)
-		machine.Tick()
-		machine.Resign()
-		if machine.Ready(Report{}) == nil || machine.Step(1, Message{Kind: kindAsk}) == nil || !machine.NoQuorum() || machine.Watch() != nil {
-			t.Errorf("New%v works", arguments)
-		}
-	}
-}
-
 func TestTheLargestDecisionFitsInAControlMessage(t *testing.T) {
 	const ranksPerNode = maxRanks / MaxNodes
 	node := wire.Node{

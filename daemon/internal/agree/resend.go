@@ -14,7 +14,8 @@ type backoff struct {
 
 func (b *backoff) due() bool {
 	b.interval = max(b.interval, minResendTicks)
-	if b.waited++; b.waited < b.interval {
+	b.waited++
+	if b.waited < b.interval {
 		return false
 	}
 	b.waited, b.interval = 0, min(2*b.interval, maxResendTicks)
@@ -42,12 +43,12 @@ func (m *Machine) retransmit() {
 		m.sendReport(m.leader)
 		return
 	}
-	stranded := m.NoQuorum()
+	noQuorum := m.NoQuorum()
 	for node := range m.nodes {
 		switch {
 		case node == m.self || !m.isLive(node):
-		case stranded:
-			m.send(node, Message{Kind: kindStranded})
+		case noQuorum:
+			m.send(node, Message{Kind: kindNoQuorum})
 		case m.isAwaited(node):
 			// It may be ready, and reporting to another leader.
 			m.send(node, Message{Kind: kindAsk})

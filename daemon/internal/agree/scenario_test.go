@@ -16,7 +16,8 @@ func TestWithoutFaultsItTakesFourHopsAndNoTick(t *testing.T) {
 		}
 		c.expect(survivors(upTo(nodes)...), upTo(nodes)...)
 		c.deliver()
-		if c.wait(50); c.sent > 5*(nodes-1) {
+		c.wait(50)
+		if c.sent > 5*(nodes-1) {
 			t.Errorf("%d nodes sent %d messages", nodes, c.sent)
 		}
 	}
@@ -24,7 +25,8 @@ func TestWithoutFaultsItTakesFourHopsAndNoTick(t *testing.T) {
 
 func TestAHealthyEpochIsSilent(t *testing.T) {
 	c := newCluster(t, 3)
-	if c.wait(50); c.sent != 0 {
+	c.wait(50)
+	if c.sent != 0 {
 		t.Errorf("%d messages were sent", c.sent)
 	}
 }
@@ -42,8 +44,7 @@ func TestSlowIsNotDead(t *testing.T) {
 	c.ready(1, 2)
 	c.wait(1000)
 	c.expectUndecided(0, 1, 2, 3)
-	c.expectNodes("the leader waits for", c.machines[0].Waiting(), 0, 3)
-	c.expectNodes("a follower waits for", c.machines[1].Waiting())
+	c.expectNodes("the leader waits for", c.machines[0].filter(c.machines[0].isAwaited), 0, 3)
 	c.ready(0, 3)
 	c.deliver()
 	c.expect(survivors(0, 1, 2, 3), 0, 1, 2, 3)

@@ -18,7 +18,8 @@ func TestSimulation(t *testing.T) {
 	schedules := defaultSchedules
 	if text := os.Getenv("RINGD_SIM_SCHEDULES"); text != "" {
 		var err error
-		if schedules, err = strconv.Atoi(text); err != nil || schedules < 1 {
+		schedules, err = strconv.Atoi(text)
+		if err != nil || schedules < 1 {
 			t.Fatalf("RINGD_SIM_SCHEDULES=%q is not a positive number", text)
 		}
 	}
@@ -116,7 +117,8 @@ func (s *simulation) storm() {
 		}
 		choice := s.random.IntN(total)
 		for _, action := range actions {
-			if choice -= action.weight; choice < 0 {
+			choice -= action.weight
+			if choice < 0 {
 				action.act(p)
 				break
 			}

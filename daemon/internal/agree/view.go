@@ -21,14 +21,6 @@ func (m *Machine) Watch() []int {
 	return []int{m.leader}
 }
 
-// Waiting returns, on the leader, the nodes that are not yet ready. It may be one of them itself.
-func (m *Machine) Waiting() []int {
-	if m.finished() || m.leader != m.self {
-		return nil
-	}
-	return m.filter(m.isAwaited)
-}
-
 func (m *Machine) isPeer(node int) bool {
 	return node >= 0 && node < m.nodes && node != m.self
 }

@@ -35,7 +35,7 @@ func (p *Path) startLane(index int) *ownLane {
 		l.links.UseRDMA(rdma.Config{RDMA: *p.RDMA, Layout: p.Layout, Node: p.Topology.Self, Window: p.Window.Boards(),
 			Sealed: &p.Window.Sealed.Uint64, Counters: l.counters, Open: verbs.Open})
 	}
-	l.Lane = lane.New(p.Window, p.Topology, index, p.Mark, l.links.Network(index))
+	l.Lane = lane.New(p.Window, p.Topology, index, p.Layout.Mark(), l.links.Network(index))
 	p.running.Go(l.run)
 	return l
 }

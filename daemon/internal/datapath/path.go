@@ -19,11 +19,10 @@ import (
 
 // Config connects a path to the rest of the daemon. The functions are called from the path's goroutines.
 type Config struct {
+	Layout   *wire.Layout
 	Topology *plan.Topology
 	Window   *shm.Window
 	Pool     *Pool
-	// Mark stands for the group and the epoch in frames.
-	Mark uint64
 	// Drivers has the local rank that runs each lane, or wire.Daemon. Borrowers has an entry for each local rank.
 	Drivers   []int
 	Borrowers []Borrower
@@ -34,7 +33,6 @@ type Config struct {
 	Broken func(wire.LinkFault)
 	// RDMA is for the daemon's lanes, and nil on a node that keeps to TCP. FellBack hears of any link that has taken TCP instead.
 	RDMA     *wire.RDMA
-	Layout   *wire.Layout
 	FellBack func(node int, why string)
 }
 

@@ -110,7 +110,8 @@ func TestAStreamOutlivesItsConnections(t *testing.T) {
 				n, err = l.Receive([][]byte{room})
 				got[side] = append(got[side], room[:n]...)
 			default:
-				if rest = rest[:min(len(rest), 1+random.IntN(100_000))]; side == 0 && len(rest) > 0 {
+				rest = rest[:min(len(rest), 1+random.IntN(100_000))]
+				if side == 0 && len(rest) > 0 {
 					n, err = l.Lend(nil, rest)
 				} else {
 					n, err = l.Send([][]byte{rest})

@@ -22,7 +22,7 @@ type ID struct {
 
 // Progress is what the window and the operating system show of a local rank.
 type Progress struct {
-	// Started and Finished count collectives, and Held the elastic ones whose result the rank has put by.
+	// Started and Finished count collectives, and Held the elastic ones whose result the rank has set aside.
 	Started, Finished, Held uint64
 	// Made counts those that the rank has given to a watched backend, or is wire.Uncounted.
 	Made uint64

@@ -86,7 +86,7 @@ func (m *Machine) reviewRecovery() {
 func (m *Machine) reportIfReady() {
 	report := agree.Report{Held: math.MaxUint64}
 	for local, r := range m.members {
-		// The node holds a result only if every rank, a dead one too, had put its slices by.
+		// The node holds a result only if every rank, a dead one too, had set its slices aside.
 		report.Held = min(report.Held, m.Progress(local).Held)
 		if r.present && !r.recovering {
 			return
@@ -161,7 +161,8 @@ func (m *Machine) follow(decision agree.Decision) {
 	for _, seat := range seats {
 		next.Seat(seat.ID, seat.node, seat.Ticket)
 	}
-	if next.Futile++; next.Committed > 0 || len(seats) != len(m.Layout.Members) {
+	next.Futile++
+	if next.Committed > 0 || len(seats) != len(m.Layout.Members) {
 		next.Futile = 0
 	}
 	m.ended = true

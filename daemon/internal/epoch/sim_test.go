@@ -64,7 +64,8 @@ func TestRandomFaults(t *testing.T) {
 					}
 				}
 			}
-			if next = cmp.Or(next, r.next); r.next != nil && !reflect.DeepEqual(next, r.next) {
+			next = cmp.Or(next, r.next)
+			if r.next != nil && !reflect.DeepEqual(next, r.next) {
 				t.Fatalf("seed %d: two next epochs: %+v and %+v", seed, next, r.next)
 			}
 			if r.movedOn && r.excluded != nil {

@@ -235,7 +235,7 @@ func (c *cluster) place(rank int) wire.Join {
 
 func (c *cluster) newSeat(join *wire.Join) *Seat {
 	c.tickets++
-	return &Seat{Ticket: c.tickets, Join: join, Pid: 1, OnlyWatches: func() bool { return false }}
+	return &Seat{Ticket: c.tickets, Join: join, Pid: 1}
 }
 
 func (h *host) join(join wire.Join) *Seat {

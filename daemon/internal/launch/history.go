@@ -27,13 +27,11 @@ func (h *history) advance(layout *wire.Layout) bool {
 		return false
 	}
 	if !ok {
-		if h.groups = append(h.groups, layout.Group); len(h.groups) > maxGroups {
-			delete(h.newest, h.groups[0])
-			h.groups = h.groups[1:]
-		}
+		h.groups = append(h.groups, layout.Group)
 	}
-	if h.newest == nil {
-		h.newest = map[uint64]int{}
+	if len(h.groups) > maxGroups {
+		delete(h.newest, h.groups[0])
+		h.groups = h.groups[1:]
 	}
 	h.newest[layout.Group] = layout.Epoch
 	return true

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"hash/fnv"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/ringd/ringd/daemon/internal/epoch"
@@ -43,8 +44,8 @@ type Seat struct {
 	// Join is nil for a wrapper, unless it has enrolled.
 	Join *wire.Join
 	Pid  int
-	// OnlyWatches reports whether another backend carries the rank's calls, so that its program does not wait for the group to form.
-	OnlyWatches func() bool
+	// Parent is the rank's seat in the whole job's group, or nil if this is that seat.
+	Parent *Seat
 	// Label and Role are as in the group's status.
 	Label, Role string
 	// A rank is in a formation, or in a Group as its Local rank, or has been turned away and is in neither.
@@ -54,6 +55,9 @@ type Seat struct {
 	joinedAt  time.Duration
 	id        int
 }
+
+// onlyWatches reports whether another backend carries the rank's calls, so that its program does not wait for the group to form.
+func (s *Seat) onlyWatches() bool { return strings.HasPrefix(cmp.Or(s.Parent, s).Role, wire.Watches) }
 
 // Describe changes the label or the role, or both.
 func (s *Seat) Describe(label, role string) {

@@ -87,7 +87,8 @@ type Node struct {
 
 // New returns a node with no launch.
 func New(config Config) *Node {
-	return &Node{Config: config, seats: map[uint64]*Seat{}, groups: map[uint64]*Group{}, inquiries: map[uint64]func(*Answer){}}
+	return &Node{Config: config, seats: map[uint64]*Seat{}, groups: map[uint64]*Group{}, inquiries: map[uint64]func(*Answer){},
+		past: history{newest: map[uint64]int{}}}
 }
 
 // Next returns the oldest action that has not been returned yet, or nil.

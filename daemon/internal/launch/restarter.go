@@ -11,7 +11,7 @@ import (
 	"github.com/ringd/ringd/internal/wire"
 )
 
-// restarter follows a job whose ranks restart together, from each launch to the next. Its wrappers meet as a group's ranks
+// restarter follows a job whose ranks restart together, from each generation to the next. Its wrappers meet as a group's ranks
 // do, and from then on its machine makes the decisions. The methods that a Node calls do nothing on a nil one.
 type restarter struct {
 	node  *Node
@@ -20,18 +20,19 @@ type restarter struct {
 	machine *restart.Machine
 	// tasks stand in the launcher's order.
 	tasks []*task
-	// shown is the newest plan that the wrappers have a memo of, and started the newest whose ranks they have started.
-	shown, started *restart.Plan
+	// saved is the newest plan that the wrappers have saved, and started the newest whose ranks they have started.
+	saved, started *restart.Plan
 	// unfinished counts those of its local ranks that have yet to succeed.
-	unfinished        int
-	leased, orderedAt time.Duration
-	stranded          bool
+	unfinished int
+	// leased is the lease of the last pulse, which was at pulsedAt.
+	leased, pulsedAt time.Duration
+	isCutOff         bool
 	// end is set once the wrappers have been let go.
 	end *wire.End
 }
 
-// memo lets a wrapper tell the next daemon where its dead one was.
-type memo struct {
+// savedState lets a wrapper tell the next daemon where its dead one was.
+type savedState struct {
 	Node int           `msgpack:"node"`
 	Plan *restart.Plan `msgpack:"plan"`
 }
@@ -49,9 +50,9 @@ func (n *Node) Enrol(seat *Seat, terms *wire.Enrol) {
 	seat.Join = &terms.Join
 	r.tasks = append(r.tasks, &task{seat: seat, rank: -1})
 	slices.SortFunc(r.tasks, func(a, b *task) int { return a.seat.Join.Rank - b.seat.Join.Rank })
-	if terms.Memo == nil {
+	if terms.SavedState == nil {
 		n.Join(seat)
-	} else if err := r.resume(terms.Memo); err != nil {
+	} else if err := r.resume(terms.SavedState); err != nil {
 		n.reply(seat, wire.Reply{Refusal: "this node's new daemon cannot rejoin the job: " + err.Error()})
 	}
 }
@@ -72,9 +73,9 @@ func (r *restarter) status() *wire.Restarts {
 
 func (r *restarter) resume(encoded []byte) error {
 	if r.machine == nil {
-		last := memo{Plan: new(restart.Plan)}
+		last := savedState{Plan: new(restart.Plan)}
 		if err := wire.Unmarshal(encoded, &last); err != nil || last.Plan == nil {
-			return fmt.Errorf("its memo is damaged: %w", err)
+			return fmt.Errorf("the state that its wrapper has saved is damaged: %w", err)
 		}
 		if err := last.Plan.Validate(last.Node); err != nil {
 			return err
@@ -111,11 +112,11 @@ func (r *restarter) met(layout *wire.Layout, self int) {
 	if len(nodes) == 2 && r.terms.Spares == 1 && self == 0 {
 		r.node.do(Warn{"of two nodes, the spare cannot tell a lost node from a cut, so it only replaces one whose ranks keep failing: use three or more"})
 	}
-	r.begin(memo{self, plan})
+	r.begin(savedState{self, plan})
 	r.tell(func() {})
 }
 
-func (r *restarter) begin(from memo) {
+func (r *restarter) begin(from savedState) {
 	r.machine = restart.New(restart.Config{Node: from.Node, Daemon: r.node.Daemon.Self(), DeadAfter: r.node.DeadAfter, GiveUpAfter: r.node.Timeout,
 		Clock: r.node.Clock}, from.Plan, r.taskState(), r.node.now)
 }
@@ -132,15 +133,15 @@ func (r *restarter) tell(event func()) {
 	for _, envelope := range r.machine.Outbox() {
 		r.node.do(Post{envelope.To, Message{Restart: &envelope.Message}})
 	}
-	if plan := r.machine.Plan(); plan != r.shown {
-		r.shown, r.leased = plan, 0
-		encoded, _ := wire.Marshal(memo{r.machine.Node, plan}) // it has fitted in a message before
+	if plan := r.machine.Plan(); plan != r.saved {
+		r.saved = plan
+		encoded, _ := wire.Marshal(savedState{r.machine.Node, plan}) // it has fitted in a message before
 		for _, t := range r.tasks {
-			r.order(t, wire.Order{Memo: encoded})
+			r.order(t, wire.Order{SavedState: encoded})
 		}
 	}
 	if end := r.machine.Outcome(); end != nil && !r.taskState().Running {
-		r.finish(*end, end != r.shown.End || r.machine.Speaks())
+		r.finish(*end, end != r.saved.End || r.machine.Speaks())
 	}
 }
 
@@ -163,12 +164,7 @@ func (r *restarter) tick() {
 		return
 	}
 	n := r.node
-	if n.now-r.orderedAt >= n.DeadAfter/4 {
-		r.orderedAt = n.now
-		for _, t := range r.tasks {
-			r.order(t, wire.Order{End: r.end})
-		}
-	}
+	r.pulse()
 	r.tell(func() {
 		r.machine.Tick(n.now)
 		n.do(Watch{r, r.machine.Watched(), r.judged})
@@ -176,10 +172,10 @@ func (r *restarter) tick() {
 		if l := r.launch(); l != nil && l.fault != nil && l.ignoresFault() {
 			r.machine.Fail(r.failureOf(l.fault))
 		}
-		if r.machine.Stranded() && !r.stranded {
+		if r.machine.CutOff() && !r.isCutOff {
 			n.do(Warn{"this node has lost touch with most of the job, so it runs no ranks, and waits to become a spare"})
 		}
-		r.stranded = r.machine.Stranded()
+		r.isCutOff = r.machine.CutOff()
 	})
 }
 

@@ -51,24 +51,35 @@ func (r *restarter) taskState() (local restart.Local) {
 
 func (r *restarter) order(t *task, order wire.Order) { r.node.reply(t.seat, wire.Reply{Order: &order}) }
 
-// command starts and stops ranks as the machine says, and passes on a longer lease.
+// command starts and stops ranks as the machine says.
 func (r *restarter) command() {
-	lease := r.machine.Lease()
-	if !r.isCurrent() && !r.machine.Ending() && lease > r.node.Clock() && !r.taskState().Running {
+	if !r.isCurrent() && !r.machine.Ending() && r.machine.Lease() > r.node.Clock() && !r.taskState().Running {
 		r.start(r.machine.Plan())
 	}
 	for _, t := range r.tasks {
-		switch {
-		case t.rank < 0 || t.stopping:
-		case !r.isCurrent() || r.machine.Ending():
+		if t.rank >= 0 && !t.stopping && !r.mayRun() {
 			t.stopping, t.stopAt = true, r.node.now
 			r.order(t, wire.Order{Stop: true})
-		case lease-r.leased > leaseStep:
-			r.order(t, wire.Order{Lease: lease})
 		}
 	}
-	if lease-r.leased > leaseStep {
-		r.leased = lease
+	r.pulse()
+}
+
+// mayRun reports whether the ranks that were started last may go on.
+func (r *restarter) mayRun() bool { return r.machine != nil && r.isCurrent() && !r.machine.Ending() }
+
+// pulse is the one heartbeat to the wrappers. It passes on the lease, and shows also to those without one that their
+// daemon is not frozen.
+func (r *restarter) pulse() {
+	order := wire.Order{End: r.end}
+	if r.mayRun() {
+		order.Lease = r.machine.Lease()
+	}
+	if order.Lease-r.leased > leaseStep || r.node.now-r.pulsedAt >= r.node.DeadAfter/4 {
+		r.leased, r.pulsedAt = order.Lease, r.node.now
+		for _, t := range r.tasks {
+			r.order(t, order)
+		}
 	}
 }
 
@@ -138,7 +149,7 @@ func (r *restarter) failureOf(fault *wire.Fault) restart.Failure {
 	return failure
 }
 
-// remove takes a wrapper that has left. The kernel has killed its child, but not that one's.
+// remove takes a wrapper that has left. The kernel has killed its rank, but not what the rank has started.
 func (r *restarter) remove(seat *Seat) {
 	t := r.taskOf(seat)
 	if t == nil {
@@ -160,8 +171,8 @@ func (r *restarter) kill(t *task) {
 	r.node.do(KillRank{t.mark})
 }
 
-// killStuck keeps a frozen wrapper from holding the job up. A rank that a signal is ending gets its time, unless other tasks
-// have had none, and wait to go on.
+// killStuck keeps a frozen wrapper from holding the job up. A rank that the launcher has signalled may take its time to
+// save, unless other tasks have had no signal and wait for the next generation.
 func (r *restarter) killStuck() {
 	for _, t := range r.tasks {
 		switch waited := r.node.now - t.stopAt; {

@@ -93,7 +93,8 @@ func TestOnlyAScrapeReadsTheStatus(t *testing.T) {
 func TestATakenPortLeavesAServerThatDoesNothing(t *testing.T) {
 	status := func() *wire.Status { return new(wire.Status) }
 	second, err := Serve(serve(t, status).Address(), status, quiet)
-	if second.CountFault(wire.Timeout); err == nil || second.Address() != "" || second.Close() != nil {
+	second.CountFault(wire.Timeout)
+	if err == nil || second.Address() != "" || second.Close() != nil {
 		t.Errorf("it serves at %q, with error %v", second.Address(), err)
 	}
 }

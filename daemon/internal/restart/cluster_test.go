@@ -52,7 +52,7 @@ type node struct {
 	rate   float64
 	// A frozen daemon has a live wrapper. On a frozen node, nothing runs.
 	daemonFrozen, frozen, exited bool
-	rebornAt, tickedAt, ran      time.Duration
+	replacedAt, tickedAt, ran    time.Duration
 	tasks                        int
 	// generation is that of its ranks, which end at stopAt if that is set.
 	generation, started, finished int
@@ -86,12 +86,12 @@ func (n *node) boot() {
 func (n *node) start(plan *restart.Plan) {
 	n.machine = restart.New(restart.Config{Node: n.index, Daemon: n.daemon, DeadAfter: deadAfter, GiveUpAfter: giveUpAfter, Clock: n.clock},
 		plan, restart.Local{Tasks: n.tasks}, n.ran)
-	n.rebornAt, n.daemonFrozen, n.started, n.finished = 0, false, none, none
+	n.replacedAt, n.daemonFrozen, n.started, n.finished = 0, false, none, none
 }
 
 func (n *node) clock() time.Duration { return n.origin + time.Duration(float64(n.now)*n.rate) }
 
-func (n *node) listens() bool { return !n.frozen && !n.daemonFrozen && !n.exited && n.rebornAt == 0 }
+func (n *node) listens() bool { return !n.frozen && !n.daemonFrozen && !n.exited && n.replacedAt == 0 }
 
 // trains allows for a wrapper that looks at the lease late.
 func (n *node) trains() bool {
@@ -99,9 +99,9 @@ func (n *node) trains() bool {
 }
 
 func (n *node) killDaemon() {
-	if !n.exited && n.rebornAt == 0 && !n.frozen {
+	if !n.exited && n.replacedAt == 0 && !n.frozen {
 		n.boot()
-		n.generation, n.rebornAt = none, n.now+tickEvery
+		n.generation, n.replacedAt = none, n.now+tickEvery
 	}
 }
 
@@ -118,7 +118,7 @@ func (n *node) finish() {
 }
 
 func (n *node) step() {
-	if n.rebornAt != 0 && n.now >= n.rebornAt && !n.frozen {
+	if n.replacedAt != 0 && n.now >= n.replacedAt && !n.frozen {
 		n.start(n.machine.Plan())
 	}
 	if n.stopAt != 0 && n.now >= n.stopAt && !n.frozen {
@@ -195,7 +195,8 @@ func (c *cluster) run(limit time.Duration, done func() bool) time.Duration {
 		c.now += step
 		c.deliver()
 		for _, n := range c.nodes {
-			if n.step(); n.trains() {
+			n.step()
+			if n.trains() {
 				c.newest = max(c.newest, n.generation)
 			}
 		}
@@ -210,7 +211,8 @@ func (c *cluster) run(limit time.Duration, done func() bool) time.Duration {
 
 func (c *cluster) await(what string, limit time.Duration, done func() bool) {
 	c.Helper()
-	if c.run(limit, done); !done() {
+	c.run(limit, done)
+	if !done() {
 		for _, n := range c.nodes {
 			c.Logf("%s: ranks of %d, ending %v, outcome %v, %+v", n.daemon.Host, n.generation, n.machine.Ending(), n.machine.Outcome(), n.machine.Status())
 		}

@@ -10,15 +10,15 @@ const (
 	margin = 500 * time.Millisecond
 )
 
-// lease holds readings of this node's Clock, but for stamp.
+// lease holds readings of this node's Clock, except for stamp.
 type lease struct {
 	// notBefore is when no rank of an earlier generation runs any more.
 	notBefore time.Duration
 	// until is the end of this node's lease. No node's ends after horizon, as far as a holder knows.
 	until, horizon time.Duration
-	// stamp is the leader's newest reading that this node answers for.
+	// stamp is the newest reading of the leader's clock that this node has had. It confirms that by echoing it.
 	stamp time.Duration
-	// inTouch is when this node would have been missed.
+	// inTouch is the time before which the job cannot have ended without this node hearing of it.
 	inTouch time.Duration
 }
 
@@ -34,13 +34,13 @@ func (m *Machine) leaseLength() time.Duration { return m.DeadAfter + leaseSlack 
 
 func (m *Machine) beatEvery() time.Duration { return min(m.DeadAfter/10, longestBeat) }
 
-// answers reports whether this node lets the generation go on.
-func (m *Machine) answers() bool { return m.holds() && !m.Ending() && m.Clock() >= m.notBefore }
+// confirms reports whether this node lets the generation go on.
+func (m *Machine) confirms() bool { return m.holds() && !m.Ending() && m.Clock() >= m.notBefore }
 
-func (m *Machine) needsLease() bool { return m.answers() && m.until-m.Clock() < leaseSlack }
+func (m *Machine) needsLease() bool { return m.confirms() && m.until-m.Clock() < leaseSlack }
 
 func (m *Machine) renewOwnLease() {
-	if !m.leads() || !m.answers() {
+	if !m.leads() || !m.confirms() {
 		return
 	}
 	oldest := m.Clock()
@@ -57,9 +57,10 @@ func (m *Machine) extend(until time.Duration) {
 	m.until, m.inTouch = max(m.until, until), max(m.inTouch, until)
 }
 
-// takeLease reads the leader's reply. That was made after the beat which it echoes had been sent.
+// takeLease reads the leader's reply. It counts the lease from when this node sent the beat that the reply echoes, so
+// a slow network can only shorten it.
 func (m *Machine) takeLease(reply *Beat) {
-	if m.answers() {
+	if m.confirms() {
 		m.stamp, m.horizon = max(m.stamp, reply.At), m.Clock()+m.leaseLength()
 	}
 	if reply.Lease > 0 && !m.Ending() {

@@ -1,12 +1,14 @@
 // Package restart decides which nodes of a launch run its ranks, and when they start again. It has no I/O, no lock and no
 // goroutines: the daemon feeds a Machine its inputs, and after each one sends what is in the Outbox and looks at the rest.
 //
-// A generation is one life of all ranks. Whatever ends it is passed round, each node ends its ranks and reports, and
-// package agree settles whose reports count. The next plan follows from those.
+// A generation is one run of all ranks. The nodes that run them are the holders, and the first of those is the leader.
+// When a generation ends, each node ends its ranks and reports, and package agree settles whose reports count. The next
+// plan follows from those.
 //
-// Ranks run only under a lease. The leader has one for as long as all other holders answer it, and passes it on to them.
-// A node whose generation is ending answers for none any more. So any holder knows when all leases have run out, and a
-// plan that has not heard from some holder waits until then. Only the clocks' rates need to agree.
+// Ranks run only under a lease. The leader renews it while all other holders confirm its beats, and passes it on to them.
+// A holder confirms no more once it knows that the generation is ending, so it also knows when every lease will have
+// expired. A node cannot be sure that a silent holder has stopped its ranks before then, so a new plan waits that long.
+// Only the clocks' rates need to agree.
 package restart
 
 import (
@@ -19,8 +21,8 @@ import (
 )
 
 const (
-	// rebornWithin is how long a dead daemon's wrappers get to end their ranks, and to start another daemon.
-	rebornWithin = time.Second
+	// replacedWithin is how long a dead daemon's wrappers get to end their ranks, and to start another daemon.
+	replacedWithin = time.Second
 	// farewellWithin is how long a node stays to see that others have heard of the end.
 	farewellWithin = 2 * time.Second
 
@@ -61,16 +63,16 @@ type Machine struct {
 
 // generation is what starts afresh with each plan.
 type generation struct {
-	// voters maps the agreement's numbers to nodes, and seniority back.
-	voters, seniority []int
-	// agreement is nil in a daemon that has taken the place of a dead one, whose votes it does not know, until the leader
-	// vouches that there were none.
+	// voters maps the agreement's numbers to nodes, and voterOf maps them back.
+	voters, voterOf []int
+	// agreement is nil in a daemon that has replaced a dead one, because it does not know how that one has voted. It gets
+	// a vote with the next plan, or when the leader vouches that the dead one has not voted.
 	agreement  *agree.Machine
 	applicants []agree.Applicant
 	ending     bool
 	failure    Failure
 	// These are in running time.
-	adoptedAt, hopefulAt, beatAt time.Duration
+	adoptedAt, quorumAt, beatAt time.Duration
 	lease
 }
 
@@ -87,13 +89,13 @@ func (m *Machine) adopt(plan *Plan) {
 		m.peers[node] = peer{daemon: plan.Nodes[node].Daemon, heardAt: m.ran, watched: before.watched, gone: before.gone && same}
 	}
 	m.plan, m.local.Done = plan, false
-	m.generation = generation{voters: plan.voters(), seniority: make([]int, len(plan.Nodes)), adoptedAt: m.ran, hopefulAt: m.ran}
+	m.generation = generation{voters: plan.voters(), voterOf: make([]int, len(plan.Nodes)), adoptedAt: m.ran, quorumAt: m.ran}
 	m.notBefore, m.inTouch = m.Clock()+plan.Delay, m.Clock()+plan.Delay+m.leaseLength()
 	for i, node := range m.voters {
-		m.seniority[node] = i
+		m.voterOf[node] = i
 	}
 	if plan.Nodes[m.Node].Daemon.Boot == m.Daemon.Boot {
-		m.agreement = agree.New(m.seniority[m.Node], len(plan.Nodes))
+		m.agreement = agree.New(m.voterOf[m.Node], len(plan.Nodes))
 	}
 	for node := range m.peers {
 		if node != m.Node && plan.Nodes[node].Absent {
@@ -158,7 +160,7 @@ func (m *Machine) Tick(ran time.Duration) {
 
 func (m *Machine) holds() bool { return m.agreement != nil && m.isHolder(m.Node) }
 
-func (m *Machine) isHolder(node int) bool { return m.seniority[node] < len(m.plan.Places) }
+func (m *Machine) isHolder(node int) bool { return m.voterOf[node] < len(m.plan.Places) }
 
 func (m *Machine) leader() int { return m.voters[0] }
 
@@ -174,7 +176,8 @@ func (m *Machine) end() {
 	m.beat()
 }
 
-// report is repeated whenever the note may have got better. An older one only makes for a longer delay.
+// report gives the agreement this node's note, and does so again whenever it knows more. If an older note is the one
+// that counts, the next generation only waits longer.
 func (m *Machine) report() {
 	if !m.ending || m.local.Running || m.agreement == nil {
 		return
@@ -188,7 +191,8 @@ func (m *Machine) report() {
 	}
 	encoded, err := wire.Marshal(said)
 	if err == nil {
-		// The rank only makes the report count. It is one that no applicant has.
+		// A decision leaves out a report without ranks, so this one has a made-up rank. Applicants use their node's index
+		// as their rank, and these numbers start above those.
 		err = m.agreement.Ready(agree.Report{Ranks: []int{len(m.peers) + m.Node}, Applicants: m.applicants, Note: encoded})
 	}
 	if err != nil {
@@ -200,18 +204,19 @@ func (m *Machine) report() {
 // review does whatever the last input has made necessary.
 func (m *Machine) review() {
 	if m.plan.End != nil {
-		m.takeLeave()
+		m.awaitFarewells()
 		return
 	}
 	if m.holds() && !m.ending {
 		m.checkGeneration()
 	}
-	if m.sendVotes(); m.agreement != nil {
+	m.sendVotes()
+	if m.agreement != nil {
 		if decision, ok := m.agreement.Decided(); ok {
 			next := m.plan.successor(decision)
-			for _, reborn := range m.applicants {
-				if reborn.Rank != m.Node {
-					m.send(reborn.Node, Message{Plan: next})
+			for _, replacement := range m.applicants {
+				if replacement.Rank != m.Node {
+					m.send(replacement.Node, Message{Plan: next})
 				}
 			}
 			m.adopt(next)
@@ -219,11 +224,11 @@ func (m *Machine) review() {
 		}
 	}
 	m.rewatch()
-	m.checkHope()
+	m.checkQuorum()
 }
 
 func (m *Machine) checkGeneration() {
-	if own := m.plan.Places[m.seniority[m.Node]]; m.local.Tasks < own.Ranks && !m.local.Running && !m.local.Done {
+	if own := m.plan.Places[m.voterOf[m.Node]]; m.local.Tasks < own.Ranks && !m.local.Running && !m.local.Done {
 		m.Fail(Failure{Reported, m.Node, 1, "the tasks on " + m.Daemon.Host + " have been ended"})
 	}
 	done := m.leads() && m.local.Done
@@ -240,34 +245,34 @@ func (m *Machine) checkGeneration() {
 	m.renewOwnLease()
 }
 
-// takeLeave stays for those that would otherwise take this daemon's exit for a loss.
-func (m *Machine) takeLeave() {
+// awaitFarewells lets the tasks exit once the watched nodes know of the end. They would otherwise take the exit for a loss.
+func (m *Machine) awaitFarewells() {
 	unaware := func(p peer) bool { return p.watched && !p.heard && !p.gone && !p.suspected }
 	if m.ran-m.adoptedAt > farewellWithin || !slices.ContainsFunc(m.peers, unaware) {
 		m.outcome = m.plan.End
 	}
 }
 
-// checkHope ends a node that can hear of no further plan.
-func (m *Machine) checkHope() {
-	if !m.Stranded() {
-		m.hopefulAt = m.ran
+// checkQuorum ends a node that can no longer expect another plan.
+func (m *Machine) checkQuorum() {
+	if !m.CutOff() {
+		m.quorumAt = m.ran
 	}
-	// A node that cannot know whether the job has finished leaves the exit code to those that do. If they have died, their
-	// successors fail.
+	// A node that has been out of touch cannot tell a job that has finished from one whose daemons have died. It exits with
+	// 0, and leaves the exit code to the holders: if their daemons have died, the ones that replace them exit with 1.
 	isSpare := !m.isHolder(m.Node)
 	cannotKnow := m.Clock() > m.inTouch
 	if m.agreement == nil {
 		cannotKnow = isSpare
 	}
-	// A plan that counts their successors may be on its way.
-	switch possible := m.isQuorum(func(p peer) bool { return !p.gone || m.ran-p.goneAt < rebornWithin }); {
+	// A daemon that has only just died still counts, because a new plan that names its replacement may be on its way here.
+	switch possible := m.isQuorum(func(p peer) bool { return !p.gone || m.ran-p.goneAt < replacedWithin }); {
 	case m.outcome != nil || m.local.Running:
 	case !possible && cannotKnow:
 		m.outcome = &wire.End{Cause: "the job has ended while " + m.Daemon.Host + " was out of touch"}
 	case !possible:
 		m.outcome = &wire.End{Code: 1, Cause: m.because() + "a restart needs a majority of the daemons, and too many have died"}
-	case m.ran-m.hopefulAt > m.GiveUpAfter:
+	case m.ran-m.quorumAt > m.GiveUpAfter:
 		m.outcome = &wire.End{Cause: fmt.Sprintf("%s%s has not reached most of the job for %v (--timeout)", m.because(), m.Daemon.Host, m.GiveUpAfter)}
 		if !isSpare {
 			m.outcome.Code = 1
@@ -287,8 +292,8 @@ func (m *Machine) because() string {
 	return m.failure.Message + "; "
 }
 
-// Stranded reports whether this node hears from too few to have a part in the next plan.
-func (m *Machine) Stranded() bool {
+// CutOff reports whether this node hears from too few to have a part in the next plan.
+func (m *Machine) CutOff() bool {
 	return m.plan.End == nil && !m.isQuorum(func(p peer) bool { return !p.suspected })
 }
 
@@ -303,7 +308,7 @@ func (m *Machine) isQuorum(counts func(peer) bool) bool {
 
 // Status describes the launch for people.
 func (m *Machine) Status() *wire.Restarts {
-	status := &wire.Restarts{Count: m.plan.Generation, Most: m.plan.MaxRestarts, History: m.plan.History, Stranded: m.Stranded()}
+	status := &wire.Restarts{Count: m.plan.Generation, Most: m.plan.MaxRestarts, History: m.plan.History, CutOff: m.CutOff()}
 	for _, node := range m.voters[len(m.plan.Places):] {
 		if m.peers[node].suspected || m.plan.Nodes[node].Tasks == 0 {
 			status.Lost = append(status.Lost, m.plan.Host(node))

@@ -24,6 +24,10 @@ type Message struct {
 }
 
 // Beat goes to each node that the sender watches, and gets a reply. While all is well, only the leader is sent any.
+//
+// The mesh's heartbeat cannot stand in for it. That one promises only that a daemon has lately been reachable, in running
+// time. A beat promises that its sender was still in this generation at a known reading of a clock that never stops,
+// which is what a lease rests on.
 type Beat struct {
 	IsReply bool `msgpack:"is_reply"`
 	// At is the sender's clock, and Echo a reading of the receiver's that it has been sent.
@@ -52,7 +56,7 @@ type peer struct {
 	watched, heard, suspected, gone, done, stays bool
 	// These are in running time.
 	heardAt, goneAt time.Duration
-	// These are readings of the leader's clock: the newest that a holder answers for, and when a new daemon first applied.
+	// These are readings of the leader's clock: the newest that a holder has confirmed, and when a new daemon first applied.
 	echo, appliedAt time.Duration
 }
 
@@ -111,7 +115,8 @@ func (m *Machine) Hear(from wire.Node, message *Message) {
 	if message.Vouched || (beat != nil && beat.Applies) {
 		m.takeApplicant(agree.Applicant{Rank: node, Node: from})
 	}
-	if m.review(); beat != nil && !beat.IsReply && message.Generation == m.plan.Generation {
+	m.review()
+	if beat != nil && !beat.IsReply && message.Generation == m.plan.Generation {
 		m.reply(from, node, beat)
 	}
 }
@@ -119,7 +124,8 @@ func (m *Machine) Hear(from wire.Node, message *Message) {
 func (m *Machine) hearVoter(node int, message *Message) {
 	p := &m.peers[node]
 	p.heard, p.heardAt = true, m.ran
-	if m.trust(node); message.Ending {
+	m.trust(node)
+	if message.Ending {
 		m.end()
 	}
 	beat := message.Beat
@@ -128,13 +134,14 @@ func (m *Machine) hearVoter(node int, message *Message) {
 	}
 	switch {
 	case message.Vote != nil && m.agreement != nil:
-		_ = m.agreement.Step(m.seniority[node], *message.Vote) // one that is refused changes nothing
+		_ = m.agreement.Step(m.voterOf[node], *message.Vote) // one that is refused changes nothing
 	case beat == nil:
 	case !beat.IsReply:
 		p.done, p.echo = p.done || beat.Done, max(p.echo, beat.Echo)
 	case node == m.leader():
-		if m.takeLease(beat); !m.Ending() {
-			m.believe(beat.Silent)
+		m.takeLease(beat)
+		if !m.Ending() {
+			m.adoptSuspicions(beat.Silent)
 		}
 		if beat.Vouches && m.agreement == nil {
 			m.takeVote()
@@ -142,24 +149,26 @@ func (m *Machine) hearVoter(node int, message *Message) {
 	}
 }
 
-// mayVouch needs an answer from each holder since the new daemon's start. Until some holder's generation ends, nobody votes.
+// mayVouch reports whether a spare's dead daemon cannot have voted. Nobody votes until the generation has ended on some
+// holder, so it is enough that every holder has confirmed the lease since the new daemon applied.
 func (m *Machine) mayVouch(node int) bool {
 	return !m.isHolder(node) && m.hasApplied(node) && m.until-m.leaseLength() > m.peers[node].appliedAt
 }
 
 func (m *Machine) takeVote() {
-	m.agreement = agree.New(m.seniority[m.Node], len(m.peers))
+	m.agreement = agree.New(m.voterOf[m.Node], len(m.peers))
 	for node, p := range m.peers {
 		if p.suspected {
-			m.agreement.Suspect(m.seniority[node])
+			m.agreement.Suspect(m.voterOf[node])
 		}
 	}
 	m.takeApplicant(agree.Applicant{Rank: m.Node, Node: m.Daemon})
 	m.beat()
 }
 
-// believe spares the next leader a wait for spares that were lost long ago.
-func (m *Machine) believe(silent []int) {
+// adoptSuspicions takes over the leader's view of the spares. Should this node become the leader, it then need not wait
+// for one that was lost long ago.
+func (m *Machine) adoptSuspicions(silent []int) {
 	for _, node := range m.voters[len(m.plan.Places):] {
 		if node != m.Node && slices.Contains(silent, node) {
 			m.suspect(node)
@@ -186,7 +195,7 @@ func (m *Machine) hasApplied(node int) bool {
 // isDead reports whether a node's ranks have ended with its daemon.
 func (m *Machine) isDead(node int) bool {
 	p := m.peers[node]
-	return p.gone && (m.ran-p.goneAt >= rebornWithin || m.hasApplied(node))
+	return p.gone && (m.ran-p.goneAt >= replacedWithin || m.hasApplied(node))
 }
 
 func (m *Machine) judgeSilences() {
@@ -204,19 +213,20 @@ func (m *Machine) suspect(node int) {
 	m.peers[node].suspected = true
 	if m.agreement != nil {
 		m.report() // first, because the suspicion may bring the decision
-		m.agreement.Suspect(m.seniority[node])
+		m.agreement.Suspect(m.voterOf[node])
 	}
 }
 
 func (m *Machine) trust(node int) {
 	if p := &m.peers[node]; p.suspected && !p.gone {
-		if p.suspected = false; m.agreement != nil {
-			m.agreement.Trust(m.seniority[node])
+		p.suspected = false
+		if m.agreement != nil {
+			m.agreement.Trust(m.voterOf[node])
 		}
 	}
 }
 
-// rewatch keeps the traffic linear: a follower watches its leader alone, unless it has to find another.
+// rewatch keeps the traffic linear: a node watches only the leader, unless it has to find another.
 func (m *Machine) rewatch() {
 	chosen, first := []int{0}, m.peers[m.leader()]
 	everyone := m.Node == m.leader() || first.suspected || first.gone
@@ -244,7 +254,7 @@ func (m *Machine) beat() {
 	for node, p := range m.peers {
 		if p.watched && !p.gone {
 			beat := &Beat{At: m.Clock(), Done: m.local.Done, Stays: m.local.Tasks > 0, Applies: m.agreement == nil && m.local.Tasks >= m.plan.Nodes[m.Node].Tasks}
-			if node == m.leader() && m.answers() {
+			if node == m.leader() && m.confirms() {
 				beat.Echo = m.stamp
 			}
 			m.send(p.daemon, Message{Beat: beat})

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/ringd/ringd/daemon/internal/agree"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -14,7 +15,7 @@ type Plan struct {
 	// Generation counts the plans before this one.
 	Generation  int `msgpack:"generation"`
 	MaxRestarts int `msgpack:"max_restarts"`
-	// Nodes holds all of the launch, in its order. Those with no place are the spares.
+	// Nodes holds all nodes of the job, in the launcher's order. Those with no place are the spares.
 	Nodes []Node `msgpack:"nodes"`
 	// Places stand in rank order. The node of the first is the leader.
 	Places []Place `msgpack:"places"`
@@ -27,7 +28,7 @@ type Plan struct {
 	End *wire.End `msgpack:"end"`
 }
 
-// Node is one of the launch.
+// Node is a holder or a spare.
 type Node struct {
 	Daemon wire.Node `msgpack:"daemon"`
 	// Tasks is how many ranks it can run, and Strikes how many restarts it has caused.
@@ -45,7 +46,7 @@ type Place struct {
 
 // First makes the plan with which a launch starts. Its last nodes are the spares.
 func First(nodes []Node, spares, maxRestarts int) (*Plan, error) {
-	// So the holders are a quorum, and the spares are none.
+	// The limit ensures that the holders alone are a quorum, and that the spares alone are not.
 	if 2*spares > len(nodes) {
 		return nil, fmt.Errorf("--spares %d needs at least %d nodes, and the job has %d: at most half can be spares", spares, 2*spares, len(nodes))
 	}
@@ -71,8 +72,8 @@ func (p *Plan) Validate(node int) error {
 		}
 		held[place.Node] = true
 	}
-	if len(p.Places) == 0 || node < 0 || node >= len(p.Nodes) {
-		return errors.New("the plan has no ranks, or lacks this node")
+	if len(p.Places) == 0 || node < 0 || node >= len(p.Nodes) || len(p.Nodes) > agree.MaxNodes {
+		return errors.New("the plan has no ranks or too many nodes, or lacks this node")
 	}
 	return nil
 }
@@ -85,9 +86,10 @@ func (p *Plan) PlaceOf(node int) int {
 // NodeOf returns the node that runs a rank, or -1.
 func (p *Plan) NodeOf(rank int) int {
 	for _, place := range p.Places {
-		if rank -= place.Ranks; rank < 0 {
+		if rank < place.Ranks {
 			return place.Node
 		}
+		rank -= place.Ranks
 	}
 	return -1
 }
@@ -95,7 +97,7 @@ func (p *Plan) NodeOf(rank int) int {
 // Host names a node.
 func (p *Plan) Host(node int) string { return p.Nodes[node].Daemon.Host }
 
-// voters lists the nodes in the order of their seniority, which the holders have.
+// voters lists the holders in rank order, and then the spares. The agreement prefers an earlier node as its leader.
 func (p *Plan) voters() (nodes []int) {
 	held := make([]bool, len(p.Nodes))
 	for _, place := range p.Places {

@@ -33,7 +33,8 @@ func TestTheJobEndsWhenAllHoldersHaveFinished(t *testing.T) {
 	c := training(t, 4, 1, 3)
 	c.nodes[0].finish()
 	c.nodes[2].finish()
-	if c.run(time.Minute, nil); c.nodes[0].exited || !c.nodes[1].trains() {
+	c.run(time.Minute, nil)
+	if c.nodes[0].exited || !c.nodes[1].trains() {
 		t.Fatal("the last holder was not waited for")
 	}
 	c.finishAll()
@@ -75,7 +76,8 @@ func TestASpareReplacesACutNodeWhichThenIsTheSpare(t *testing.T) {
 			c.finishAll()
 			c.run(10*time.Second, nil)
 			c.heal()
-			if c.expectEnd(0, ""); !strings.Contains(c.nodes[3].machine.Outcome().Cause, "while node3 was out of touch") {
+			c.expectEnd(0, "")
+			if !strings.Contains(c.nodes[3].machine.Outcome().Cause, "while node3 was out of touch") {
 				t.Error(c.nodes[3].machine.Outcome())
 			}
 		})
@@ -85,7 +87,8 @@ func TestASpareReplacesACutNodeWhichThenIsTheSpare(t *testing.T) {
 func TestALostSpareDelaysNothing(t *testing.T) {
 	c := training(t, 5, 2, 3)
 	c.nodes[3].side = 1
-	if c.run(20*time.Second, nil); c.holders(0) == nil {
+	c.run(20*time.Second, nil)
+	if c.holders(0) == nil {
 		t.Fatal("the ranks have ended with a spare")
 	}
 	c.nodes[0].side = 2
@@ -176,7 +179,8 @@ func TestASignalThatSpreadsStartsNothing(t *testing.T) {
 		n.tasks, n.generation = 0, none
 		c.run(300*time.Millisecond, nil)
 	}
-	if c.run(time.Minute, nil); c.newest != 0 {
+	c.run(time.Minute, nil)
+	if c.newest != 0 {
 		t.Errorf("generation %d has run", c.newest)
 	}
 }

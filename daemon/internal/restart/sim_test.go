@@ -13,15 +13,17 @@ import (
 
 var seeds = flag.Uint64("seeds", 60, "how many random jobs to simulate")
 
-// The cluster itself checks that two generations never run at once. Once all is well again, the job must end on all nodes.
-func TestRandomFailures(t *testing.T) {
-	restarts, finished := 0, 0
+// simulate strikes a job at random, then lets it end. The cluster itself checks that two generations never run at once.
+func simulate(t *testing.T, strike func(c *cluster, spares int), check func(c *cluster, hasFinished bool)) {
 	for seed := range *seeds {
 		t.Run(fmt.Sprint("seed-", seed), func(t *testing.T) {
 			nodes := 2 + int(seed%6)
-			c := newCluster(t, seed, nodes, max(nodes/2-int(seed/6%2), 1), 100)
+			spares := max(nodes/2-int(seed/6%2), 1)
+			c := newCluster(t, seed, nodes, spares, 100)
+			c.await("start", time.Second, func() bool { return c.holders(0) != nil })
+			c.nodes[0].failRank()
 			for range 25 {
-				c.strike()
+				strike(c, spares)
 				c.run(time.Duration(c.random.Int64N(int64(2*deadAfter)))>>c.random.IntN(4), nil)
 			}
 			c.heal()
@@ -33,41 +35,65 @@ func TestRandomFailures(t *testing.T) {
 				return c.allExited()
 			})
 			last := c.plans[len(c.plans)-1]
-			if succeeded := last.End != nil && last.End.Code == 0; succeeded {
-				finished++
-			} else if c.code() == 0 {
-				t.Error("a job that has not finished has ended with 0")
-			}
-			restarts += c.newest
+			check(c, last.End != nil && last.End.Code == 0)
 		})
-	}
-	t.Logf("%d restarts; %d of %d jobs have finished", restarts, finished, *seeds)
-	if restarts < int(*seeds) || finished < int(*seeds)/5 {
-		t.Error("too few jobs have got far enough to show anything")
 	}
 }
 
-func (c *cluster) strike() {
-	n := c.nodes[c.random.IntN(len(c.nodes))]
-	switch c.random.IntN(14) {
-	case 0, 1, 2:
-		n.failRank()
-	case 3:
-		n.killDaemon()
-	case 4:
-		n.side = 1 + n.index
-	case 5:
-		for _, n := range c.nodes {
-			n.side = c.random.IntN(2)
+func TestAJobFinishesIfFaultsLeaveAMajorityAndEnoughSpares(t *testing.T) {
+	simulate(t, func(c *cluster, spares int) {
+		// Any rank may fail, but only some nodes. Those begin at a random place, and so may include the leader.
+		unlucky := min(spares, (len(c.nodes)-1)/2)
+		switch first := int(c.nodes[0].origin); {
+		case unlucky == 0 || c.random.IntN(4) == 0:
+			c.nodes[c.random.IntN(len(c.nodes))].failRank()
+		case c.random.IntN(3) == 0:
+			c.heal()
+		default:
+			c.nodes[(first+c.random.IntN(unlucky))%len(c.nodes)].strike()
 		}
-	case 6:
+		c.loss, c.lag = c.random.Float64()/10, step+time.Duration(c.random.Int64N(int64(deadAfter/20)))
+	}, func(c *cluster, hasFinished bool) {
+		if !hasFinished || c.code() != 0 || c.newest == 0 {
+			c.Errorf("after %d restarts, the job has ended with %d: %+v", c.newest, c.code(), c.plans[len(c.plans)-1].End)
+		}
+	})
+}
+
+func TestAJobThatDoesNotFinishNeverEndsWithZero(t *testing.T) {
+	simulate(t, func(c *cluster, _ int) {
+		n := c.nodes[c.random.IntN(len(c.nodes))]
+		switch c.random.IntN(14) {
+		case 0, 1, 2:
+			n.failRank()
+		case 3, 4, 5, 6:
+			n.strike()
+		case 7:
+			for _, n := range c.nodes {
+				n.side = c.random.IntN(2)
+			}
+		case 8:
+			c.loss, c.lag = c.random.Float64()/2, step+time.Duration(c.random.Int64N(int64(deadAfter)))
+		default:
+			c.heal()
+		}
+	}, func(c *cluster, hasFinished bool) {
+		if !hasFinished && c.code() == 0 {
+			c.Error("it has ended with 0")
+		}
+	})
+}
+
+func (n *node) strike() {
+	switch n.random.IntN(4) {
+	case 0:
+		n.killDaemon()
+	case 1:
+		n.side = 1 + n.index
+	case 2:
 		n.frozen = true
-	case 7:
+	case 3:
 		n.daemonFrozen = true
-	case 8:
-		c.loss, c.lag = c.random.Float64()/2, step+time.Duration(c.random.Int64N(int64(deadAfter)))
-	default:
-		c.heal()
 	}
 }
 

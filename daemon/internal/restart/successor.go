@@ -48,7 +48,7 @@ type note struct {
 	// Lapse is, for a holder, when all leases of this generation have run out, and Earlier when those of earlier ones have.
 	Lapse   time.Duration `msgpack:"lapse"`
 	Earlier time.Duration `msgpack:"earlier"`
-	// Dead lists holders whose daemons have died, and whose wrappers have so ended their ranks.
+	// Dead lists holders whose daemons have died, which makes their wrappers end their ranks.
 	Dead []int `msgpack:"dead"`
 }
 
@@ -68,9 +68,9 @@ func (p *Plan) successor(decision agree.Decision) *Plan {
 	for node, said := range notes {
 		next.Nodes[node].Absent = said == nil
 	}
-	for _, reborn := range decision.Admitted {
-		if node := reborn.Rank; node < len(notes) {
-			next.Nodes[node].Daemon, next.Nodes[node].Absent, dead[node] = reborn.Node, false, true
+	for _, replacement := range decision.Admitted {
+		if node := replacement.Rank; node < len(notes) {
+			next.Nodes[node].Daemon, next.Nodes[node].Absent, dead[node] = replacement.Node, false, true
 		}
 	}
 	if !slices.ContainsFunc(p.Places, func(place Place) bool { return notes[place.Node] == nil || !notes[place.Node].Done }) {
@@ -148,7 +148,8 @@ func (p *Plan) fillPlaces(notes []*note, blamed int) (moves string, filled bool)
 	return moves, true
 }
 
-// delay may go by any one holder, since a lease needs them all. Every quorum has one.
+// delay is how long the next generation must wait. A lease needs all holders, so the note of any one of them bounds every
+// lease, and the shortest bound will do. Every quorum includes a holder.
 func (p *Plan) delay(notes []*note, dead map[int]bool) time.Duration {
 	var least time.Duration
 	lapse, earlier, unfenced := time.Duration(math.MaxInt64), time.Duration(math.MaxInt64), false

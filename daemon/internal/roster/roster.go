@@ -111,12 +111,11 @@ func (r *Roster) Register(from wire.Node, registration Registration) {
 		return
 	}
 	added := &node{from, registration}
-	if r.nodes[from.Boot] = added; r.Ended() {
+	r.nodes[from.Boot] = added
+	if r.Ended() {
 		return
 	}
-	if r.Failure = wire.Printable(registration.Failure); r.Failure == "" {
-		r.Failure = r.disagreement(added)
-	}
+	r.Failure = cmp.Or(wire.Printable(registration.Failure), r.disagreement(added))
 	if r.Failure == "" {
 		r.form(added)
 	}
@@ -191,7 +190,8 @@ func (r *Roster) form(added *node) {
 	if taken < len(seats) {
 		return
 	}
-	if r.arrange(seats); r.Failure != "" {
+	r.arrange(seats)
+	if r.Failure != "" {
 		return
 	}
 	for _, seat := range seats {

@@ -59,7 +59,8 @@ func TestAGroupThatCannotFormSaysWhy(t *testing.T) {
 	} {
 		r := New()
 		r.Register(nodeA, holding(3, 0))
-		if r.Register(nodeB, second); !r.Ended() || r.Layout != nil || !strings.Contains(r.Failure, want) {
+		r.Register(nodeB, second)
+		if !r.Ended() || r.Layout != nil || !strings.Contains(r.Failure, want) {
 			t.Errorf("the failure is %q, want %q", r.Failure, want)
 		}
 	}

@@ -6,7 +6,6 @@ import (
 	"math/rand/v2"
 	"net"
 	"os"
-	"strings"
 	"sync/atomic"
 	"time"
 
@@ -18,10 +17,8 @@ import (
 	"github.com/ringd/ringd/internal/wire"
 )
 
-const (
-	// maxConnections bounds those on the Unix socket, and maxSeats the groups of one rank.
-	maxConnections, maxSeats = 8192, 16384
-)
+// maxConnections bounds those on the Unix socket, and maxSeats the groups of one rank.
+const maxConnections, maxSeats = 8192, 16384
 
 // connection is one on the Unix socket: a rank's, or a wrapper's.
 type connection struct {
@@ -57,10 +54,6 @@ func (s *Server) clientsOf(seats []*launch.Seat) (clients []*client) {
 		}
 	}
 	return clients
-}
-
-func (c *connection) onlyWatches() bool {
-	return c.seats[0] != nil && strings.HasPrefix(c.seats[0].Role, wire.Watches)
 }
 
 // push takes over the files.
@@ -159,7 +152,10 @@ func (s *Server) admit(conn *wire.Conn, join *wire.Join) *connection {
 }
 
 func (s *Server) seat(on *connection, number int, join *wire.Join) {
-	c := &client{on, launch.Seat{Ticket: rand.Uint64(), Join: join, Pid: on.conn.Pid, OnlyWatches: on.onlyWatches}, number}
+	c := &client{on, launch.Seat{Ticket: rand.Uint64(), Join: join, Pid: on.conn.Pid}, number}
+	if first := on.seats[0]; first != nil {
+		c.Parent = &first.Seat
+	}
 	s.clients[c.Ticket], on.seats[number] = c, c
 	if join == nil {
 		return

@@ -5,9 +5,11 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/ringd/ringd/daemon/internal/datapath"
 	"github.com/ringd/ringd/daemon/internal/epoch"
 	"github.com/ringd/ringd/daemon/internal/launch"
 	"github.com/ringd/ringd/internal/netaddr"
+	"github.com/ringd/ringd/internal/settings"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -36,7 +38,8 @@ func (f facts) OpenPort(nodes int) error {
 }
 
 func (f facts) Lanes(seats []*launch.Seat, isSubgroup bool) int {
-	return f.s.lanes(f.s.clientsOf(seats), isSubgroup)
+	cpus := processors(f.s.clientsOf(seats))
+	return datapath.Lanes(len(seats), cpus.Count(), min(f.s.rails(), settings.MaxStreams), f.s.settings.Streams, isSubgroup)
 }
 
 func (f facts) Hint(localSize int, waited time.Duration) string {

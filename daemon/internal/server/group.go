@@ -64,13 +64,13 @@ func (g *group) open(clients []*client) error {
 	}
 	g.server.traces.Attach(trace, g.window, g.Layout, g.Topology.Ranks[g.Topology.Self])
 	cpus := processors(clients)
-	drivers := g.drivers(cpus.Count())
+	drivers := datapath.Drivers(g.Topology.Locals(), cpus.Count(), g.Layout.Lanes, g.Layout.Name != "")
 	if g.Topology.Nodes() > 1 {
 		if err := g.reserveThreads(drivers); err != nil {
 			return err
 		}
 		g.path = datapath.Start(datapath.Config{Topology: g.Topology, Window: g.window, Pool: g.server.pool, CPUs: cpus,
-			Mark: g.Layout.Mark(), Drivers: drivers, Borrowers: g.borrowers(cpus), Dial: g.dial,
+			Drivers: drivers, Borrowers: g.borrowers(cpus), Dial: g.dial,
 			RDMA: g.rdmaFor(cpus, cpus), Layout: g.Layout, FellBack: g.fellBack,
 			Broken: func(fault wire.LinkFault) { g.tellUnlocked(func() { g.broken(wire.Daemon, fault) }) }})
 	}

@@ -1,7 +1,6 @@
 package server
 
 import (
-	"cmp"
 	"context"
 	"math/bits"
 	"net"
@@ -16,16 +15,12 @@ import (
 	"github.com/ringd/ringd/daemon/internal/datapath"
 	"github.com/ringd/ringd/daemon/internal/epoch"
 	"github.com/ringd/ringd/internal/process"
-	"github.com/ringd/ringd/internal/settings"
 	"github.com/ringd/ringd/internal/wire"
 )
 
-// mostStreams fills a fast link.
-const mostStreams = 4
-
 // processors returns those that the daemon and some clients may run on, together.
 func processors(clients []*client) (cpus unix.CPUSet) {
-	_ = unix.SchedGetaffinity(os.Getpid(), &cpus) // the clients' are left
+	_ = unix.SchedGetaffinity(os.Getpid(), &cpus) // if it fails, the clients' still count
 	for _, c := range clients {
 		for i := range cpus {
 			cpus[i] |= c.cpus[i]
@@ -52,35 +47,6 @@ func (g *group) share(c *client, clients []*client) (place, sharers int) {
 		}
 	}
 	return place, sharers
-}
-
-// lanes is how many this node would like a group to have. Large chunks get a lane for each spare core, or else for
-// every two ranks that have a core, and as many for each rail.
-func (s *Server) lanes(clients []*client, subgroup bool) int {
-	cpus := processors(clients)
-	streams := min(cpus.Count(), len(clients)) / 2
-	if !subgroup {
-		streams = max(streams, cpus.Count()-len(clients))
-	}
-	rails := min(s.rails(), settings.MaxStreams)
-	streams = cmp.Or(s.settings.Streams, max(min(streams, mostStreams)/rails, 1)*rails)
-	if streams <= 1 {
-		return 1
-	}
-	return 1 + streams
-}
-
-// drivers says who runs each lane. A rank that waits anyway spares a call two wake-ups and two copies, so the daemon
-// keeps only lanes of large chunks, and only if it has a core for each. A subgroup costs it no thread.
-func (g *group) drivers(cores int) []int {
-	locals, drivers := g.Topology.Locals(), make([]int, g.Layout.Lanes)
-	for lane := range drivers {
-		drivers[lane] = lane * locals / len(drivers)
-		if lane > 0 && g.Layout.Name == "" && cores-locals >= len(drivers)-1 {
-			drivers[lane] = wire.Daemon
-		}
-	}
-	return drivers
 }
 
 // reserveThreads also keeps polling lanes from starving gossip, whatever binding the daemon has inherited.

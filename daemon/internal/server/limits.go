@@ -37,7 +37,8 @@ func (d *descriptors) tick(now time.Duration) *process.Shortage {
 		}
 		return nil
 	}
-	if d.full++; d.full < fullTicks {
+	d.full++
+	if d.full < fullTicks {
 		return nil
 	}
 	d.release()

@@ -46,7 +46,8 @@ func (o *outbox) push(reply wire.Reply, files ...*os.File) {
 func (o *outbox) write() {
 	for {
 		o.mu.Lock()
-		if o.writing = len(o.queue) > 0; !o.writing {
+		if len(o.queue) == 0 {
+			o.writing = false
 			o.mu.Unlock()
 			return
 		}

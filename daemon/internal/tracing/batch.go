@@ -1,6 +1,6 @@
 // Package tracing writes one timeline for a whole launch, in the Trace Event Format that Perfetto opens.
 //
-// Ranks put spans in shared memory, where they outlive a kill. Each node's recorder collects them, and sends
+// Ranks put spans in shared memory, where they outlive a kill. Each node collects them, and sends
 // them to the timeline on the first node, together with how far its clock is from that node's.
 package tracing
 

@@ -3,7 +3,6 @@ package tracing
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"log/slog"
 	"maps"
@@ -15,31 +14,24 @@ import (
 	"github.com/ringd/ringd/internal/wire"
 )
 
-const (
-	// quietFor is how long the writing node waits for others that have gone quiet, once its own ranks are gone.
-	quietFor = time.Second
-	// A batch is offered every offerEvery, for deliverWithin, since the writer may not have the epoch yet.
-	offerEvery, deliverWithin = 100 * time.Millisecond, 2 * time.Second
-	// othersLeaveWithin is how long a rank that leaves waits to see whether it is the node's last.
-	othersLeaveWithin = 300 * time.Millisecond
-)
-
 // Traces is one daemon's part in the trace of each launch. It is safe for concurrent use.
 type Traces struct {
 	self wire.Node
 	send func(context.Context, wire.Node, *Batch) (time.Duration, error)
 	log  *slog.Logger
 
-	mu       sync.Mutex
+	mu       sync.Mutex // also guards each trace
 	byLaunch map[string]*trace
 }
 
 // trace outlives its launch's groups, so that a program which connects again adds to the file.
 type trace struct {
-	path string
-	// recorder is nil while no epoch is traced. recording counts those that have yet to deliver everything.
-	recorder  *recorder
-	recording int
+	launch, path string
+	// isOpen is set while the launch has groups here, and isRunning until all that they have recorded is in the file.
+	isOpen, isRunning bool
+	// closed wakes the sender.
+	closed chan struct{}
+	recording
 	// writer is the first node of the newest whole group, for as long as it is in it.
 	writer wire.Node
 	// timeline is nil on the other nodes. awaited holds the nodes that may still send to it.
@@ -63,19 +55,19 @@ func (ts *Traces) Attach(path string, window *shm.Window, layout *wire.Layout, r
 		if path == "" || layout.Name != "" {
 			return
 		}
-		maps.DeleteFunc(ts.byLaunch, func(_ string, old *trace) bool { return old.recording == 0 })
-		t = &trace{path: path}
+		maps.DeleteFunc(ts.byLaunch, func(_ string, old *trace) bool { return !old.isRunning })
+		t = &trace{launch: layout.Job, path: path, closed: make(chan struct{}, 1)}
 		ts.byLaunch[layout.Job] = t
 	}
 	if layout.Name == "" {
 		t.chooseWriter(layout, ts.self.Boot)
 	}
-	if t.recorder == nil {
-		t.recorder = newRecorder(layout.Job, func(batch *Batch) (time.Duration, error) { return ts.deliver(t, batch) }, ts.log)
-		t.recording++
-		go ts.record(t, t.recorder)
+	if !t.isRunning {
+		go (&sender{Traces: ts, trace: t}).run()
 	}
-	t.recorder.attach(window, layout, ranks)
+	t.isOpen, t.isRunning = true, true
+	window.Traced.Store(1)
+	t.taps = append(t.taps, tap{window, layout, ranks})
 }
 
 func (t *trace) chooseWriter(layout *wire.Layout, self uint64) {
@@ -99,63 +91,34 @@ func (t *trace) chooseWriter(layout *wire.Layout, self uint64) {
 	}
 }
 
-// ifRecording calls use, under the lock, if a launch has a recorder.
-func (ts *Traces) ifRecording(launch string, use func(*trace)) {
+// ifOpen calls use, under the lock, if a launch is being traced.
+func (ts *Traces) ifOpen(launch string, use func(*trace)) {
 	ts.mu.Lock()
 	defer ts.mu.Unlock()
-	if t := ts.byLaunch[launch]; t != nil && t.recorder != nil {
+	if t := ts.byLaunch[launch]; t != nil && t.isOpen {
 		use(t)
 	}
 }
 
 // Detach takes a window's last spans.
 func (ts *Traces) Detach(launch string, window *shm.Window) {
-	ts.ifRecording(launch, func(t *trace) { t.recorder.detach(window) })
+	ts.ifOpen(launch, func(t *trace) { t.detach(window) })
 }
 
 // Fault marks the moment at which this node has learnt of one.
 func (ts *Traces) Fault(launch string, fault *wire.Fault) {
-	ts.ifRecording(launch, func(t *trace) { t.recorder.fault(fault) })
+	ts.ifOpen(launch, func(t *trace) { t.mark(wholeNode, "fault: "+string(fault.Cause), fault.Message) })
 }
 
 // End has what is left of a launch's spans delivered. All its windows must have been detached.
 func (ts *Traces) End(launch string) {
-	ts.ifRecording(launch, func(t *trace) {
-		close(t.recorder.ending)
-		t.recorder = nil
-	})
-}
-
-func (ts *Traces) record(t *trace, r *recorder) {
-	r.run()
-	ts.mu.Lock()
-	defer ts.mu.Unlock()
-	t.heardAt = time.Now()
-	for t.recorder == nil && len(t.awaited) > 0 && time.Since(t.heardAt) < quietFor {
-		ts.mu.Unlock()
-		time.Sleep(3 * time.Millisecond)
-		ts.mu.Lock()
-	}
-	t.recording--
-}
-
-func (ts *Traces) deliver(t *trace, batch *Batch) (time.Duration, error) {
-	ts.mu.Lock()
-	writer := t.writer
-	ts.mu.Unlock()
-	if writer.Boot == ts.self.Boot {
-		batch.Offset = 0
-		return ts.Receive(writer, batch), nil
-	}
-	for start := time.Now(); time.Since(start) < deliverWithin; time.Sleep(offerEvery) {
-		ctx, cancel := context.WithTimeout(context.Background(), deliverWithin)
-		clock, err := ts.send(ctx, writer, batch)
-		cancel()
-		if err != nil || clock != 0 {
-			return clock, err
+	ts.ifOpen(launch, func(t *trace) {
+		t.isOpen = false
+		select {
+		case t.closed <- struct{}{}:
+		default:
 		}
-	}
-	return 0, errors.New(writer.Host + " writes no trace of this launch; give all ranks the same --trace")
+	})
 }
 
 // Receive writes a node's batch. It returns this node's clock, or zero if it writes no such trace.
@@ -185,15 +148,16 @@ func (ts *Traces) Receive(from wire.Node, batch *Batch) time.Duration {
 // Settled reports whether a rank that has waited so long since it left may exit. The node's last one waits until the
 // launch's spans have reached the file.
 func (ts *Traces) Settled(launch string, waited time.Duration) bool {
+	const othersLeaveWithin = 300 * time.Millisecond
 	ts.mu.Lock()
 	defer ts.mu.Unlock()
 	t := ts.byLaunch[launch]
-	return t == nil || t.recording == 0 || (t.recorder != nil && waited > othersLeaveWithin)
+	return t == nil || !t.isRunning || (t.isOpen && waited > othersLeaveWithin)
 }
 
 // Busy reports whether any spans have yet to reach their file.
 func (ts *Traces) Busy() bool {
 	ts.mu.Lock()
 	defer ts.mu.Unlock()
-	return slices.ContainsFunc(slices.Collect(maps.Values(ts.byLaunch)), func(t *trace) bool { return t.recording > 0 })
+	return slices.ContainsFunc(slices.Collect(maps.Values(ts.byLaunch)), func(t *trace) bool { return t.isRunning })
 }

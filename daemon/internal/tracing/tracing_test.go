@@ -1,6 +1,7 @@
 package tracing
 
 import (
+	"context"
 	"encoding/json"
 	"fmt"
 	"log/slog"
@@ -65,9 +66,10 @@ func TestAFileThatCannotBeWrittenIsReportedOnce(t *testing.T) {
 
 func TestEveryCallIsShownOrCountedUnderTheIdsOfTheLaunch(t *testing.T) {
 	layout := &wire.Layout{Epoch: 1, Lanes: 1}
+	layout.Seat(2, wire.Node{Boot: 2}, 0)
 	layout.Seat(4, wire.Node{Boot: 1}, 0)
 	layout.Seat(7, wire.Node{Boot: 1}, 0)
-	topology, err := layout.Topology(0)
+	topology, err := layout.Topology(1)
 	check(t, err)
 	file, err := shm.Create("test", shm.WindowBytes(topology))
 	check(t, err)
@@ -76,31 +78,37 @@ func TestEveryCallIsShownOrCountedUnderTheIdsOfTheLaunch(t *testing.T) {
 	defer func() { _, _ = window.Close(), file.Close() }()
 
 	var batches []*Batch
-	recorder := newRecorder("job", func(batch *Batch) (time.Duration, error) {
+	traces := New(layout.Nodes[1], func(_ context.Context, _ wire.Node, batch *Batch) (time.Duration, error) {
 		batches = append(batches, batch)
 		_, err := wire.Marshal(batch)
 		return shm.NodeClock(), err
 	}, slog.New(slog.DiscardHandler))
-	if recorder.attach(window, layout, []int{0, 1}); window.Traced.Load() == 0 {
+	traces.Attach("unused", window, layout, []int{1, 2})
+	if window.Traced.Load() == 0 {
 		t.Error("the ranks are not asked for spans")
 	}
 	const room = 16384
+	traces.mu.Lock() // so that nothing is collected meanwhile
 	for range room + 3 {
 		window.Spans(0).Put(&shm.Span{Call: plan.Signature{Kind: plan.Barrier}})
 	}
-	window.Spans(1).Put(&shm.Span{Call: plan.Signature{Kind: plan.Broadcast, Seq: 2, Root: 1}, Bytes: 8})
-	window.Spans(1).Put(&shm.Span{Call: plan.Signature{Kind: plan.Send, Seq: 9, Root: 0}, Bytes: 4, Failed: 1})
+	window.Spans(1).Put(&shm.Span{Call: plan.Signature{Kind: plan.Broadcast, Seq: 2, Root: 2}, Bytes: 8})
+	window.Spans(1).Put(&shm.Span{Call: plan.Signature{Kind: plan.Send, Seq: 9, Root: 1}, Bytes: 4, Failed: 1})
 	window.Ranks[1].Recent[0].Kind = plan.Barrier
 	window.Ranks[1].Started.Store(1)
-	recorder.fault(&wire.Fault{Cause: wire.Aborted, Message: "a \"reason\"\n"})
-	recorder.detach(window)
-	close(recorder.ending)
-	recorder.run()
+	traces.mu.Unlock()
+	traces.Fault("", &wire.Fault{Cause: wire.Aborted, Message: "a \"reason\"\n"})
+	traces.Detach("", window)
+	traces.End("")
+	for traces.Busy() {
+		time.Sleep(time.Millisecond)
+	}
 
 	path := filepath.Join(t.TempDir(), "trace.json")
 	timeline := newTimeline(path)
 	for i, batch := range batches {
-		if check(t, timeline.write("a", batch)); batch.Last != (i == len(batches)-1) {
+		check(t, timeline.write("a", batch))
+		if batch.Last != (i == len(batches)-1) {
 			t.Errorf("batch %d of %d has Last %v", i+1, len(batches), batch.Last)
 		}
 	}
@@ -129,7 +137,8 @@ func TestTheQuickestExchangeSetsTheClockUntilItIsStale(t *testing.T) {
 		{400, 1490, 500, 1010},
 		{time.Second, time.Second + 2050, time.Second + 100, 2000},
 	} {
-		if gap.observe(step.asked, step.theirs, step.answered); gap.offset != step.want {
+		gap.observe(step.asked, step.theirs, step.answered)
+		if gap.offset != step.want {
 			t.Errorf("after %+v the offset is %d", step, gap.offset)
 		}
 	}

@@ -18,7 +18,7 @@ func (s Snapshot) Report() Report {
 			Daemon: Daemon{Host: status.Host, Pid: status.Pid, Metrics: optional(status.Metrics)}, LastFault: describeFault(status.LastFault)}
 		job.Culprits, job.Findings = describeDiagnoses(status.Diagnoses)
 		if r := status.Restarts; r != nil {
-			job.Restarts = &Restarts{r.Count, r.Most, list(r.History), list(r.Spares), list(r.Lost), r.Stranded}
+			job.Restarts = &Restarts{r.Count, r.Most, list(r.History), list(r.Spares), list(r.Lost), r.CutOff}
 		}
 		for i := range status.Groups {
 			job.Groups = append(job.Groups, describeGroup(&status.Groups[i]))

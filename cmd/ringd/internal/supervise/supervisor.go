@@ -189,8 +189,8 @@ func (s *supervisor) obey(o order) {
 		s.finish(t, process.ExitCode(o.End.Code))
 		return
 	}
-	if o.Memo != nil {
-		t.savedState = o.Memo
+	if o.SavedState != nil {
+		t.savedState = o.SavedState
 	}
 	if o.Start != nil && t.rank == nil {
 		t.next, t.lease = o.Start, 0
