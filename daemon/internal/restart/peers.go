@@ -123,6 +123,9 @@ func (m *Machine) Hear(from wire.Node, message *Message) {
 
 func (m *Machine) hearVoter(node int, message *Message) {
 	p := &m.peers[node]
+	if p.suspected && !p.gone && m.CutOff() {
+		m.reconsider()
+	}
 	p.heard, p.heardAt = true, m.ran
 	m.trust(node)
 	if message.Ending {
@@ -145,6 +148,17 @@ func (m *Machine) hearVoter(node int, message *Message) {
 		}
 		if beat.Vouches && m.agreement == nil {
 			m.takeVote()
+		}
+	}
+}
+
+// reconsider gives the suspected nodes some more time, when this one comes back from a cut. It would otherwise propose a
+// plan as soon as a bare quorum has answered, and count the healthy nodes that answer a moment later as lost.
+func (m *Machine) reconsider() {
+	for node, p := range m.peers {
+		if p.suspected && !m.plan.Nodes[node].Absent {
+			m.peers[node].heardAt = m.ran - m.DeadAfter/2
+			m.trust(node)
 		}
 	}
 }

@@ -84,6 +84,17 @@ func TestASpareReplacesACutNodeWhichThenIsTheSpare(t *testing.T) {
 	}
 }
 
+func TestALeaderThatComesBackFromACutLosesNoHealthyNode(t *testing.T) {
+	c := training(t, 6, 2, 3)
+	// The others cannot decide before they have waited for the frozen spare too, and by then the leader is back.
+	c.nodes[0].side, c.nodes[5].frozen = 1, true
+	c.run(deadAfter+time.Second, nil)
+	c.nodes[0].side, c.nodes[3].side, c.nodes[4].side = 0, 1, 1
+	c.run(deadAfter/4, nil)
+	c.nodes[3].side, c.nodes[4].side = 0, 0
+	c.awaitGeneration(1, afterSilence, 0, 1, 2, 3)
+}
+
 func TestALostSpareDelaysNothing(t *testing.T) {
 	c := training(t, 5, 2, 3)
 	c.nodes[3].side = 1
