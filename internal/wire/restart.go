@@ -17,7 +17,7 @@ type Enrol struct {
 	SavedState []byte `msgpack:"saved_state"`
 }
 
-// Order tells a wrapper what to do. An empty one says that the daemon is alive.
+// Order tells a wrapper what to do. Any order also shows that the daemon is alive.
 type Order struct {
 	// Start is answered by one Exit.
 	Start *Place `msgpack:"start"`

@@ -28,9 +28,17 @@ func TestImports(t *testing.T) {
 		"daemon/internal/epoch":   noIO,
 		"daemon/internal/agree":   noIO,
 		"daemon/internal/restart": noIO,
+		"daemon/internal/roster":  noIO,
+		"internal/diagnose":       noIO,
 	}
 	list := testbed.Command{Args: []string{"go", "list", "-C", testbed.Root(t), "-tags", "cuda", "-f", `{{.ImportPath}} {{join .Imports " "}}`, "./..."}}
-	for line := range strings.Lines(list.MustRun(t).Stdout) {
+	packages := list.MustRun(t).Stdout
+	for folder := range forbidden {
+		if !strings.Contains("\n"+packages, "\n"+module+folder) {
+			t.Errorf("%s has no package, so its rule checks nothing", folder)
+		}
+	}
+	for line := range strings.Lines(packages) {
 		paths := strings.Fields(line)
 		for folder, prefixes := range forbidden {
 			for _, prefix := range prefixes {

@@ -10,6 +10,7 @@ import (
 	"go/token"
 	"io/fs"
 	"os"
+	"path"
 	"slices"
 	"strings"
 	"testing"
@@ -30,6 +31,11 @@ var binary = []string{"internal/data/shm/window.go", "internal/data/shm/mailbox.
 func describeProtocol(t *testing.T) string {
 	var lines []string
 	root := os.DirFS(testbed.Root(t))
+	for _, name := range binary {
+		if _, err := fs.Stat(root, path.Clean(name)); err != nil {
+			t.Errorf("a part of the protocol has moved out of sight: %v", err)
+		}
+	}
 	err := fs.WalkDir(root, ".", func(name string, _ fs.DirEntry, err error) error {
 		if err != nil || !strings.HasSuffix(name, ".go") || strings.HasSuffix(name, "_test.go") || strings.HasPrefix(name, "tests/") {
 			return err

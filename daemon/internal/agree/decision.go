@@ -2,6 +2,7 @@ package agree
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"maps"
 	"math"
@@ -162,10 +163,8 @@ func (d Decision) validate(nodes int) error {
 		ranks = append(ranks, applicant.Rank)
 	}
 	slices.Sort(ranks)
-	for i := 1; i < len(ranks); i++ {
-		if ranks[i] == ranks[i-1] {
-			return fmt.Errorf("rank %d is listed twice", ranks[i])
-		}
+	if len(slices.Compact(ranks)) < len(ranks) {
+		return errors.New("a rank is listed twice")
 	}
 	return nil
 }

@@ -146,7 +146,7 @@ func (m *Machine) dispatch(from int, message Message) {
 		if message.Version > m.reports[from].version {
 			m.reports[from] = versionedReport{message.Report, message.Version}
 		}
-		// A follower that took resigned nodes for dead ones might give up on a quorum that exists.
+		// A node that took resigned nodes for dead ones might give up on a quorum that exists.
 		if nodeSet(message.Resigned).count() < m.resigned.count() {
 			m.send(from, Message{Kind: kindResigned})
 		}

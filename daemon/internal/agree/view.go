@@ -8,7 +8,7 @@ func (m *Machine) NoQuorum() bool {
 
 // Watch returns the nodes that the daemon should heartbeat now, so that Suspect and Trust will come.
 //
-// A follower watches only its leader, which keeps the traffic linear. It watches everyone, as the
+// A node watches only its leader, which keeps the traffic linear. It watches everyone, as the
 // leader does, once there are signs that it is in a minority: otherwise it would wait out its lost
 // leaders one by one, or wait for ever on a leader that is cut off along with it.
 func (m *Machine) Watch() []int {

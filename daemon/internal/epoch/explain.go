@@ -99,8 +99,8 @@ func (m *Machine) raiseTimeout(fault wire.Fault, waits []diagnose.Wait, witness 
 	m.blameLate(fault, waits[index])
 }
 
-// explainWatchdog names the late ranks, when NCCL's watchdog has ended a rank that waited for them. It tells nobody why.
-// The nodes of those ranks do this, since the others may have no rank left.
+// explainWatchdog names the late ranks, when NCCL's watchdog has ended a rank that waited for them without saying
+// for whom. The late ranks' own nodes do this, since the other nodes may have no rank left.
 func (m *Machine) explainWatchdog(departure wire.Fault) {
 	isLate := false
 	for local, r := range m.members {

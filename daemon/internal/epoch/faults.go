@@ -13,8 +13,8 @@ import (
 const (
 	// newsWithin is how long a closed socket waits for the news that would explain it.
 	newsWithin = 150 * time.Millisecond
-	// examineWithin is how long new connections get to show what is wrong with a link. By then a node that has been silent
-	// for as long as the link has been given up by its neighbours.
+	// examineWithin is how long new connections get to show what is wrong with a link. If the whole node is silent, its
+	// neighbours give it up within that time, which is the better explanation.
 	examineWithin = 1100 * time.Millisecond
 )
 
@@ -39,7 +39,12 @@ func (m *Machine) Starved(message string) {
 }
 
 // LinkStuck hears that a node has answered nothing on a link for DeadAfter, or has not let a connection open.
-func (m *Machine) LinkStuck(node int, opening bool) {
+// downPort is set instead if the link's RDMA port has been down for most of that time.
+func (m *Machine) LinkStuck(node int, opening bool, downPort string) {
+	if downPort != "" {
+		m.investigate(node, m.portIsDown(downPort), func() bool { return m.needsLinkTo(node) })
+		return
+	}
 	if !m.needsLinkTo(node) {
 		return
 	}
@@ -70,11 +75,6 @@ func (m *Machine) needsLinkTo(node int) bool {
 
 func (m *Machine) portIsDown(port string) string {
 	return fmt.Sprintf("port %s of %s is down", port, m.host())
-}
-
-// PortDown hears that the RDMA port which carries a link to a node has been down for most of DeadAfter.
-func (m *Machine) PortDown(node int, port string) {
-	m.investigate(node, m.portIsDown(port), func() bool { return m.needsLinkTo(node) })
 }
 
 // LinkFailed hears that a call cannot go on over a link to a node, which may be this one. The link's owner is a local

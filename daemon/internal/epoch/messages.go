@@ -27,7 +27,7 @@ func (m *Machine) Hear(node int, message *Message) {
 		m.answerStraggler(node, message)
 		return
 	}
-	// A node that has been given up is not believed: it thinks the same of everyone else.
+	// A node that has been given up is not believed, because after a cut it reports all the others dead.
 	if message.State != nil && !has(m.state.Dead, node) {
 		m.merge(*message.State)
 	}

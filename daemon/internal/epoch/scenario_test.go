@@ -133,7 +133,7 @@ func TestAStuckLinkIsBlamedOnlyIfItsNodeLives(t *testing.T) {
 			c := newCluster(t, 1, 0, 1, 1, 1)
 			scene.before(c)
 			c.run(deadAfter - 500*time.Millisecond)
-			c.nodes[0].tell(func() { c.nodes[0].LinkStuck(1, false) })
+			c.nodes[0].tell(func() { c.nodes[0].LinkStuck(1, false, "") })
 			c.run(2 * time.Second)
 			c.wantFault(t, []int{0, 2}, scene.cause, scene.blamed, scene.text)
 		})

@@ -12,8 +12,8 @@ import (
 )
 
 // Whatever strikes, no rank is left waiting, none is blamed for nothing, and all who go on have one member list.
+// A rank that was spared goes on, if a majority of the nodes and enough ranks were spared with it.
 func TestRandomFaults(t *testing.T) {
-	wentOn := 0
 	const seeds = 400
 	for seed := range uint64(seeds) {
 		chance := rand.New(rand.NewPCG(seed, 1))
@@ -72,11 +72,13 @@ func TestRandomFaults(t *testing.T) {
 				t.Fatalf("seed %d: rank %d goes on, and is excluded", seed, r.id)
 			}
 		}
-		if next != nil {
-			wentOn++
+		isSound := func(n *node) bool { return !n.killed && !n.cut }
+		sound := slices.DeleteFunc(slices.Clone(c.nodes), func(n *node) bool { return !isSound(n) })
+		spared := slices.DeleteFunc(slices.Clone(c.ranks), func(r *rank) bool { return struck[r.id] || !isSound(r.node) })
+		for _, r := range spared {
+			if 2*len(sound) > len(c.nodes) && len(spared) >= c.layout.MinRanks && !r.movedOn {
+				t.Fatalf("seed %d: rank %d does not go on: %v", seed, r.id, r.excluded)
+			}
 		}
-	}
-	if wentOn < seeds/2 {
-		t.Errorf("only %d of %d groups went on", wentOn, seeds)
 	}
 }

@@ -19,7 +19,7 @@ type stalls struct {
 	doublings int
 	// warnAfter is the length of a stall at which the next warning is due.
 	warnAfter time.Duration
-	// followedUntil is how long another node's stall counts as this one's too.
+	// followedUntil is until when the group counts as stalled because another node has said so.
 	followedUntil time.Duration
 	// stillSince is when the surveys began to show a standstill, or zero.
 	stillSince time.Duration
@@ -149,7 +149,8 @@ func (m *Machine) judgeStall(survey *diagnose.Survey) {
 	}
 }
 
-// judgeStandstill believes no single survey. One that meets the end of a long wait for a late rank looks the same.
+// judgeStandstill needs several surveys that agree. A single one may have come just as a late rank arrived, which looks
+// the same.
 func (m *Machine) judgeStandstill(fault *wire.Fault) {
 	switch {
 	case fault == nil || m.state.Faults.Ending() != nil:

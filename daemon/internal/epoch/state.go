@@ -62,7 +62,7 @@ func (m *Machine) merge(news State) {
 			continue
 		}
 		if len(known.Faults) >= maxFaults {
-			fault.From, fault.Latent = 0, false // which leaves nothing to add
+			fault.From, fault.Latent = 0, false // it then stops every call, so that the list grows no further
 		}
 		fault.Clean()
 		known.Faults = append(slices.Clip(known.Faults), fault)

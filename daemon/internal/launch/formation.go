@@ -250,7 +250,7 @@ func (f *formation) warn() {
 	}
 	f.warnedEarly, f.warnAt = true, now+max(epoch.WarnInterval(now-f.began), f.node.DeadAfter)
 	holdsProgramUp := slices.ContainsFunc(slices.Collect(maps.Values(f.waiting)), func(seat *Seat) bool { return !seat.onlyWatches() })
-	// The node of the first rank speaks for all that have reached it.
+	// Only the node of rank 0 warns, and any node that has not reached it.
 	if holdsProgramUp && (f.waiting[0] != nil || f.progress == nil) {
 		f.explained("still waiting for the group to form: ", func(message string) { f.node.do(Warn{message}) })
 	}

@@ -57,7 +57,7 @@ func (h *history) keep(ended *epoch.Machine) {
 	h.ended = append(h.ended[max(len(h.ended)+1-maxEnded, 0):], ended)
 }
 
-// machine returns that of an ended epoch, or nil.
+// machine returns the machine of an ended epoch, or nil.
 func (h *history) machine(id epoch.ID) *epoch.Machine {
 	for _, ended := range h.ended {
 		if ended.ID() == id {

@@ -113,7 +113,7 @@ type Exit struct {
 	Fate string
 }
 
-// Exited hears of a rank's end, also of one that never came. seat is the wrapper's, or nil.
+// Exited hears of a rank's end, also if it never joined a group. seat is the wrapper's, or nil.
 func (n *Node) Exited(seat *Seat, exit Exit) {
 	join := &exit.Join
 	rank := fmt.Sprintf("rank %d (%s) %s", join.Rank, n.Host, exit.Fate)

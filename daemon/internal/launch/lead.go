@@ -75,7 +75,7 @@ func (n *Node) rosterFor(from wire.Node, r *roster.Registration) *leading {
 		}
 	}
 	if newest != nil {
-		// A node that comes late hears of a failure too. One that has heard is trying again.
+		// A node that comes late is told of a failure too. One that has been told already is starting a new attempt.
 		if _, known := newest.Attempt(from.Boot); !newest.Ended() || (newest.Failure != "" && !known) {
 			return newest
 		}

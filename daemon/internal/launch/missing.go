@@ -9,8 +9,6 @@ import (
 	"github.com/ringd/ringd/internal/wire"
 )
 
-// These say why a group has not formed yet.
-
 // isObstructed reports whether anything keeps nodes apart, other than a wrong secret that the launcher is about to mend.
 func (n *Node) isObstructed() bool {
 	return n.hasPort() && n.Daemon.Network().Obstructed() && (!n.SharesSecret || !n.secretsDiffer())

@@ -183,7 +183,7 @@ func (n *Node) Check(join *wire.Join) string {
 	return ""
 }
 
-// Starved hears that the daemon can open nothing more. Anything that waits may be waiting for that.
+// Starved hears that the daemon can open nothing more. That may be why any of its ranks wait.
 func (n *Node) Starved(message string) {
 	for _, l := range n.launches {
 		for _, f := range l.formations {

@@ -48,7 +48,7 @@ func (f *formation) interrupt() {
 // reviewClaim makes the daemon of rank 0 the leader of a job that is forming.
 func (f *formation) reviewClaim() {
 	if f.isNewcomer() {
-		f.hasClaimed = false // the claim is the epoch's now
+		f.hasClaimed = false // the running group holds the claim
 		return
 	}
 	isFirst := !f.ended && f.join.Subgroup == nil && (f.waiting[0] != nil || (f.hasClaimed && f.failure != ""))
@@ -70,7 +70,7 @@ func (f *formation) openPort() error {
 	return f.node.Daemon.OpenPort(nodes)
 }
 
-// knownLeader returns the zero Node where gossip has to say.
+// knownLeader returns the zero Node if gossip has to find the leader.
 func (f *formation) knownLeader() wire.Node {
 	switch {
 	case f.join.Subgroup != nil:

@@ -188,7 +188,7 @@ func (r *restarter) judged(daemon wire.Node, found liveness.State) {
 	}
 }
 
-// launch returns that of the present generation, or nil if its ranks have not been started here.
+// launch returns the Launch of the present generation, or nil if its ranks have not been started here.
 func (r *restarter) launch() *Launch {
 	if r == nil || r.started == nil || !r.isCurrent() {
 		return nil

@@ -7,21 +7,14 @@ import (
 	"github.com/ringd/ringd/internal/wire"
 )
 
-// Claim tells the job that this daemon leads key, which is still forming or already running. If the
+// Claim tells the job whether this daemon leads key, which is still forming or already running. If the
 // claims outgrow gossip's limit, peers see the newest. It never blocks.
-func (m *Mesh) Claim(key uint64, running bool) {
-	if m.directory.setClaim(key, &claim{Key: key, Running: running}) {
+func (m *Mesh) Claim(key uint64, leads, running bool) {
+	if m.directory.setClaim(claim{Key: key, Running: running}, leads) {
 		signal(m.gossip.changed)
-		if !running {
+		if leads && !running {
 			signal(m.seeker.wake)
 		}
-	}
-}
-
-// Unclaim withdraws a claim. It never blocks.
-func (m *Mesh) Unclaim(key uint64) {
-	if m.directory.setClaim(key, nil) {
-		signal(m.gossip.changed)
 	}
 }
 

@@ -106,13 +106,13 @@ func (d *directory) setGone(boot uint64, gone bool) {
 	}
 }
 
-// setClaim replaces or, given nil, removes this daemon's claim to key, and reports whether that is a change.
-func (d *directory) setClaim(key uint64, c *claim) bool {
+// setClaim replaces or removes this daemon's claim to a key, and reports whether that is a change.
+func (d *directory) setClaim(c claim, leads bool) bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	claims := slices.DeleteFunc(slices.Clone(d.own.Claims), func(old claim) bool { return old.Key == key })
-	if c != nil {
-		claims = append(claims, *c)
+	claims := slices.DeleteFunc(slices.Clone(d.own.Claims), func(old claim) bool { return old.Key == c.Key })
+	if leads {
+		claims = append(claims, c)
 	}
 	if slices.Equal(claims, d.own.Claims) {
 		return false

@@ -47,7 +47,7 @@ func TestManyProcessesFindTheLeader(t *testing.T) {
 func TestClaims(t *testing.T) {
 	job := newJob()
 	a, b, c := open(t, job), open(t, job), open(t, job)
-	b.Claim(1, false)
+	b.Claim(1, true, false)
 	wantLeader(t, b, 1, b)
 	wantLeader(t, c, 1, b)
 	eventually(t, "full membership", func() bool { return len(a.Others()) == 2 && len(c.Others()) == 2 })
@@ -58,15 +58,15 @@ func TestClaims(t *testing.T) {
 			return claimant.Node.Boot == leader.Self().Boot
 		}
 	}
-	c.Claim(1, true)
+	c.Claim(1, true, true)
 	eventually(t, "the running claim wins", leads(c))
-	c.Unclaim(1)
+	c.Claim(1, false, false)
 	eventually(t, "the forming claim is left", leads(b))
 	b.Close(time.Second)
 	eventually(t, "the claim leaves with its daemon", func() bool { _, ok := a.directory.claimant(1); return !ok })
 
 	for key := range uint64(500) {
-		c.Claim(1<<63+key, true)
+		c.Claim(1<<63+key, true, true)
 	}
 	wantLeader(t, a, 1<<63+499, c)
 }
@@ -85,7 +85,7 @@ func TestALateAndThenRestartedSeed(t *testing.T) {
 	job.Seeds = []string{freeAddr(t)}
 	squatter := must(net.ListenPacket("udp", job.Seeds[0]))
 	leader := open(t, job)
-	leader.Claim(1, false)
+	leader.Claim(1, true, false)
 	eventually(t, "a failed visit", func() bool { return strings.Contains(leader.Trouble(), "connection refused") })
 	discard(squatter)
 	for range 2 {
@@ -109,7 +109,7 @@ func TestIslandsMergeWithoutTheFirstSeed(t *testing.T) {
 	for range 6 {
 		meshes = append(meshes, open(t, job))
 	}
-	meshes[5].Claim(1, true)
+	meshes[5].Claim(1, true, true)
 	for _, m := range meshes {
 		wantLeader(t, m, 1, meshes[5])
 	}
@@ -126,10 +126,10 @@ func TestStrangersOnTheDerivedPorts(t *testing.T) {
 	otherJob.PortLow, otherJob.PortHigh = int(ports[1]), int(ports[1])
 	if other, err := Open(otherJob); err == nil {
 		defer other.Close(0)
-		other.Claim(1, true)
+		other.Claim(1, true, true)
 	}
 	a, b := open(t, job), open(t, job)
-	a.Claim(1, false)
+	a.Claim(1, true, false)
 	wantLeader(t, b, 1, a)
 }
 
@@ -140,7 +140,7 @@ func TestFindSaysWhatWentWrong(t *testing.T) {
 	} {
 		job := newJob()
 		leader := open(t, job)
-		leader.Claim(1, true)
+		leader.Claim(1, true, true)
 		change(&job)
 		m := open(t, job)
 		eventually(t, "both know why", func() bool { return strings.Contains(m.Trouble(), want) && strings.Contains(leader.Trouble(), want) })

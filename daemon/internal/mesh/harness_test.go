@@ -117,7 +117,7 @@ func TestMain(m *testing.M) {
 	mesh := must(Open(config))
 	fmt.Println(string(must(json.Marshal(mesh.Self()))))
 	if o.Lead {
-		mesh.Claim(1, false)
+		mesh.Claim(1, true, false)
 	}
 	if o.Find {
 		fmt.Println(must(mesh.Find(context.Background(), 1)).Boot)

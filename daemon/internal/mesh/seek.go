@@ -82,7 +82,7 @@ func (s *seeker) run() {
 			limit = urgentSeekPause * scale
 			s.mesh.gossip.tell(append(s.mesh.directory.sample(2), first, other), wanted)
 		} else if first.Boot != 0 {
-			pause = limit // it has the whole job to answer
+			pause = limit // every node of the job visits that seed, so spare it
 		}
 		select {
 		case <-s.mesh.ctx.Done():
@@ -187,11 +187,12 @@ func (s *seeker) resolve(ctx context.Context, at *site) error {
 func (s *seeker) targets(seed seed, addrs []netip.Addr, round int) (targets []string, isSelf bool) {
 	own := s.mesh.sockets
 	ports := own.derived
-	if seed.port != 0 && round%4 != 3 { // its daemon has taken a derived port if it did not know the name for its own
+	switch {
+	case seed.port != 0 && round%4 != 3:
 		ports = []uint16{seed.port}
-	} else if seed.port != 0 {
+	case seed.port != 0: // its daemon has taken a derived port if it did not recognise the seed as its own host
 		ports = append([]uint16{seed.port}, ports...)
-	} else if round%2 == 1 { // a host may hold several daemons, on different islands
+	case round%2 == 1: // a host may hold several daemons, on different islands
 		first := rand.IntN(len(ports))
 		ports = slices.Concat(ports[first:], ports[:first])
 	}

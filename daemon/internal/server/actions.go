@@ -32,11 +32,7 @@ func (s *Server) perform(action launch.Action) {
 	case launch.Warn:
 		s.log.Warn(a.Text)
 	case launch.Claim:
-		if a.Leads {
-			s.mesh.Claim(a.Key, a.IsRunning)
-		} else {
-			s.mesh.Unclaim(a.Key)
-		}
+		s.mesh.Claim(a.Key, a.Leads, a.IsRunning)
 	case launch.After:
 		time.AfterFunc(a.Delay, func() { s.locked(a.Then) })
 	case *launch.Call:

@@ -7,6 +7,7 @@ import (
 	"net"
 	"os"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -28,6 +29,8 @@ type connection struct {
 	// isWrapper and stopped are read by the log relay, which does not take the server's lock.
 	isWrapper bool
 	stopped   atomic.Bool
+	// exit is how the process has ended, once its wrapper has said so.
+	exit atomic.Pointer[syscall.WaitStatus]
 
 	// The server's lock guards the rest.
 	process        *process.Watcher

@@ -9,36 +9,21 @@ import (
 	"github.com/ringd/ringd/internal/wire"
 )
 
-const (
-	// fateWithin is how long the daemon waits to learn how a process ended: its socket closes first.
-	fateWithin = 200 * time.Millisecond
-	maxExits   = 4096
-)
-
-// exit is what a wrapper has said about a process.
-type exit struct {
-	status syscall.WaitStatus
-	at     time.Duration
-}
+// fateWithin is how long the daemon waits to learn how a process ended: its socket closes first.
+const fateWithin = 200 * time.Millisecond
 
 func (s *Server) noteExit(from *connection, said *wire.Exit) {
 	status := syscall.WaitStatus(said.Status)
-	if len(s.exits) < maxExits {
-		s.exits[said.Pid] = exit{status, s.now}
+	for c := range s.connections {
+		if c.conn.Pid == said.Pid {
+			c.exit.Store(&status)
+		}
 	}
 	var seat *launch.Seat
 	if c := from.seats[0]; c != nil {
 		seat = &c.Seat
 	}
 	s.node.Exited(seat, launch.Exit{Exit: said, Code: process.ShellCode(status), Fate: process.Fate(status)})
-}
-
-func (s *Server) forgetExits() {
-	for pid, known := range s.exits {
-		if s.now-known.at > exitGrace {
-			delete(s.exits, pid)
-		}
-	}
 }
 
 // goodbye is the departure of a rank that has said so.
@@ -48,15 +33,13 @@ var goodbye = launch.Departure{Fate: "closed the group", Closed: true}
 func (s *Server) fate(c *connection) launch.Departure {
 	how, killed := launch.Departure{Fate: "ended without closing the group"}, true
 	for start := time.Now(); time.Since(start) < fateWithin; time.Sleep(2 * time.Millisecond) {
-		s.mu.Lock()
-		said, known := s.exits[c.conn.Pid]
-		s.mu.Unlock()
-		if !known {
-			said.status, known = c.process.ExitStatus()
+		status, known := c.process.ExitStatus()
+		if said := c.exit.Load(); said != nil {
+			status, known = *said, true
 		}
 		if known {
-			how = launch.Departure{Fate: process.Fate(said.status), Succeeded: said.status == 0}
-			killed = said.status.Signal() == syscall.SIGKILL
+			how = launch.Departure{Fate: process.Fate(status), Succeeded: status == 0}
+			killed = status.Signal() == syscall.SIGKILL
 			break
 		}
 	}

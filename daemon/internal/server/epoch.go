@@ -68,11 +68,7 @@ func (g *group) watchLinks(now time.Duration) {
 		return
 	}
 	for _, stuck := range g.path.Watch(now, g.server.settings.DeadAfter) {
-		if stuck.Port != "" {
-			g.tell(func() { g.Machine.PortDown(stuck.Node, stuck.Port) })
-		} else {
-			g.tell(func() { g.Machine.LinkStuck(stuck.Node, stuck.Opening) })
-		}
+		g.tell(func() { g.Machine.LinkStuck(stuck.Node, stuck.Opening, stuck.Port) })
 	}
 }
 

@@ -74,7 +74,7 @@ func (g *group) open(clients []*client) error {
 			RDMA: g.rdmaFor(cpus, cpus), Layout: g.Layout, FellBack: g.fellBack,
 			Broken: func(fault wire.LinkFault) { g.tellUnlocked(func() { g.broken(wire.Daemon, fault) }) }})
 	}
-	// A rank that had its place would wait for those that were refused theirs, so all get one or none.
+	// All ranks get their places or none does, because one that had its place would wait for those that were refused.
 	files := make([][]*os.File, len(clients))
 	for i, c := range clients {
 		wanted := []*os.File{file}

@@ -94,11 +94,11 @@ func (s *Server) reclaim(h *heap) {
 		}
 		file, err := wire.Duplicate(int(h.file.Fd()))
 		if err != nil {
-			continue // at worst they go with the job
+			continue // the buffers then stay until the job ends
 		}
 		s.background(func() {
 			for _, index := range left.ranges {
-				_ = shm.Discard(file, int64(index)*shm.HeapRangeBytes, shm.HeapRangeBytes) // likewise
+				_ = shm.Discard(file, int64(index)*shm.HeapRangeBytes, shm.HeapRangeBytes) // if it fails, they stay until the job ends
 			}
 			_ = file.Close()
 		})

@@ -55,7 +55,7 @@ func (g *group) reserveThreads(drivers []int) error {
 	if !slices.Contains(drivers, wire.Daemon) {
 		return nil
 	}
-	// A lane's thread ends with it, so it cannot be one of the reserve.
+	// A lane locks its thread, which then ends with it. So it cannot use the threads that the daemon has reserved.
 	g.threads = len(drivers) - 1
 	if shortage := process.RoomForTasks(g.threads + Sleepers); shortage != nil {
 		return shortage

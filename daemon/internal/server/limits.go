@@ -48,7 +48,7 @@ func (d *descriptors) tick(now time.Duration) *process.Shortage {
 
 func (d *descriptors) release() {
 	for _, fd := range d.spare {
-		_ = unix.Close(fd) // likewise
+		_ = unix.Close(fd) // Linux frees the descriptor whatever it returns
 	}
 	d.spare = nil
 }

@@ -70,7 +70,6 @@ type Server struct {
 	// calls cancels those that wait for their answers.
 	calls   map[*launch.Call]context.CancelFunc
 	heaps   map[string]*heap
-	exits   map[int]exit
 	metrics *metrics.Server
 	// tasks counts the goroutines that the daemon must outlive, and debts those that other nodes depend on.
 	tasks, debts int
@@ -82,7 +81,7 @@ func New(j job.Job, s settings.Settings, standing bool) *Server {
 	host := s.Host()
 	server := &Server{job: j, settings: s, standing: standing, local: wire.Node{Boot: rand.Uint64() | 1, Host: host},
 		changed: make(chan struct{}, 1), connections: map[*connection]bool{}, clients: map[uint64]*client{},
-		calls: map[*launch.Call]context.CancelFunc{}, heaps: map[string]*heap{}, exits: map[int]exit{}}
+		calls: map[*launch.Call]context.CancelFunc{}, heaps: map[string]*heap{}}
 	server.node = launch.New(launch.Config{Daemon: facts{server}, Host: host, Job: j.ID, Hosts: j.Hosts, Standing: standing,
 		SharesSecret: j.SharesSecret, DeadAfter: s.DeadAfter, Timeout: s.Timeout, Clock: process.SinceBoot})
 	server.pool, server.fabric.said = datapath.NewPool(s.Encrypt), map[string]bool{}
@@ -167,7 +166,6 @@ func (s *Server) tick(now time.Duration, ticks int) {
 		for _, h := range s.heaps {
 			s.reclaim(h)
 		}
-		s.forgetExits()
 	}
 	s.node.Tick(now)
 	s.drain()
