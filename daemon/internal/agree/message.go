@@ -51,7 +51,8 @@ type Message struct {
 	Decision Decision `msgpack:"decision"`
 	Version  uint64   `msgpack:"version"`
 	Report   Report   `msgpack:"report"`
-	// Resigned rides on every message: a bit for each node that the sender knows to have resigned.
+	// Resigned rides on every message: a bit for each node that the sender knows to have resigned. The epoch
+	// floods that news too, but only this ensures that a leader learns whatever any of its voters knows.
 	Resigned []byte `msgpack:"resigned"`
 }
 

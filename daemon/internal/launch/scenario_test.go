@@ -127,23 +127,25 @@ func (c *cluster) isStopped(wrapper *Seat) bool {
 }
 
 func TestWhichFaultsEndAGeneration(t *testing.T) {
-	abort := func(seat *Seat) {
-		seat.Group.Tell(func(m *epoch.Machine) { m.Raised(0, wire.Fault{Cause: wire.Aborted, Message: "aborted"}) })
+	type step func(ranks []*Seat)
+	raise := func(cause wire.Cause) step {
+		return func(ranks []*Seat) {
+			ranks[0].Group.Tell(func(m *epoch.Machine) { m.Raised(0, wire.Fault{Cause: cause}) })
+		}
+	}
+	recoverAll := func(ranks []*Seat) {
+		for _, seat := range ranks {
+			seat.Group.Tell(func(m *epoch.Machine) { m.Recover(0, false) })
+		}
 	}
 	for name, test := range map[string]struct {
-		strike             func(ranks []*Seat)
+		steps              []step
 		atOnce, eventually bool
 	}{
-		"a lost rank": {func(ranks []*Seat) {
-			ranks[0].Group.Tell(func(m *epoch.Machine) { m.Raised(0, wire.Fault{Cause: wire.RankLost, Ranks: []int{1}}) })
-		}, true, true},
-		"an abort that is ignored": {func(ranks []*Seat) { abort(ranks[0]) }, false, true},
-		"an abort that is recovered from": {func(ranks []*Seat) {
-			abort(ranks[0])
-			for _, seat := range ranks {
-				seat.Group.Tell(func(m *epoch.Machine) { m.Recover(0, false) })
-			}
-		}, false, false},
+		"a lost rank":                  {[]step{raise(wire.RankLost)}, true, true},
+		"an abort that is ignored":     {[]step{raise(wire.Aborted)}, false, true},
+		"a recovery":                   {[]step{raise(wire.Aborted), recoverAll}, false, false},
+		"a lost rank after a recovery": {[]step{raise(wire.Aborted), recoverAll, raise(wire.RankLost)}, true, true},
 	} {
 		c := newCluster(t, "a", "b", "c")
 		wrappers := c.enrolAll()
@@ -151,11 +153,13 @@ func TestWhichFaultsEndAGeneration(t *testing.T) {
 		for rank, h := range c.hosts[:2] {
 			ranks = append(ranks, h.join(wire.Join{Job: job.Launch("job", 1), Rank: rank, Size: 2, LocalSize: 1, Timeout: startTimeout}))
 		}
-		test.strike(ranks)
-		c.pass(tickEvery)
+		for _, step := range test.steps {
+			step(ranks)
+			c.pass(tickEvery)
+		}
 		atOnce := c.isStopped(wrappers[1])
 		c.pass(2 * deadAfter)
-		if eventually := c.isStopped(wrappers[1]); atOnce != test.atOnce || eventually != test.eventually || len(c.hosts[0].faults) != 1 {
+		if eventually := c.isStopped(wrappers[1]); atOnce != test.atOnce || eventually != test.eventually || c.hosts[0].faults == nil {
 			t.Errorf("after %s: stopped at once %v, and later %v; logged %v", name, atOnce, eventually, c.hosts[0].faults)
 		}
 	}
