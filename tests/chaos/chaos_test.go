@@ -15,8 +15,8 @@ import (
 	"time"
 
 	"github.com/ringd/ringd/internal/testbed"
-	"github.com/ringd/ringd/tests/internal/crew"
 	"github.com/ringd/ringd/tests/internal/puppet"
+	"github.com/ringd/ringd/tests/internal/testjob"
 )
 
 var (
@@ -76,7 +76,7 @@ func TestChaos(t *testing.T) {
 // storm is one seed's faults.
 type storm struct {
 	*testing.T
-	*crew.Crew
+	*testjob.Job
 	random  *rand.Rand
 	checked *tally
 	left    int
@@ -102,7 +102,7 @@ func (s *storm) launch(settings ...string) (nodes int) {
 	layout[s.random.IntN(len(layout))]++
 	settings = append(settings, deadAfter, fmt.Sprint("RINGD_ENCRYPT=", s.random.IntN(4) == 0), fmt.Sprint("RINGD_STREAMS=", 1+s.random.IntN(2)))
 	s.note("layout %v with %v", layout, settings)
-	s.Crew = crew.Launch(s.T, layout, settings...)
+	s.Job = testjob.Launch(s.T, layout, settings...)
 	return len(layout)
 }
 
@@ -118,7 +118,7 @@ func (s *storm) choose(weights map[string]int) string {
 	return lots[s.random.IntN(len(lots))]
 }
 
-func (s *storm) hosts(ranks crew.Ranks) int {
+func (s *storm) hosts(ranks testjob.Ranks) int {
 	hosts := map[string]bool{}
 	for _, rank := range ranks {
 		hosts[s.Host(rank.ID)] = true
@@ -127,12 +127,12 @@ func (s *storm) hosts(ranks crew.Ranks) int {
 }
 
 // mayLoseNode applies the quorum rule: of two nodes, only the first goes on alone.
-func (s *storm) mayLoseNode(ranks crew.Ranks, victim *crew.Rank) bool {
+func (s *storm) mayLoseNode(ranks testjob.Ranks, victim *testjob.Rank) bool {
 	return s.hosts(ranks) > 2 || s.Host(ranks[0].ID) != s.Host(victim.ID)
 }
 
 // checkLeaks allows each process what its one group needs. What ended epochs have leaked adds up to more.
-func (s *storm) checkLeaks(ranks crew.Ranks, elastic bool) {
+func (s *storm) checkLeaks(ranks testjob.Ranks, elastic bool) {
 	const rankFiles, daemonFiles, filesPerRank, filesPerPeer = 22, 20, 3, 10
 	// A rank has a link to each remote rank, and one for each lane and peer.
 	links := len(ranks) + 4*(s.hosts(ranks)-1)
@@ -150,7 +150,7 @@ func (s *storm) checkLeaks(ranks crew.Ranks, elastic bool) {
 		return ""
 	}
 	for _, rank := range ranks {
-		crew.Eventually(s.T, func() string {
+		testjob.Eventually(s.T, func() string {
 			return amiss(fmt.Sprint("rank ", rank.ID), rank.Process, windows, rankFiles+links) + amiss("the daemon on "+s.Host(rank.ID),
 				rank.Daemon, 1, daemonFiles+(filesPerRank+3*len(ranks))*len(s.Node(rank.ID))+filesPerPeer*(s.hosts(ranks)-1))
 		})

@@ -5,8 +5,8 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/ringd/ringd/tests/internal/crew"
 	"github.com/ringd/ringd/tests/internal/puppet"
+	"github.com/ringd/ringd/tests/internal/testjob"
 )
 
 // elastic strikes a job that trains throughout. Lost ranks come back, some at once and some later.
@@ -39,7 +39,8 @@ func (s *storm) elastic() {
 		if kind == "freeze trainer" || kind == "freeze daemon" || kind == "kill daemon" {
 			s.dismiss(leaving, kind != "kill daemon")
 		}
-		if missing = append(missing, lost...); len(batch) == 1 || s.left == 1 || s.random.IntN(2) == 0 {
+		missing = append(missing, lost...)
+		if len(batch) == 1 || s.left == 1 || s.random.IntN(2) == 0 {
 			s.note("restart %v", missing)
 			for _, id := range missing {
 				s.Spawn(id)
@@ -54,7 +55,7 @@ func (s *storm) elastic() {
 }
 
 // strikeElastic returns the ranks that are lost.
-func (s *storm) strikeElastic(kind string, ranks crew.Ranks, victim *crew.Rank) []int {
+func (s *storm) strikeElastic(kind string, ranks testjob.Ranks, victim *testjob.Rank) []int {
 	node := ranks.Only(s.Node(victim.ID)...)
 	switch kind {
 	case "reset links":
@@ -88,7 +89,7 @@ func (s *storm) strikeElastic(kind string, ranks crew.Ranks, victim *crew.Rank) 
 }
 
 // dismiss checks that ranks which the others have left behind do not go on, and ends them.
-func (s *storm) dismiss(leaving crew.Batch, frozen bool) {
+func (s *storm) dismiss(leaving testjob.Batch, frozen bool) {
 	if frozen {
 		s.Signal(syscall.SIGCONT, leaving[0].Rank.Process, leaving[0].Rank.Daemon)
 	}

@@ -10,8 +10,8 @@ import (
 
 	"github.com/ringd/ringd/client"
 	"github.com/ringd/ringd/internal/data/plan"
-	"github.com/ringd/ringd/tests/internal/crew"
 	"github.com/ringd/ringd/tests/internal/puppet"
+	"github.com/ringd/ringd/tests/internal/testjob"
 )
 
 // ordinary strikes one job until a single rank is left.
@@ -38,9 +38,9 @@ func (s *storm) ordinary() {
 }
 
 // strikeOrdinary returns the ranks that are left, which have recovered.
-func (s *storm) strikeOrdinary(kind string, ranks crew.Ranks, victim *crew.Rank) crew.Ranks {
+func (s *storm) strikeOrdinary(kind string, ranks testjob.Ranks, victim *testjob.Rank) testjob.Ranks {
 	// A subgroup that the fault does not concern runs beside the group, and must notice nothing.
-	var beside crew.Batch
+	var beside testjob.Batch
 	bystanders := ranks.Without(s.Node(victim.ID)...)
 	if len(bystanders) > 1 && !strikesSockets(kind) && s.random.IntN(3) == 0 {
 		order := puppet.Order{Group: "beside", Seed: s.random.Uint64(), Count: 20}
@@ -86,7 +86,7 @@ func strikesSockets(kind string) bool {
 }
 
 // inject returns what the ranks of the batch must be told.
-func (s *storm) inject(kind string, ranks crew.Ranks, victim *crew.Rank) (cause client.Cause, blamed, lost []int, batch crew.Batch) {
+func (s *storm) inject(kind string, ranks testjob.Ranks, victim *testjob.Rank) (cause client.Cause, blamed, lost []int, batch testjob.Batch) {
 	work, alone := puppet.Order{Seed: s.random.Uint64()}, []int{victim.ID}
 	odd := work
 	s.mend = func() {}
@@ -94,7 +94,8 @@ func (s *storm) inject(kind string, ranks crew.Ranks, victim *crew.Rank) (cause 
 	case "exhaust trainer", "exhaust daemon":
 		ranks.Must("Recover", puppet.Order{}) // a new epoch has no links yet
 		cause, starved := client.Exhausted, victim.Process
-		if blamed = alone; kind == "exhaust daemon" {
+		blamed = alone
+		if kind == "exhaust daemon" {
 			blamed, starved = nil, victim.Daemon
 		}
 		s.mend = s.Limit(starved, unix.RLIMIT_NOFILE, 3)
@@ -125,7 +126,7 @@ func (s *storm) inject(kind string, ranks crew.Ranks, victim *crew.Rank) (cause 
 	case "deadline":
 		return client.Timeout, nil, nil, batch
 	case "reset links":
-		for !slices.ContainsFunc(batch, (*crew.Pending).Done) {
+		for !slices.ContainsFunc(batch, (*testjob.Pending).Done) {
 			victim.ResetLinks()
 			time.Sleep(50 * time.Millisecond)
 		}

@@ -4,8 +4,8 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/ringd/ringd/tests/internal/crew"
 	"github.com/ringd/ringd/tests/internal/puppet"
+	"github.com/ringd/ringd/tests/internal/testjob"
 )
 
 // programs runs random legal programs. Each must finish, and where one rank hangs, any node must blame it alone.
@@ -34,13 +34,14 @@ func (s *storm) programs() {
 }
 
 // wantCulprit judges once all other ranks have come to rest, since until then those at work hold others up too.
-func (s *storm) wantCulprit(victim, asked *crew.Rank) {
-	crew.Eventually(s.T, func() string {
+func (s *storm) wantCulprit(victim, asked *testjob.Rank) {
+	testjob.Eventually(s.T, func() string {
 		status := asked.Status()
 		var blamed []int
 		for _, diagnosis := range status.Diagnoses {
 			for _, culprit := range diagnosis.Culprits {
-				if blamed = append(blamed, culprit.Rank); culprit.Deadlock > 0 {
+				blamed = append(blamed, culprit.Rank)
+				if culprit.Deadlock > 0 {
 					s.Fatalf("a legal program was called a deadlock: %+v", diagnosis)
 				}
 			}

@@ -21,7 +21,8 @@ var comment = regexp.MustCompile(`(^|\s)#.*`)
 func (b block) commands() (commands []string) {
 	for line := range strings.Lines(strings.ReplaceAll(b.Text, "\\\n", "")) {
 		line, prompted := strings.CutPrefix(line, "$ ")
-		if line = strings.TrimSpace(comment.ReplaceAllString(line, "")); line != "" && (prompted || b.Language == "sh") {
+		line = strings.TrimSpace(comment.ReplaceAllString(line, ""))
+		if line != "" && (prompted || b.Language == "sh") {
 			commands = append(commands, line)
 		}
 	}

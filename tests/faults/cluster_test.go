@@ -15,14 +15,14 @@ import (
 	"github.com/ringd/ringd/client"
 	"github.com/ringd/ringd/internal/process"
 	"github.com/ringd/ringd/internal/testbed"
-	"github.com/ringd/ringd/tests/internal/crew"
 	"github.com/ringd/ringd/tests/internal/puppet"
+	"github.com/ringd/ringd/tests/internal/testjob"
 )
 
 var overloadFor = flag.Duration("overload", 30*time.Second, "how long the processors are overloaded; the full test is 10m")
 
 // srun starts a command on all three nodes, and ends it with the test. Ranks 0 and 1 share node01.
-func srun(t *testing.T, c *crew.Crew, command ...string) *testbed.Cluster {
+func srun(t *testing.T, c *testjob.Job, command ...string) *testbed.Cluster {
 	cluster := testbed.Up(t)
 	launch := cluster.On("head", slices.Concat([]string{"srun", "-N3", "-n4", "--no-kill", "--kill-on-bad-exit=0", "--wait=0"}, command)...)
 	launch.Env, launch.Timeout = append(launch.Env, c.Env...), *overloadFor+2*time.Minute
@@ -40,8 +40,8 @@ func srun(t *testing.T, c *crew.Crew, command ...string) *testbed.Cluster {
 	return cluster
 }
 
-func onCluster(t *testing.T, settings ...string) (*crew.Crew, *testbed.Cluster) {
-	c := crew.New(t, settings...)
+func onCluster(t *testing.T, settings ...string) (*testjob.Job, *testbed.Cluster) {
+	c := testjob.New(t, settings...)
 	return c, srun(t, c, c.Puppet)
 }
 
@@ -117,7 +117,7 @@ func testSuspend(t *testing.T) {
 	cluster.On("head", "scontrol", "suspend", id).MustRun(t)
 	trainer := process.Watch(c.Ranks[3].Process.Pid)
 	defer trainer.Close()
-	crew.Eventually(t, func() string {
+	testjob.Eventually(t, func() string {
 		if trainer.State() != process.Stopped {
 			return "the job is not suspended"
 		}
@@ -130,7 +130,7 @@ func testSuspend(t *testing.T) {
 }
 
 func testElasticCut(t *testing.T) {
-	c := crew.New(t, elastic, impatient)
+	c := testjob.New(t, elastic, impatient)
 	cluster := srun(t, c, c.Ringd, "run", "--max-restarts", "1", "--", c.Puppet)
 	batch := train(c.Ranks)
 	heal := cluster.Cut(t, "node01")
@@ -147,7 +147,7 @@ func testElasticCut(t *testing.T) {
 }
 
 func testStandingDaemons(t *testing.T) {
-	c, cluster := crew.New(t, impatient), testbed.Up(t)
+	c, cluster := testjob.New(t, impatient), testbed.Up(t)
 	const script = `srun --overlap -N3 --ntasks-per-node=1 "$0" daemon & sleep 1
 for step in 1 2 3 4; do srun --overlap -N3 -n4 --kill-on-bad-exit=0 --wait=0 "$1"; done; kill $!`
 	launch := cluster.On("head", "salloc", "-N3", "-n4", "sh", "-c", script, c.Ringd, c.Puppet)

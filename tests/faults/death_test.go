@@ -13,14 +13,14 @@ import (
 	"github.com/ringd/ringd/client"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/testbed"
-	"github.com/ringd/ringd/tests/internal/crew"
 	"github.com/ringd/ringd/tests/internal/puppet"
+	"github.com/ringd/ringd/tests/internal/testjob"
 )
 
 func TestKilledTrainer(t *testing.T) {
 	eachLayout(t, func(t *testing.T, layout []int) {
 		for _, setting := range []string{"RINGD_ENCRYPT=false", "RINGD_ENCRYPT=true"} {
-			c := crew.Launch(t, layout, setting)
+			c := testjob.Launch(t, layout, setting)
 			left := c.Ranks
 			for _, victim := range []int{0, 2, 1} {
 				batch := busy(left).Without(victim)
@@ -36,7 +36,7 @@ func TestKilledTrainer(t *testing.T) {
 // Only a wrapper is sure to learn how a process ended, whatever the kernel.
 func TestWrapperSaysHowATrainerEnded(t *testing.T) {
 	t.Parallel()
-	c := crew.New(t)
+	c := testjob.New(t)
 	testbed.Command{Args: []string{c.Ringd, "run", "--layout", "2,2", "--", c.Puppet}, Env: c.Env}.Start(t)
 	c.Connect(4)
 	batch := busy(c.Ranks).Without(3)
@@ -52,7 +52,7 @@ func TestWrapperSaysHowATrainerEnded(t *testing.T) {
 func TestKilledDaemon(t *testing.T) {
 	eachLayout(t, func(t *testing.T, layout []int) {
 		for _, victim := range []int{0, 2} {
-			c := crew.Launch(t, layout)
+			c := testjob.Launch(t, layout)
 			batch := busy(c.Ranks)
 			want := fault{cause: client.NodeLost, ranks: c.Node(victim), host: c.Host(victim), says: []string{"died"},
 				since: c.Signal(syscall.SIGKILL, c.Ranks[victim].Daemon), within: promptly}
@@ -69,7 +69,7 @@ func TestKilledDaemon(t *testing.T) {
 func TestFrozenTrainer(t *testing.T) {
 	eachLayout(t, func(t *testing.T, layout []int) {
 		// Rank 0 starts the daemon, and must not be mistaken for it.
-		c := crew.Plan(t, layout, impatient)
+		c := testjob.Plan(t, layout, impatient)
 		c.Spawn(0)
 		first := c.Accept(1).Start("Connect", puppet.Order{})
 		for id := 1; id < 4; id++ {
@@ -96,7 +96,7 @@ func TestFrozenTrainer(t *testing.T) {
 
 func TestFrozenDaemon(t *testing.T) {
 	eachLayout(t, func(t *testing.T, layout []int) {
-		c := crew.Launch(t, layout, impatient)
+		c := testjob.Launch(t, layout, impatient)
 		want := fault{cause: client.NodeLost, ranks: c.Node(0), host: c.Host(0),
 			since: c.Signal(syscall.SIGSTOP, c.Ranks[0].Daemon), within: afterSilence}
 		want.check(t, c.Ranks.Without(1).Start("Call", calling(large)))
@@ -114,7 +114,7 @@ func TestFrozenDaemon(t *testing.T) {
 
 func TestRankThatClosedEarly(t *testing.T) {
 	eachLayout(t, func(t *testing.T, layout []int) {
-		c := crew.Launch(t, layout)
+		c := testjob.Launch(t, layout)
 		c.Ranks.Must("Work", puppet.Order{Seed: 3, Count: 3})
 		want := fault{cause: client.RankLost, ranks: []int{2}, host: c.Host(2), says: []string{"closed the group"},
 			since: time.Now(), within: promptly, untouched: true}
@@ -128,7 +128,7 @@ func TestRankThatClosedEarly(t *testing.T) {
 func TestExitFailsOnlyUnfinishedCalls(t *testing.T) {
 	eachLayout(t, func(t *testing.T, layout []int) {
 		for _, kind := range []plan.Kind{plan.AllReduce, plan.Broadcast, plan.Reduce, plan.Scatter, plan.Gather, plan.AllToAll} {
-			c := crew.Launch(t, layout)
+			c := testjob.Launch(t, layout)
 			call := puppet.Call{Kind: kind, Op: client.Sum, Count: 500_000, Root: 3, Shared: true}
 			if kind == plan.Gather || kind == plan.Reduce {
 				call.Root = 0
@@ -142,14 +142,14 @@ func TestExitFailsOnlyUnfinishedCalls(t *testing.T) {
 
 func TestMailOutlivesItsSender(t *testing.T) {
 	eachLayout(t, func(t *testing.T, layout []int) {
-		c := crew.Launch(t, layout)
+		c := testjob.Launch(t, layout)
 		send, receive := puppet.Call{Kind: plan.Send, Count: 1 << 20}, puppet.Call{Kind: plan.Receive, Count: 1 << 20, Root: 3}
 		c.Ranks[3].Start("Call", puppet.Order{Call: send, Exit: true})
 		c.Ranks.Only(0).Must("Call", calling(receive))
 
 		// The others need nothing from it, until one expects more.
 		time.Sleep(3 * settle)
-		crew.Batch{c.Ranks[2].Start("Call", calling(send)),
+		testjob.Batch{c.Ranks[2].Start("Call", calling(send)),
 			c.Ranks[0].Start("Call", calling(with(receive, func(c *puppet.Call) { c.Root = 2 })))}.Must()
 		fault{cause: client.RankLost, ranks: []int{3}, since: time.Now(), within: promptly}.check(t, c.Ranks.Only(0).Start("Call", calling(receive)))
 		recovers(t, c.Ranks.Without(3))
@@ -158,7 +158,7 @@ func TestMailOutlivesItsSender(t *testing.T) {
 
 func TestDeathDuringRecover(t *testing.T) {
 	eachLayout(t, func(t *testing.T, layout []int) {
-		c := crew.Launch(t, layout)
+		c := testjob.Launch(t, layout)
 		waiting := c.Ranks.Without(3).Start("Recover", puppet.Order{}).Without(0)
 		time.Sleep(settle)
 		c.Signal(syscall.SIGKILL, c.Ranks[0].Process)
@@ -172,7 +172,7 @@ func TestDeathDuringRecover(t *testing.T) {
 // Slurm kills a node's daemon as soon as the last task there has ended.
 func TestCloseLeavesTheDaemonNothingToDo(t *testing.T) {
 	t.Parallel()
-	c := crew.Launch(t, []int{1, 1})
+	c := testjob.Launch(t, []int{1, 1})
 	gather := calling(puppet.Call{Kind: plan.Gather, Count: 1 << 20, Root: 1})
 	root := c.Ranks.Only(1).Start("Call", gather)
 	c.Ranks.Only(0).Must("Call", gather)
@@ -186,7 +186,7 @@ func TestCloseLeavesTheDaemonNothingToDo(t *testing.T) {
 func TestBuffersOfARankThatClosedGoWithItsProcess(t *testing.T) {
 	t.Parallel()
 	const bytes = 1 << 20
-	c := crew.Launch(t, []int{2})
+	c := testjob.Launch(t, []int{2})
 	descriptors, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", c.Ranks[0].Daemon.Pid)) // the pattern is well formed
 	heap := slices.IndexFunc(descriptors, func(path string) bool {
 		target, _ := os.Readlink(path) // it may have been closed
@@ -204,7 +204,7 @@ func TestBuffersOfARankThatClosedGoWithItsProcess(t *testing.T) {
 	c.Ranks.Must("Hoard", puppet.Order{Count: bytes})
 	c.Ranks.Only(1).Must("Close", puppet.Order{})
 	time.Sleep(5 * settle)
-	crew.Eventually(t, holds(2*bytes))
+	testjob.Eventually(t, holds(2*bytes))
 	c.Signal(syscall.SIGKILL, c.Ranks[1].Process)
-	crew.Eventually(t, holds(bytes))
+	testjob.Eventually(t, holds(bytes))
 }

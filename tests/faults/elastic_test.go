@@ -11,8 +11,8 @@ import (
 	"github.com/ringd/ringd/client"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/testbed"
-	"github.com/ringd/ringd/tests/internal/crew"
 	"github.com/ringd/ringd/tests/internal/puppet"
+	"github.com/ringd/ringd/tests/internal/testjob"
 )
 
 const (
@@ -27,27 +27,28 @@ var (
 	training = puppet.Order{Call: average, Pause: 5 * time.Millisecond}
 )
 
-func train(ranks crew.Ranks) crew.Batch {
+func train(ranks testjob.Ranks) testjob.Batch {
 	batch := ranks.Start("Train", training)
 	batch.AwaitStep()
 	return batch
 }
 
 // goesOn checks how soon exactly the batch's ranks take a step.
-func goesOn(t *testing.T, batch crew.Batch, since time.Time, within time.Duration) {
+func goesOn(t *testing.T, batch testjob.Batch, since time.Time, within time.Duration) {
 	t.Helper()
 	took := batch.AwaitStep().Sub(since)
-	if t.Logf("running again after %v", took.Round(time.Millisecond)); took > within {
+	t.Logf("running again after %v", took.Round(time.Millisecond))
+	if took > within {
 		t.Errorf("the survivors ran again after %v, not within %v", took, within)
 	}
 }
 
 // whole lists a node's processes.
-func whole(c *crew.Crew, id int) []*os.Process {
+func whole(c *testjob.Job, id int) []*os.Process {
 	return append(c.Ranks.Only(c.Node(id)...).Processes(), c.Ranks[id].Daemon)
 }
 
-func respawn(c *crew.Crew, batch crew.Batch, ids ...int) crew.Batch {
+func respawn(c *testjob.Job, batch testjob.Batch, ids ...int) testjob.Batch {
 	for _, id := range ids {
 		c.Spawn(id)
 	}
@@ -58,7 +59,7 @@ func respawn(c *crew.Crew, batch crew.Batch, ids ...int) crew.Batch {
 
 func TestElasticOutlivesEachTrainer(t *testing.T) {
 	eachLayout(t, func(t *testing.T, layout []int) {
-		c := crew.Launch(t, layout, elastic)
+		c := testjob.Launch(t, layout, elastic)
 		batch := train(c.Ranks)
 		for victim := range 4 {
 			batch = batch.Without(victim)
@@ -71,7 +72,7 @@ func TestElasticOutlivesEachTrainer(t *testing.T) {
 
 func TestElasticOutlivesEachNode(t *testing.T) {
 	t.Parallel()
-	c := crew.Launch(t, []int{2, 1, 1}, elastic, "RINGD_ENCRYPT=true")
+	c := testjob.Launch(t, []int{2, 1, 1}, elastic, "RINGD_ENCRYPT=true")
 	batch := train(c.Ranks)
 	for _, victim := range []int{0, 2, 3, 0} {
 		batch = batch.Without(c.Node(victim)...)
@@ -89,7 +90,7 @@ func TestElasticOutlivesSilentNodes(t *testing.T) {
 	for _, each := range []struct{ nodes, lost int }{{3, 1}, {5, 2}, {9, 4}} {
 		t.Run(fmt.Sprintf("first-%d-of-%d", each.lost, each.nodes), func(t *testing.T) {
 			t.Parallel()
-			c := crew.Launch(t, slices.Repeat([]int{1}, each.nodes), elastic, impatient)
+			c := testjob.Launch(t, slices.Repeat([]int{1}, each.nodes), elastic, impatient)
 			batch, lost := train(c.Ranks), c.Ranks[:each.lost].IDs()
 			var frozen []*os.Process
 			for _, id := range lost {
@@ -108,7 +109,7 @@ func TestElasticOutlivesSilentNodes(t *testing.T) {
 
 func TestElasticRankThatWakesIsExcluded(t *testing.T) {
 	eachLayout(t, func(t *testing.T, layout []int) {
-		c := crew.Launch(t, layout, elastic, impatient)
+		c := testjob.Launch(t, layout, elastic, impatient)
 		batch := train(c.Ranks)
 		goesOn(t, batch[1:], c.Signal(syscall.SIGSTOP, c.Ranks[0].Process), runningAfterSilence)
 		c.Signal(syscall.SIGCONT, c.Ranks[0].Process)
@@ -122,7 +123,7 @@ func TestElasticRankThatWakesIsExcluded(t *testing.T) {
 // A late rank holds the recovery open while its leader, and then the next one, is lost.
 func TestElasticOutlivesLossesDuringARecovery(t *testing.T) {
 	t.Parallel()
-	c := crew.Launch(t, []int{2, 1, 1, 1, 1}, elastic)
+	c := testjob.Launch(t, []int{2, 1, 1, 1, 1}, elastic)
 	batch := c.Ranks.Without(1, 5).Start("Call", calling(average)).Without(0, 2)
 	for _, victims := range [][]*os.Process{{c.Ranks[1].Process}, {c.Ranks[0].Daemon}, {c.Ranks[2].Daemon}} {
 		c.Signal(syscall.SIGKILL, victims...)
@@ -134,7 +135,7 @@ func TestElasticOutlivesLossesDuringARecovery(t *testing.T) {
 // stopInCall stops a rank that has given its part of a small call. The others can then get the result, and put it
 // by, but wait for this rank to have done so too. On three nodes that is so of rank 1, which runs no lane, and of
 // rank 2, whose node only hands its part to the first.
-func stopInCall(c *crew.Crew, id int) crew.Batch {
+func stopInCall(c *testjob.Job, id int) testjob.Batch {
 	c.Ranks.Must("Call", calling(smallAverage)) // it opens the links
 	batch := c.Ranks.Only(id).Start("Call", calling(smallAverage))
 	time.Sleep(5 * settle)
@@ -145,7 +146,7 @@ func stopInCall(c *crew.Crew, id int) crew.Batch {
 	return batch
 }
 
-func contributed(t *testing.T, batch crew.Batch, ids ...int) {
+func contributed(t *testing.T, batch testjob.Batch, ids ...int) {
 	t.Helper()
 	for i, report := range batch.Must() {
 		if !slices.Equal(report.Contributors, ids) {
@@ -156,7 +157,7 @@ func contributed(t *testing.T, batch crew.Batch, ids ...int) {
 
 func TestElasticResultThatAllSurvivorsHoldIsKept(t *testing.T) {
 	eachLayout(t, func(t *testing.T, layout []int) {
-		c := crew.Launch(t, layout, elastic)
+		c := testjob.Launch(t, layout, elastic)
 		batch := stopInCall(c, 2).Without(2)
 		c.Signal(syscall.SIGKILL, c.Ranks[2].Process)
 		if len(layout) == 1 {
@@ -170,7 +171,7 @@ func TestElasticResultThatAllSurvivorsHoldIsKept(t *testing.T) {
 
 func TestElasticCallThatOnlySomeHaveFinished(t *testing.T) {
 	eachLayout(t, func(t *testing.T, layout []int) {
-		c := crew.Launch(t, layout, elastic)
+		c := testjob.Launch(t, layout, elastic)
 		batch := stopInCall(c, 1)
 		c.Signal(syscall.SIGSTOP, c.Ranks[2].Process)
 		time.Sleep(settle)
@@ -191,7 +192,7 @@ func TestElasticCallThatOnlySomeHaveFinished(t *testing.T) {
 
 func TestElasticCallsThatCannotGoOn(t *testing.T) {
 	eachLayout(t, func(t *testing.T, layout []int) {
-		c := crew.Launch(t, layout, elastic)
+		c := testjob.Launch(t, layout, elastic)
 		c.Signal(syscall.SIGKILL, c.Ranks[3].Process)
 		left := c.Ranks.Without(3)
 		lost := fault{cause: client.RankLost, ranks: []int{3}}
@@ -215,7 +216,7 @@ func TestElasticCallsThatCannotGoOn(t *testing.T) {
 func TestElasticHalvesNeverBothGoOn(t *testing.T) {
 	t.Parallel()
 	for victim := range 2 {
-		c := crew.Launch(t, []int{2, 2}, elastic)
+		c := testjob.Launch(t, []int{2, 2}, elastic)
 		batch := train(c.Ranks)
 		c.Signal(syscall.SIGKILL, whole(c, 2*victim)...)
 		if victim == 1 {
@@ -231,7 +232,7 @@ func TestElasticHalvesNeverBothGoOn(t *testing.T) {
 func TestElasticRestartsByTheWrapper(t *testing.T) {
 	t.Parallel()
 	for _, layout := range []string{"3", "2,1", "1,1,1"} {
-		c := crew.New(t)
+		c := testjob.New(t)
 		wrapper := testbed.Command{Args: []string{c.Ringd, "run", "--layout", layout, "--min-ranks", "2", "--max-restarts", "2", "--", c.Puppet}, Env: c.Env}.Start(t)
 		c.Connect(3)
 		batch := train(c.Ranks)
@@ -257,9 +258,9 @@ func TestElasticRestartsByTheWrapper(t *testing.T) {
 func TestElasticAbortIsNotMaskedByALoss(t *testing.T) {
 	t.Parallel()
 	for _, lossFirst := range []bool{true, false} {
-		c := crew.Launch(t, []int{1, 1, 1}, elastic)
+		c := testjob.Launch(t, []int{1, 1, 1}, elastic)
 		c.Ranks.Only(2).Must("Close", puppet.Order{})
-		var batch crew.Batch
+		var batch testjob.Batch
 		if lossFirst {
 			batch = c.Ranks.Only(1).Start("Call", calling(average))
 		}
@@ -278,7 +279,7 @@ func TestElasticAbortIsNotMaskedByALoss(t *testing.T) {
 
 func TestElasticCallBehindARecoveryKeepsItsDeadline(t *testing.T) {
 	t.Parallel()
-	c := crew.Launch(t, []int{3}, elastic)
+	c := testjob.Launch(t, []int{3}, elastic)
 	first := c.Ranks[0].Start("Call", calling(average))
 	c.Signal(syscall.SIGKILL, c.Ranks[2].Process)
 	time.Sleep(5 * settle)

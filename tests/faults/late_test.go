@@ -7,13 +7,13 @@ import (
 	"time"
 
 	"github.com/ringd/ringd/client"
-	"github.com/ringd/ringd/tests/internal/crew"
 	"github.com/ringd/ringd/tests/internal/puppet"
+	"github.com/ringd/ringd/tests/internal/testjob"
 )
 
 func TestAbort(t *testing.T) {
 	eachLayout(t, func(t *testing.T, layout []int) {
-		c := crew.Launch(t, layout)
+		c := testjob.Launch(t, layout)
 		batch := busy(c.Ranks)
 		want := fault{cause: client.Aborted, ranks: []int{2}, host: c.Host(2), says: []string{"loss is NaN"}, since: time.Now(), within: promptly}
 		c.Ranks[2].Do("Abort", puppet.Order{Reason: "loss is NaN\x1b[2J"})
@@ -32,7 +32,7 @@ func TestAbort(t *testing.T) {
 // The ranks that hear first exit, which must not become the cause that a late one is told.
 func TestFirstCauseOutlivesItsWitnesses(t *testing.T) {
 	eachLayout(t, func(t *testing.T, layout []int) {
-		c := crew.Launch(t, layout)
+		c := testjob.Launch(t, layout)
 		c.Ranks[3].Do("Abort", puppet.Order{Reason: "no data"})
 		c.Signal(syscall.SIGKILL, c.Ranks[3].Process)
 		want := fault{cause: client.Aborted, ranks: []int{3}}
@@ -45,9 +45,9 @@ func TestFirstCauseOutlivesItsWitnesses(t *testing.T) {
 
 func TestLateRankIsReportedAndWaitedFor(t *testing.T) {
 	eachLayout(t, func(t *testing.T, layout []int) {
-		c := crew.Launch(t, layout, impatient)
+		c := testjob.Launch(t, layout, impatient)
 		batch := c.Ranks.Without(3).Start("Call", calling(small))
-		crew.Eventually(t, func() string {
+		testjob.Eventually(t, func() string {
 			if strings.Count(c.Log(), "in all-reduce #1 for rank 3 ("+c.Host(3)+")") < 2 {
 				return "want repeated warnings that name the rank and the call"
 			}
@@ -61,13 +61,13 @@ func TestDeadlineNamesTheMissing(t *testing.T) {
 	const deadline = 700 * time.Millisecond
 	eachLayout(t, func(t *testing.T, layout []int) {
 		for _, order := range []puppet.Order{{Call: small, Within: deadline}, {Call: large}} {
-			c := crew.Launch(t, layout, "RINGD_TIMEOUT=1500ms")
+			c := testjob.Launch(t, layout, "RINGD_TIMEOUT=1500ms")
 			want := fault{cause: client.Timeout, ranks: []int{1, 3}, host: c.Host(1), says: []string{"all-reduce #1", "waiting for ranks 1,3"},
 				since: time.Now(), within: 1500*time.Millisecond + promptly, untouched: true}
 			if order.Within > 0 {
 				want.within = deadline + promptly
 			}
-			reports := want.check(t, crew.Batch{c.Ranks[2].Start("Call", order), c.Ranks[0].Start("Call", calling(order.Call))})
+			reports := want.check(t, testjob.Batch{c.Ranks[2].Start("Call", order), c.Ranks[0].Start("Call", calling(order.Call))})
 			if reports[0].Expired != (order.Within > 0) || reports[0].At.Sub(want.since) < deadline {
 				t.Errorf("after %v got %v", reports[0].At.Sub(want.since), reports[0])
 			}
@@ -80,7 +80,7 @@ func TestDeadlineNamesTheMissing(t *testing.T) {
 
 func TestCallReturnsWhenItsContextIsCanceled(t *testing.T) {
 	eachLayout(t, func(t *testing.T, layout []int) {
-		c := crew.Launch(t, layout)
+		c := testjob.Launch(t, layout)
 		want := fault{cause: client.Canceled, ranks: []int{1}, since: time.Now(), within: settle + promptly}
 		reports := want.check(t, append(c.Ranks.Only(1).Start("Call", puppet.Order{Call: large, Within: settle, Cancel: true}),
 			c.Ranks.Only(0, 2).Start("Call", calling(large))...))
@@ -99,7 +99,7 @@ func TestCallReturnsWhenItsContextIsCanceled(t *testing.T) {
 // Whether or not the daemons are stopped too, and although the ranks wake one by one.
 func TestStoppedJobIsNotDead(t *testing.T) {
 	eachLayout(t, func(t *testing.T, layout []int) {
-		c := crew.Launch(t, layout, impatient)
+		c := testjob.Launch(t, layout, impatient)
 		for _, daemonsToo := range []bool{false, true} {
 			batch := c.Ranks.Without(3).Start("Call", calling(large))
 			time.Sleep(settle)
@@ -120,7 +120,7 @@ func TestStoppedJobIsNotDead(t *testing.T) {
 
 func TestStalledSubgroupHoldsUpNoOther(t *testing.T) {
 	eachLayout(t, func(t *testing.T, layout []int) {
-		c := crew.Launch(t, layout)
+		c := testjob.Launch(t, layout)
 		c.Ranks.Without(1).Must("Subgroup", puppet.Order{Group: "stalled", Ranks: []int{0, 2, 3}})
 		c.Ranks.Only(0, 3).Must("Subgroup", puppet.Order{Group: "pair", Ranks: []int{3, 0}})
 		order := puppet.Order{Group: "stalled", Call: with(large, func(c *puppet.Call) { c.Async = 3 })}
@@ -142,7 +142,7 @@ func TestStalledSubgroupHoldsUpNoOther(t *testing.T) {
 
 func TestAbortEndsTheWaitForASubgroup(t *testing.T) {
 	t.Parallel()
-	c := crew.Launch(t, []int{1, 1})
+	c := testjob.Launch(t, []int{1, 1})
 	forming := c.Ranks.Only(0).Start("Subgroup", puppet.Order{Group: "pair", Ranks: []int{0, 1}})
 	c.Ranks.Only(1).Must("Abort", puppet.Order{Reason: "no data"})
 	fault{cause: client.Aborted, ranks: []int{1}}.check(t, forming)

@@ -14,8 +14,8 @@ import (
 	"github.com/ringd/ringd/client"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/testbed"
-	"github.com/ringd/ringd/tests/internal/crew"
 	"github.com/ringd/ringd/tests/internal/puppet"
+	"github.com/ringd/ringd/tests/internal/testjob"
 )
 
 func TestMain(m *testing.M) {
@@ -64,7 +64,7 @@ type fault struct {
 	untouched bool
 }
 
-func (want fault) check(t *testing.T, batch crew.Batch) []puppet.Report {
+func (want fault) check(t *testing.T, batch testjob.Batch) []puppet.Report {
 	t.Helper()
 	reports := batch.Wait()
 	for i, got := range reports {
@@ -83,7 +83,7 @@ func (want fault) check(t *testing.T, batch crew.Batch) []puppet.Report {
 func calling(call puppet.Call) puppet.Order { return puppet.Order{Call: call} }
 
 // recovers checks that exactly these ranks go on, with right results from every kind of call.
-func recovers(t *testing.T, ranks crew.Ranks) {
+func recovers(t *testing.T, ranks testjob.Ranks) {
 	t.Helper()
 	for _, report := range ranks.Must("Recover", puppet.Order{}) {
 		if !slices.Equal(report.Members, ranks.IDs()) {
@@ -94,7 +94,7 @@ func recovers(t *testing.T, ranks crew.Ranks) {
 }
 
 // busy has ranks make random calls until one fails.
-func busy(ranks crew.Ranks) crew.Batch {
+func busy(ranks testjob.Ranks) testjob.Batch {
 	batch := ranks.Start("Work", puppet.Order{Seed: 2})
 	time.Sleep(settle)
 	return batch

@@ -6,8 +6,8 @@ import (
 
 	"github.com/ringd/ringd/client"
 	"github.com/ringd/ringd/internal/data/plan"
-	"github.com/ringd/ringd/tests/internal/crew"
 	"github.com/ringd/ringd/tests/internal/puppet"
+	"github.com/ringd/ringd/tests/internal/testjob"
 )
 
 func with(call puppet.Call, change func(*puppet.Call)) puppet.Call {
@@ -35,7 +35,7 @@ func TestMismatchNamesTheOddRank(t *testing.T) {
 		{with(large, func(c *puppet.Call) { c.Kind = plan.Reduce }), large, "called reduce", "all-reduce"},
 	}
 	eachLayout(t, func(t *testing.T, layout []int) {
-		c := crew.Launch(t, layout)
+		c := testjob.Launch(t, layout)
 		for i, each := range cases {
 			odd := i % len(c.Ranks)
 			batch := c.Ranks.Without(odd).Start("Call", calling(each.usual))
@@ -54,7 +54,7 @@ func TestMismatchNamesTheOddRank(t *testing.T) {
 
 func TestMismatchOfAPair(t *testing.T) {
 	eachLayout(t, func(t *testing.T, layout []int) {
-		c := crew.Launch(t, layout)
+		c := testjob.Launch(t, layout)
 		for _, receive := range []puppet.Call{{Count: 7}, {Count: 100_000, Integers: true}, {Count: 100_001}} {
 			receive.Kind, receive.Root = plan.Receive, 1
 			want := fault{cause: client.Mismatch, ranks: []int{1, 3}, says: []string{"sent 100000 float32", "expected"},

@@ -12,13 +12,13 @@ import (
 
 	"github.com/ringd/ringd/client"
 	"github.com/ringd/ringd/internal/data/plan"
-	"github.com/ringd/ringd/tests/internal/crew"
 	"github.com/ringd/ringd/tests/internal/puppet"
+	"github.com/ringd/ringd/tests/internal/testjob"
 )
 
 var allToAll = puppet.Call{Kind: plan.AllToAll, Count: 1000}
 
-func subgroup(ranks crew.Ranks, name string) crew.Ranks {
+func subgroup(ranks testjob.Ranks, name string) testjob.Ranks {
 	ranks.Must("Subgroup", puppet.Order{Group: name, Ranks: ranks.IDs()})
 	return ranks
 }
@@ -29,7 +29,7 @@ func TestABlackHoleBreaksTheLink(t *testing.T) {
 		for _, call := range []puppet.Call{large, {Kind: plan.AllToAll, Count: 100_000}} {
 			t.Run(fmt.Sprint(longest, call.Kind), func(t *testing.T) {
 				t.Parallel()
-				c := crew.Launch(t, []int{1, 2}, impatient)
+				c := testjob.Launch(t, []int{1, 2}, impatient)
 				c.Ranks.Must("Call", calling(call))
 				c.Ranks[2].Sabotage("DropPackets", longest)
 				want := fault{cause: client.LinkBroken, says: []string{"between local0 and local1", advice}, since: time.Now(), within: afterSilence}
@@ -44,7 +44,7 @@ func TestABlackHoleBreaksTheLink(t *testing.T) {
 
 func TestAnElasticJobGoesOnOnlyIfANewConnectionWorks(t *testing.T) {
 	t.Parallel()
-	c := crew.Launch(t, []int{1, 1}, elastic, "RINGD_DEAD_AFTER=1s")
+	c := testjob.Launch(t, []int{1, 1}, elastic, "RINGD_DEAD_AFTER=1s")
 	c.Ranks.Must("Call", calling(large))
 	c.Ranks[1].Sabotage("DropPackets", 0)
 	c.Ranks.Must("Call", calling(large))
@@ -54,7 +54,7 @@ func TestAnElasticJobGoesOnOnlyIfANewConnectionWorks(t *testing.T) {
 
 func TestAFullReceiverIsNoFault(t *testing.T) {
 	t.Parallel()
-	c := crew.Launch(t, []int{1, 1}, "RINGD_DEAD_AFTER=1s")
+	c := testjob.Launch(t, []int{1, 1}, "RINGD_DEAD_AFTER=1s")
 	// A rank that is stopped while nobody else has to wait for it is not lost, so both are.
 	batch := c.Ranks.Start("Call", calling(puppet.Call{Kind: plan.AllToAll, Count: 16 << 20}))
 	awaitData(t, c.Ranks[0])
@@ -68,10 +68,10 @@ func TestAFullReceiverIsNoFault(t *testing.T) {
 
 func TestASendsLinkIsResetAfterAnotherRankHasLeft(t *testing.T) {
 	t.Parallel()
-	c := crew.Launch(t, []int{1, 1, 1})
+	c := testjob.Launch(t, []int{1, 1, 1})
 	c.Ranks.Must("Call", calling(allToAll))
 	c.Ranks[2].Do("Close", puppet.Order{})
-	sending := crew.Batch{c.Ranks[0].Start("Call", calling(puppet.Call{Kind: plan.Send, Root: 1, Count: 10}))}
+	sending := testjob.Batch{c.Ranks[0].Start("Call", calling(puppet.Call{Kind: plan.Send, Root: 1, Count: 10}))}
 	time.Sleep(settle)
 	want := fault{cause: client.LinkBroken, since: time.Now(), within: promptly}
 	c.Ranks[1].Sabotage("ResetLinks", 1)
@@ -80,9 +80,9 @@ func TestASendsLinkIsResetAfterAnotherRankHasLeft(t *testing.T) {
 
 func TestASenderDiesInTheMiddleOfAPacket(t *testing.T) {
 	t.Parallel()
-	c := crew.Launch(t, []int{1, 1})
+	c := testjob.Launch(t, []int{1, 1})
 	c.Ranks[0].Start("Call", calling(puppet.Call{Kind: plan.Send, Root: 1, Count: 64 << 20}))
-	receiving := crew.Batch{c.Ranks[1].Start("Call", calling(puppet.Call{Kind: plan.Receive, Count: 64 << 20}))}
+	receiving := testjob.Batch{c.Ranks[1].Start("Call", calling(puppet.Call{Kind: plan.Receive, Count: 64 << 20}))}
 	awaitData(t, c.Ranks[0])
 	// While the receiver is stopped, the sender fills the socket with no regard for packets.
 	c.Signal(syscall.SIGSTOP, c.Ranks[1].Process)
@@ -92,8 +92,8 @@ func TestASenderDiesInTheMiddleOfAPacket(t *testing.T) {
 }
 
 // awaitData is patient, since a loaded machine takes long to fill such large tensors.
-func awaitData(t *testing.T, sender *crew.Rank) {
-	for start := time.Now(); time.Since(start) < 4*crew.Patience; time.Sleep(time.Millisecond) {
+func awaitData(t *testing.T, sender *testjob.Rank) {
+	for start := time.Now(); time.Since(start) < 4*testjob.Patience; time.Sleep(time.Millisecond) {
 		if links := sender.Status().Groups[0].Reports[0].Links; len(links) > 0 && links[0].Sent > 1<<20 {
 			return
 		}
@@ -103,7 +103,7 @@ func awaitData(t *testing.T, sender *crew.Rank) {
 
 func TestSubgroupRanksInAnotherOrder(t *testing.T) {
 	eachLayout(t, func(t *testing.T, layout []int) {
-		c := crew.Launch(t, layout)
+		c := testjob.Launch(t, layout)
 		want := fault{cause: client.Mismatch, ranks: []int{2}, says: []string{"listed [0 2 3]", "listed [3 2 0]"}, since: time.Now(), within: promptly}
 		want.check(t, append(c.Ranks.Only(0, 3).Start("Subgroup", puppet.Order{Group: "odd", Ranks: []int{0, 2, 3}}),
 			c.Ranks[2].Start("Subgroup", puppet.Order{Group: "odd", Ranks: []int{3, 2, 0}})))
@@ -113,13 +113,13 @@ func TestSubgroupRanksInAnotherOrder(t *testing.T) {
 
 func TestATimeoutBlamesTheEndOfTheChain(t *testing.T) {
 	t.Parallel()
-	c := crew.Launch(t, []int{2, 2}, "RINGD_DEAD_AFTER=1s")
+	c := testjob.Launch(t, []int{2, 2}, "RINGD_DEAD_AFTER=1s")
 	subgroup(c.Ranks.Only(0, 2), "across")
 	subgroup(c.Ranks.Only(2, 3), "inside")
 	c.Ranks[2].Start("Call", puppet.Order{Group: "inside", Call: small})
 	const culprit = "for rank 2 (local1); culprit: rank 3 (local1) is in no call"
 	fault{cause: client.Timeout, ranks: []int{3}, host: "local1", says: []string{culprit}}.check(t,
-		crew.Batch{c.Ranks[0].Start("Call", puppet.Order{Group: "across", Call: small, Within: 3 * time.Second})})
+		testjob.Batch{c.Ranks[0].Start("Call", puppet.Order{Group: "across", Call: small, Within: 3 * time.Second})})
 	if !strings.Contains(c.Log(), "of the subgroup of ranks 0,2 "+culprit) {
 		t.Errorf("no warning says so:\n%s", c.Log())
 	}
@@ -127,11 +127,11 @@ func TestATimeoutBlamesTheEndOfTheChain(t *testing.T) {
 
 func TestATimeoutShowsADeadlock(t *testing.T) {
 	t.Parallel()
-	c := crew.Launch(t, []int{1, 1, 1})
+	c := testjob.Launch(t, []int{1, 1, 1})
 	c.Ranks[1].Start("Call", calling(puppet.Call{Kind: plan.Send, Root: 2, Count: 1}))
 	c.Ranks[2].Start("Call", calling(puppet.Call{Kind: plan.Send, Root: 1, Count: 1}))
 	says := []string{"deadlock: rank 1 (local1) is waiting in a send with tag 0 for rank 2", "deadlock: rank 2 (local2) is waiting in a send with tag 0 for rank 1"}
-	fault{cause: client.Timeout, ranks: []int{1, 2}, says: says}.check(t, crew.Batch{c.Ranks[0].Start("Call", puppet.Order{Call: small, Within: time.Second})})
+	fault{cause: client.Timeout, ranks: []int{1, 2}, says: says}.check(t, testjob.Batch{c.Ranks[0].Start("Call", puppet.Order{Call: small, Within: time.Second})})
 }
 
 func TestRunningOutOfDescriptors(t *testing.T) {
@@ -140,7 +140,7 @@ func TestRunningOutOfDescriptors(t *testing.T) {
 		for _, order := range []string{"Call", "Subgroup"} {
 			t.Run(who+" in "+order, func(t *testing.T) {
 				t.Parallel()
-				c := crew.Launch(t, []int{1, 1})
+				c := testjob.Launch(t, []int{1, 1})
 				c.Ranks.Must("Subgroup", puppet.Order{Group: "first", Ranks: []int{0, 1}})
 				want := fault{cause: client.Exhausted, says: []string{who + " has run out of descriptors (ulimit -n is 3)"}, within: promptly}
 				starved := map[string]*os.Process{"the daemon on local0": c.Ranks[0].Daemon, "the daemon on local1": c.Ranks[1].Daemon}[who]
@@ -169,7 +169,7 @@ func TestRunningOutOfDescriptors(t *testing.T) {
 }
 
 func TestAThousandSubgroupsCostNoThreadsAndNoSockets(t *testing.T) {
-	c := crew.Plan(t, []int{1, 1, 1, 1})
+	c := testjob.Plan(t, []int{1, 1, 1, 1})
 	c.Wrapper = []string{"prlimit", "--nofile=1024"}
 	for id := range 4 {
 		c.Spawn(id)
@@ -179,7 +179,8 @@ func TestAThousandSubgroupsCostNoThreadsAndNoSockets(t *testing.T) {
 		for _, rank := range c.Ranks {
 			for _, p := range []*os.Process{rank.Process, rank.Daemon} {
 				entries, err := os.ReadDir(fmt.Sprintf("/proc/%d/%s", p.Pid, what))
-				if total += len(entries); err != nil {
+				total += len(entries)
+				if err != nil {
 					t.Fatal(err)
 				}
 			}

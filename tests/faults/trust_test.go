@@ -19,8 +19,8 @@ import (
 	"github.com/ringd/ringd/internal/attach"
 	"github.com/ringd/ringd/internal/testbed"
 	"github.com/ringd/ringd/internal/wire"
-	"github.com/ringd/ringd/tests/internal/crew"
 	"github.com/ringd/ringd/tests/internal/puppet"
+	"github.com/ringd/ringd/tests/internal/testjob"
 )
 
 // asNobody runs work on a thread that has another uid, and that ends afterwards.
@@ -65,7 +65,7 @@ func answerTo(socket string, input []byte) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	err = conn.SetDeadline(time.Now().Add(crew.Patience))
+	err = conn.SetDeadline(time.Now().Add(testjob.Patience))
 	_, _ = conn.Write(input) // the daemon need not read it all
 	answer, readErr := io.ReadAll(conn)
 	if errors.Is(readErr, unix.ECONNRESET) {
@@ -76,7 +76,7 @@ func answerTo(socket string, input []byte) ([]byte, error) {
 
 func TestAnotherUserCannotUseTheSocket(t *testing.T) {
 	t.Parallel()
-	c := crew.Launch(t, []int{2})
+	c := testjob.Launch(t, []int{2})
 	status := frame(t, wire.Request{Status: true})
 	if answer, err := answerTo(c.Ranks[0].Socket, status); err != nil || len(answer) == 0 {
 		t.Fatalf("the job's own user got %q, %v", answer, err)
@@ -108,7 +108,7 @@ func TestTrainerRefusesAnotherUsersDaemon(t *testing.T) {
 
 func TestGarbageOnTheSocket(t *testing.T) {
 	t.Parallel()
-	c := crew.Launch(t, []int{2, 1}, impatient)
+	c := testjob.Launch(t, []int{2, 1}, impatient)
 	batch := train(c.Ranks)
 	sized := func(length int, body ...byte) []byte {
 		return append(binary.LittleEndian.AppendUint32(nil, uint32(length)), body...)
@@ -150,7 +150,7 @@ func TestGarbageOnTheSocket(t *testing.T) {
 
 func TestWrongKeyCannotJoin(t *testing.T) {
 	t.Parallel()
-	c := crew.Launch(t, []int{1, 1, 1}, elastic)
+	c := testjob.Launch(t, []int{1, 1, 1}, elastic)
 	batch := train(c.Ranks).Without(2)
 	c.Signal(unix.SIGKILL, c.Ranks[2].Process)
 	batch.AwaitStep()
@@ -165,7 +165,7 @@ func TestWrongKeyCannotJoin(t *testing.T) {
 // The scribbler's own group may fail or go wrong in any way but a crash. It has a fresh window after Recover.
 func TestScribblerHarmsNoOtherGroup(t *testing.T) {
 	eachLayout(t, func(t *testing.T, layout []int) {
-		c := crew.Launch(t, layout)
+		c := testjob.Launch(t, layout)
 		others := puppet.Order{Group: "others", Ranks: []int{0, 2, 3}, Count: 10}
 		c.Ranks.Without(1).Must("Subgroup", others)
 		for seed, places := range []int{0, 1000, 100, 100, 30, 30, 10, 10} {

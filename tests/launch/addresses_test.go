@@ -87,7 +87,8 @@ func TestChoosingAnInterface(t *testing.T) {
 	} {
 		used, spared := sent(cables[0]), sent(cables[1])
 		sumOnPair(t, "--interface "+choice)
-		if used, spared = sent(cables[0])-used, sent(cables[1])-spared; used < 4<<20 || spared > 64<<10 {
+		used, spared = sent(cables[0])-used, sent(cables[1])-spared
+		if used < 4<<20 || spared > 64<<10 {
 			t.Errorf("--interface %s sent %d bytes over %s and %d over %s", choice, used, cables[0], spared, cables[1])
 		}
 	}

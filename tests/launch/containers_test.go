@@ -45,7 +45,8 @@ func TestARankInAUserNamespaceIsKilled(t *testing.T) {
 	// Its parent leaves it a zombie for a while, whose exit code the daemon in a sibling namespace may not read.
 	const task = `case $SLURM_PROCID in 0) exec unshare -Ur rank sum sum;; *) sleep 0.5; unshare -Ur rank sum die & exec sleep 2;; esac`
 	result := on(t, "head", `srun -N1 -n2 sh -c "$1"`, task).Run(t)
-	if wantFailure(t, result, "rank 1 (node01)"); strings.Contains(result.Stderr, "exited with code 0") {
+	wantFailure(t, result, "rank 1 (node01)")
+	if strings.Contains(result.Stderr, "exited with code 0") {
 		t.Error(result)
 	}
 }

@@ -116,7 +116,8 @@ func TestInfiniBandThatGivesNoSpeed(t *testing.T) {
 		file=$(mktemp); echo ${fact#*=} >$file; mount --bind $file /sys/class/net/${fact%=*}; rm $file; done; `
 	script := disguise + "ringd run --job " + rand.Text() + " -- rank sum; cat /sys/class/net/ib0/statistics/tx_bytes"
 	result := merged(t, onPair(t, 1, script), onPair(t, 2, script))
-	if hostsOf(t, result, "sum", 2, 1); len(result.Lines()[0]) < len("4000000") {
+	hostsOf(t, result, "sum", 2, 1)
+	if len(result.Lines()[0]) < len("4000000") {
 		t.Errorf("the tensors went another way: %v", result)
 	}
 }
@@ -168,7 +169,8 @@ func TestLowLimits(t *testing.T) {
 	} {
 		testbed.Up(t) // for its check that this is root
 		result := shell(t, script).Run(t)
-		if wantFailure(t, result, limit); strings.Count(result.Stderr, "\n") > 8 {
+		wantFailure(t, result, limit)
+		if strings.Count(result.Stderr, "\n") > 8 {
 			t.Errorf("want a line for each process at most: %v", result)
 		}
 	}

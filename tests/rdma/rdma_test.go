@@ -142,7 +142,8 @@ func (g *guests) tcpRails(t *testing.T) {
 	one, two := sent("eth1"), sent("eth2")
 	l := g.launch(t, []int{0, 1}, "RINGD_TRANSPORT=tcp RINGD_INTERFACE=", nil)
 	l.succeed("Call", large)
-	if one, two = sent("eth1")-one, sent("eth2")-two; min(one, two) < 2<<20 {
+	one, two = sent("eth1")-one, sent("eth2")-two
+	if min(one, two) < 2<<20 {
 		t.Errorf("the interfaces have sent %d and %d bytes", one, two)
 	}
 	expect(t, l.status(""), "links over tcp eth1,eth2: ")

@@ -82,7 +82,8 @@ func (p *Puppet) Program(order Order, report *Report) error {
 			if slices.Contains(members, p.id) {
 				err = a.call.make(ctx, p.group(SubgroupName(a.group)), p.id, report)
 			}
-			if report.Steps++; err != nil || report.Wrong != "" {
+			report.Steps++
+			if err != nil || report.Wrong != "" {
 				return nil, errors.Join(err, fmt.Errorf("in action %d, %+v", now, a))
 			}
 		}

@@ -67,7 +67,8 @@ type Report struct {
 }
 
 func (r *Report) note(ctx context.Context, err error) {
-	if r.At = time.Now(); err == nil {
+	r.At = time.Now()
+	if err == nil {
 		return
 	}
 	r.Error, r.Invalid = err.Error(), errors.Is(err, client.ErrInvalid)

@@ -108,7 +108,8 @@ func Windows(pid int) (spans [][2]int64, err error) {
 		if strings.Contains(line, "ringd-window") {
 			var start, end, offset int64
 			_, scanErr := fmt.Sscanf(line, "%x-%x %s %x", &start, &end, new(string), &offset)
-			if err = errors.Join(err, scanErr); offset > 0 && len(spans) > 0 && spans[len(spans)-1][1] == start {
+			err = errors.Join(err, scanErr)
+			if offset > 0 && len(spans) > 0 && spans[len(spans)-1][1] == start {
 				spans[len(spans)-1][1] = end
 			} else {
 				spans = append(spans, [2]int64{start, end})

@@ -66,7 +66,8 @@ func (p *Puppet) Train(order Order, report *Report) error {
 			if err := client.AllReduce(ctx, comm, state, client.Max); err != nil {
 				return nil, err
 			}
-			if report.Steps, report.Digest = state[0], state[1]; own[0] > 0 && !slices.Equal(own[:2], state[:2]) {
+			report.Steps, report.Digest = state[0], state[1]
+			if own[0] > 0 && !slices.Equal(own[:2], state[:2]) {
 				report.Wrong = fmt.Sprintf("this rank is at step %d with digest %x, another at %d with %x", own[0], own[1], state[0], state[1])
 			}
 			if state[2] != 0 {
@@ -96,7 +97,8 @@ func (p *Puppet) state() []int64 {
 
 func (p *Puppet) step(ctx context.Context, comm *client.Comm, order Order, report *Report) error {
 	voters, call := comm.Contributors(), order.Call
-	if call.Salt = int(report.Steps); call.Kind == 0 {
+	call.Salt = int(report.Steps)
+	if call.Kind == 0 {
 		call = randomCall(rand.New(rand.NewPCG(order.Seed, uint64(report.Steps))), voters)
 	}
 	err := call.make(ctx, comm, p.id, report)
@@ -107,7 +109,8 @@ func (p *Puppet) step(ctx context.Context, comm *client.Comm, order Order, repor
 	_, _ = fmt.Fprint(hash, report.Digest, voters, comm.Contributors(), err == nil) // a hash never fails
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.progress.Steps, p.progress.Digest = report.Steps+1, int64(hash.Sum64()>>1); !slices.Equal(p.progress.Contributors, comm.Contributors()) {
+	p.progress.Steps, p.progress.Digest = report.Steps+1, int64(hash.Sum64()>>1)
+	if !slices.Equal(p.progress.Contributors, comm.Contributors()) {
 		p.progress.Contributors, p.progress.At = comm.Contributors(), time.Now()
 	}
 	return nil

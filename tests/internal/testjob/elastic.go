@@ -1,4 +1,4 @@
-package crew
+package testjob
 
 import (
 	"fmt"

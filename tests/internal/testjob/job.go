@@ -1,5 +1,5 @@
-// Package crew runs a job of puppets for a test.
-package crew
+// Package testjob runs a job of puppets for a test.
+package testjob
 
 import (
 	"encoding/binary"
@@ -30,8 +30,8 @@ const Patience = 30 * time.Second
 
 var raceJobs = flag.Bool("race-jobs", false, "build the daemons and trainers with the race detector")
 
-// Crew is a job. All its processes are gone when the test ends, or the test fails.
-type Crew struct {
+// Job is a job. All its processes are gone when the test ends, or the test fails.
+type Job struct {
 	// Ranks holds each rank's newest process.
 	Ranks Ranks
 	// Env is what the job's processes need, beside their identity.
@@ -51,14 +51,14 @@ type Crew struct {
 }
 
 // New prepares a job that the caller launches. Settings are NAME=value.
-func New(t testing.TB, settings ...string) *Crew {
+func New(t testing.TB, settings ...string) *Job {
 	t.Helper()
 	var flags []string
 	if *raceJobs {
 		flags = []string{"-race"}
 	}
 	folder := testbed.Folder(t)
-	c := &Crew{t: t, daemons: map[int]*os.Process{},
+	c := &Job{t: t, daemons: map[int]*os.Process{},
 		Ringd: testbed.Build(t, "./cmd/ringd", flags...), Puppet: testbed.Build(t, "./tests/internal/puppet/program", flags...)}
 	socket := filepath.Join(folder, "socket")
 	c.Env = append([]string{puppet.SocketVariable + "=" + socket, "RINGD_BINARY=" + c.Ringd,
@@ -72,7 +72,7 @@ func New(t testing.TB, settings ...string) *Crew {
 }
 
 // Launch starts a job on loopback, with so many ranks on each node, and connects them.
-func Launch(t testing.TB, layout []int, settings ...string) *Crew {
+func Launch(t testing.TB, layout []int, settings ...string) *Job {
 	t.Helper()
 	c := Plan(t, layout, settings...)
 	for id := range c.jobs {
@@ -83,7 +83,7 @@ func Launch(t testing.TB, layout []int, settings ...string) *Crew {
 }
 
 // Plan prepares a job on loopback, whose ranks the caller spawns.
-func Plan(t testing.TB, layout []int, settings ...string) *Crew {
+func Plan(t testing.TB, layout []int, settings ...string) *Job {
 	t.Helper()
 	c := New(t, settings...)
 	c.jobs = job.OnLoopback(layout)
@@ -93,7 +93,7 @@ func Plan(t testing.TB, layout []int, settings ...string) *Crew {
 	return c
 }
 
-func (c *Crew) must(err error) {
+func (c *Job) must(err error) {
 	c.t.Helper()
 	if err != nil {
 		c.t.Fatal(err)
@@ -101,10 +101,10 @@ func (c *Crew) must(err error) {
 }
 
 // Host is the name of a rank's node on loopback.
-func (c *Crew) Host(id int) string { return fmt.Sprint("local", c.nodeOf[id]) }
+func (c *Job) Host(id int) string { return fmt.Sprint("local", c.nodeOf[id]) }
 
 // Node lists the ranks that share a rank's node on loopback.
-func (c *Crew) Node(id int) (ids []int) {
+func (c *Job) Node(id int) (ids []int) {
 	for other, node := range c.nodeOf {
 		if node == c.nodeOf[id] {
 			ids = append(ids, other)
@@ -114,12 +114,12 @@ func (c *Crew) Node(id int) (ids []int) {
 }
 
 // Environ is the whole environment of a rank on loopback.
-func (c *Crew) Environ(id int) []string {
+func (c *Job) Environ(id int) []string {
 	return slices.Concat(c.Env, c.jobs[id].Environ(), []string{"RINGD_NODE_NAME=" + c.Host(id), "RINGD_INTERFACE=lo"})
 }
 
 // Spawn starts a process for a rank on loopback.
-func (c *Crew) Spawn(id int, overrides ...string) {
+func (c *Job) Spawn(id int, overrides ...string) {
 	c.t.Helper()
 	args := append(slices.Clone(c.Wrapper), c.Puppet)
 	command := exec.Command(args[0], args[1:]...)
@@ -129,7 +129,7 @@ func (c *Crew) Spawn(id int, overrides ...string) {
 }
 
 // Accept waits for some processes to start, and returns them in rank order.
-func (c *Crew) Accept(count int) (started Ranks) {
+func (c *Job) Accept(count int) (started Ranks) {
 	c.t.Helper()
 	c.must(c.listener.SetDeadline(time.Now().Add(Patience)))
 	for range count {
@@ -153,13 +153,13 @@ func (c *Crew) Accept(count int) (started Ranks) {
 }
 
 // Connect waits for all ranks to start and to form the group.
-func (c *Crew) Connect(size int) {
+func (c *Job) Connect(size int) {
 	c.t.Helper()
 	c.Accept(size).Must("Connect", puppet.Order{})
 }
 
 // Log returns what the job on loopback has written to standard error.
-func (c *Crew) Log() string {
+func (c *Job) Log() string {
 	text, err := os.ReadFile(c.log.Name())
 	c.must(err)
 	return string(text)
@@ -197,7 +197,7 @@ func tail(log string) string {
 }
 
 // end hangs up on the ranks, and checks that they and their daemons go, and that none has crashed.
-func (c *Crew) end() {
+func (c *Job) end() {
 	var processes []*os.Process
 	for _, rank := range c.all {
 		processes = append(processes, rank.Process)

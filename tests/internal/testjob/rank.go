@@ -1,4 +1,4 @@
-package crew
+package testjob
 
 import (
 	"net/rpc"
@@ -23,12 +23,12 @@ type Rank struct {
 	Daemon *os.Process
 	Socket string
 
-	crew   *Crew
+	crew   *Job
 	client *rpc.Client
 }
 
 // Signal signals some processes, and returns the time just before.
-func (c *Crew) Signal(signal syscall.Signal, processes ...*os.Process) time.Time {
+func (c *Job) Signal(signal syscall.Signal, processes ...*os.Process) time.Time {
 	c.t.Helper()
 	before := time.Now()
 	for _, p := range processes {
@@ -180,7 +180,7 @@ func (r *Rank) Sabotage(method string, count int) {
 }
 
 // Limit lowers a limit of a process, until the function that it returns is called.
-func (c *Crew) Limit(p *os.Process, resource int, most uint64) (restore func()) {
+func (c *Job) Limit(p *os.Process, resource int, most uint64) (restore func()) {
 	c.t.Helper()
 	var before unix.Rlimit
 	c.must(unix.Prlimit(p.Pid, resource, nil, &before))
