@@ -99,7 +99,8 @@ func StartSend[T Element](ctx context.Context, c *Comm, data []T, to int, tag in
 // Receive fills data from a message of exactly its type and length, and returns the sender.
 func Receive[T Element](ctx context.Context, c *Comm, data []T, from int, tag int64) (sender int, err error) {
 	call := spec(plan.Receive, data, nil, 0, from)
-	if call.Tag = tag; from != AnyRank {
+	call.Tag = tag
+	if from != AnyRank {
 		return from, c.run(ctx, &call)
 	}
 	call.Source = new(int)

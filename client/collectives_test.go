@@ -79,7 +79,8 @@ var collectives = map[string]func(context.Context, trial) error{
 	"all-reduce, some buffers shared": func(ctx context.Context, r trial) (err error) {
 		data := make([]int32, r.count+1)
 		if r.inPlace || r.Rank() == r.root {
-			if data, err = client.Alloc[int32](r.Comm, r.count+1); err != nil {
+			data, err = client.Alloc[int32](r.Comm, r.count+1)
+			if err != nil {
 				return err
 			}
 			defer func() { err = errors.Join(err, client.Free(r.Comm, data)) }()

@@ -36,7 +36,8 @@ func everyOp[T client.Element](ctx context.Context, c *client.Comm, last client.
 				for rank := 1; rank < c.Size(); rank++ {
 					result = naiveOps[op](result, value(rank, i))
 				}
-				if data[i], want[i] = from(float64(value(c.Rank(), i))), from(float64(result)); op == client.Avg {
+				data[i], want[i] = from(float64(value(c.Rank(), i))), from(float64(result))
+				if op == client.Avg {
 					want[i] = from(float64(result) / float64(c.Size()))
 				}
 			}
@@ -77,7 +78,8 @@ func TestHalfTypesAreRoundedOnce(t *testing.T) {
 			data, want := slices.Repeat([]client.BFloat16{own}, count), slices.Repeat([]client.BFloat16{client.NewBFloat16(264)}, count)
 			piece := make([]client.BFloat16, count/9)
 			err := check(client.ReduceScatter(ctx, c, piece, data[:9*len(piece)], client.Sum), piece, want[:len(piece)])
-			if err = check(errors.Join(err, client.AllReduce(ctx, c, data, client.Sum)), data, want); err != nil {
+			err = check(errors.Join(err, client.AllReduce(ctx, c, data, client.Sum)), data, want)
+			if err != nil {
 				return err
 			}
 		}
@@ -129,7 +131,8 @@ func TestMoreThanFourGibibytes(t *testing.T) {
 	// Untouched pages read as zeros and cost nothing, and one file mapped many times stands in for the output.
 	const tile = 64 << 20
 	file, err := unix.MemfdCreate("tile", 0)
-	if err = errors.Join(err, unix.Ftruncate(file, tile)); err != nil {
+	err = errors.Join(err, unix.Ftruncate(file, tile))
+	if err != nil {
 		t.Fatal(err)
 	}
 	defer func() { _ = unix.Close(file) }()

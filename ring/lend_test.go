@@ -59,7 +59,8 @@ func (c *caller) advance() bool {
 			copy(c.out[4*offset:], c.boards[step])
 		}
 		clear(c.boards[max(step, 1)-1])
-		if c.finished++; c.finished == c.plan.Steps {
+		c.finished++
+		if c.finished == c.plan.Steps {
 			c.result = bytes.Clone(c.out)
 			c.scribble()
 		}
@@ -86,7 +87,8 @@ func randomCallers(t *testing.T, random *rand.Rand) (c *cluster, callers []*call
 		r.plan.Make(pump.topology, &signature)
 		r.in = make([]byte, 4*int(signature.Count)*r.plan.Pieces)
 		_, _ = rand.NewChaCha8([32]byte{byte(random.Uint32()), byte(len(callers))}).Read(r.in)
-		if r.out = r.in; signature.Kind != plan.Broadcast && random.IntN(2) == 0 {
+		r.out = r.in
+		if signature.Kind != plan.Broadcast && random.IntN(2) == 0 {
 			r.out = bytes.Clone(r.in)
 		}
 		callers, inputs = append(callers, r), append(inputs, bytes.Clone(r.in))

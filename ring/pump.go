@@ -195,7 +195,8 @@ func (p *Pump) Advance() bool {
 			continue
 		}
 		if peer.link == nil {
-			if peer.link = p.network.Link(peer.node); peer.link == nil {
+			peer.link = p.network.Link(peer.node)
+			if peer.link == nil {
 				continue
 			}
 			peer.lender, _ = peer.link.(Lender)

@@ -54,7 +54,8 @@ func (l fakeLink) Receive(buffers [][]byte) (received int, _ error) {
 	for _, buffer := range buffers {
 		for buffer = buffer[:min(len(buffer), budget-received)]; len(buffer) > 0 && len(l.in.parts) > 0; {
 			n := copy(buffer, l.in.parts[0])
-			if l.in.parts[0] = l.in.parts[0][n:]; len(l.in.parts[0]) == 0 {
+			l.in.parts[0] = l.in.parts[0][n:]
+			if len(l.in.parts[0]) == 0 {
 				l.in.parts = l.in.parts[1:]
 			}
 			buffer, received, l.in.queued = buffer[n:], received+n, l.in.queued-n
@@ -112,7 +113,8 @@ func onePerNode(nodes int) (nodeOf []int) {
 func (c *cluster) add(node int, signature plan.Signature) []byte {
 	step := Step{Number: signature.Seq, Signature: signature}
 	step.Plan.Make(c.pumps[node].topology, &signature)
-	if step.Chunk = step.Plan.Steps - 1; step.Plan.Closes(step.Chunk) {
+	step.Chunk = step.Plan.Steps - 1
+	if step.Plan.Closes(step.Chunk) {
 		step.Chunk--
 	}
 	_, count := step.Plan.Span(step.Chunk)

@@ -60,7 +60,8 @@ func (p *Pump) receiveInPlace(peer *peer) bool {
 	view, err := peer.rdma.View()
 	in.buffer, in.start, in.end = view, 0, len(view)
 	moved := p.unpack(peer)
-	if peer.starved = !moved; moved {
+	peer.starved = !moved
+	if moved {
 		peer.rdma.Consume(in.start)
 	} else if item := &q.items[q.head]; err != nil && !q.broken && item.allowed() > item.transfer().done {
 		p.fail(peer, q, err)

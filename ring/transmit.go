@@ -26,7 +26,8 @@ func (p *Pump) transmit(peer *peer) bool {
 		end := min(allowed-headerBytes, start+budget)
 		vector = append(vector, item.header.bytes()[min(t.done, headerBytes):], t.from[start:end])
 		lends = t.lent && peer.lender != nil
-		if budget -= end - start; end < len(t.from) {
+		budget -= end - start
+		if end < len(t.from) {
 			break
 		}
 	}
@@ -48,7 +49,8 @@ func (p *Pump) transmit(peer *peer) bool {
 	peer.sent += sent
 	for rest := sent; rest > 0; {
 		head := q.head
-		if rest = q.advance(rest); peer.rdma != nil && q.head > head {
+		rest = q.advance(rest)
+		if peer.rdma != nil && q.head > head {
 			step := q.items[head].step
 			step.unfinished++
 			peer.unconfirmed = append(peer.unconfirmed, sentTransfer{step, peer.sent - rest})
@@ -67,7 +69,8 @@ func (p *Pump) confirm(peer *peer) bool {
 	for ; count < len(peer.unconfirmed) && peer.unconfirmed[count].end <= peer.sent-left; count++ {
 		peer.unconfirmed[count].step.unfinished--
 	}
-	if peer.unconfirmed = slices.Delete(peer.unconfirmed, 0, count); err != nil && len(peer.unconfirmed) > 0 {
+	peer.unconfirmed = slices.Delete(peer.unconfirmed, 0, count)
+	if err != nil && len(peer.unconfirmed) > 0 {
 		p.network.Broken(peer.node, peer.unconfirmed[0].step.Signature.Seq, err)
 		peer.outgoing.broken, peer.unconfirmed = true, nil
 	}

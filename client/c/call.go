@@ -88,7 +88,8 @@ func readCall(spec *engine.Spec, c *comm.Comm, call *C.struct_call, listed bool,
 	if call.dtype < 1 || int(call.dtype) >= len(dtypes) {
 		return errs.Invalid(spec.Kind, "%d is no ringd_dtype_t", call.dtype)
 	}
-	if spec.DType = dtypes[call.dtype]; spec.Kind.Reduces() {
+	spec.DType = dtypes[call.dtype]
+	if spec.Kind.Reduces() {
 		if call.op < 1 || int(call.op) >= len(ops) {
 			return errs.Invalid(spec.Kind, "%d is no ringd_op_t", call.op)
 		}
@@ -108,7 +109,8 @@ func readCall(spec *engine.Spec, c *comm.Comm, call *C.struct_call, listed bool,
 			spec.InCounts, spec.OutCounts, in.shape, out.shape = in.counts, out.counts, single, single
 		}
 	}
-	if spec.In, spec.InPieces, inErr = in.read(spec, members, listed); inErr != nil {
+	spec.In, spec.InPieces, inErr = in.read(spec, members, listed)
+	if inErr != nil {
 		return inErr
 	}
 	spec.Out, spec.OutPieces, outErr = out.read(spec, members, listed)
@@ -167,7 +169,8 @@ func (s *side) read(spec *engine.Spec, members int, listed bool) (joined buffer.
 		if s.counts != nil {
 			count = C.size_t(s.counts[i])
 		}
-		if pieces[i], err = s.buffer(spec, start, count, 1); err != nil {
+		pieces[i], err = s.buffer(spec, start, count, 1)
+		if err != nil {
 			return joined, nil, err
 		}
 	}

@@ -68,7 +68,8 @@ func (m callOptions) open(out *C.uintptr_t, join func(context.Context) (*comm.Co
 func goConnect(out *C.uintptr_t, given *C.ringd_config_t, options *C.ringd_options_t) C.ringd_status_t {
 	return withOptions(options, func(m callOptions) error {
 		config, err := readSized("ringd_config_t", given)
-		if err = errors.Join(err, syncEnviron()); err != nil {
+		err = errors.Join(err, syncEnviron())
+		if err != nil {
 			return err
 		}
 		runtime.GOMAXPROCS(min(max(runtime.GOMAXPROCS(0), leastThreads), process.MostProcs))
@@ -202,7 +203,8 @@ func goRecover(handle C.uintptr_t, options *C.ringd_options_t) C.ringd_status_t 
 			if order := g.order.Load(); order != nil {
 				order.Recovered(next)
 			}
-			if g.comm.Store(next); g.closed.Load() {
+			g.comm.Store(next)
+			if g.closed.Load() {
 				return errors.Join(errs.ErrClosed, next.Close())
 			}
 			return nil

@@ -24,7 +24,8 @@ func goAlloc(handle C.uintptr_t, bytes C.size_t, out *C.uintptr_t) C.ringd_statu
 		if out == nil {
 			return missing("alloc", "the place for the address")
 		}
-		if *out = 0; bytes > maxBufferBytes {
+		*out = 0
+		if bytes > maxBufferBytes {
 			return errs.Invalid("alloc", "cannot allocate %d bytes", bytes)
 		}
 		memory, err := c.Alloc(int(bytes))

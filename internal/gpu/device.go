@@ -76,7 +76,8 @@ func OpenPrimary(ordinal int) (*Device, error) {
 // Open makes side streams in the context.
 func (p Place) Open() (d *Device, err error) {
 	d = &Device{info: p.Info(), place: p, buffers: map[Ptr]bool{}, imports: map[Ptr]int{}}
-	if d.device, err = cu.GetDevice(p.Ordinal); err == nil {
+	d.device, err = cu.GetDevice(p.Ordinal)
+	if err == nil {
 		err = d.holdContext()
 	}
 	if err != nil {

@@ -30,7 +30,8 @@ var visibleDevices = sync.OnceValues(func() ([]Info, error) {
 	}
 	all := make([]Info, count)
 	for ordinal := range all {
-		if all[ordinal], err = describeDevice(ordinal); err != nil {
+		all[ordinal], err = describeDevice(ordinal)
+		if err != nil {
 			return nil, fmt.Errorf("%w: cannot identify GPU %d: %w", ErrUnavailable, ordinal, explain(err))
 		}
 	}
@@ -43,7 +44,8 @@ func describeDevice(ordinal int) (Info, error) {
 	if err != nil {
 		return info, err
 	}
-	if info.Name, err = device.Name(); err != nil {
+	info.Name, err = device.Name()
+	if err != nil {
 		return info, err
 	}
 	info.UUID, err = deviceUUID(device)

@@ -34,13 +34,16 @@ func (p Place) Follow(caller Stream) (*Fence, error) {
 		if err != nil {
 			return err
 		}
-		if f.event, err = cu.MakeEvent(cu.DisableTiming); err != nil {
+		f.event, err = cu.MakeEvent(cu.DisableTiming)
+		if err != nil {
 			return err
 		}
-		if err = f.event.Record(stream); err == nil {
+		err = f.event.Record(stream)
+		if err == nil {
 			return nil
 		}
-		if err = explain(err); errors.Is(err, Code(cu.InvalidHandle)) {
+		err = explain(err)
+		if errors.Is(err, Code(cu.InvalidHandle)) {
 			err = fmt.Errorf("%w: %w. Pass a stream of the tensor's own GPU", ErrBadStream, err)
 		}
 		_ = f.destroy() // it would only repeat the error
@@ -60,7 +63,8 @@ func (f *Fence) Passed() (passed bool, err error) {
 		return true, nil
 	}
 	err = f.place.do("follow the caller's stream", func() (err error) {
-		if passed, err = eventPassed(f.event); passed {
+		passed, err = eventPassed(f.event)
+		if passed {
 			return f.destroy()
 		}
 		return err

@@ -78,7 +78,8 @@ func TestTicketsAreReachedInOrder(t *testing.T) {
 func wantBadStream(t *testing.T, d *gpu.Device, stream gpu.Stream, parts ...string) {
 	t.Helper()
 	_, err := d.Place().Follow(stream)
-	if wantError(t, err, parts...); !errors.Is(err, gpu.ErrBadStream) {
+	wantError(t, err, parts...)
+	if !errors.Is(err, gpu.ErrBadStream) {
 		t.Errorf("%v is no ErrBadStream", err)
 	}
 }

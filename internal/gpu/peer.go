@@ -74,7 +74,8 @@ func (d *Device) Import(h Handle) (p Ptr, err error) {
 		if err := d.checkPeer(h.GPU); err != nil {
 			return err
 		}
-		if p, err = importMemory(h.IPC); err == nil {
+		p, err = importMemory(h.IPC)
+		if err == nil {
 			d.imports[p]++
 		}
 		return err
@@ -88,7 +89,8 @@ func (d *Device) Release(p Ptr) error {
 		if d.imports[p] == 0 {
 			return errors.New("the address did not come from Import")
 		}
-		if d.imports[p]--; d.imports[p] == 0 {
+		d.imports[p]--
+		if d.imports[p] == 0 {
 			delete(d.imports, p)
 		}
 		return releaseImport(p)

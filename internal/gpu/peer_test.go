@@ -98,7 +98,8 @@ func TestPeerRingRoundsHalvesOnce(t *testing.T) {
 		r.publish("linked", !errors.Is(err, gpu.ErrNoPeerAccess))
 		for from := range ranks {
 			var linked bool
-			if r.receive("linked", from, &linked); !linked && testdriver.Real() {
+			r.receive("linked", from, &linked)
+			if !linked && testdriver.Real() {
 				t.Skip("these GPUs cannot map each other's memory")
 			}
 		}
@@ -149,7 +150,8 @@ func TestWithoutPeerAccessTheStagedPathWorks(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			onRanks(t, 2, func(index int) []string { return []string{c.env(index)} }, func(r rank) {
 				trainer, d, _, _, err := r.join(2, 64)
-				if wantError(t, err, c.want); !errors.Is(err, gpu.ErrNoPeerAccess) {
+				wantError(t, err, c.want)
+				if !errors.Is(err, gpu.ErrNoPeerAccess) {
 					t.Errorf("%v is not ErrNoPeerAccess", err)
 				}
 				tensor := trainer.Tensor(noise(1, 9000))

@@ -101,7 +101,8 @@ func (p pin) release() (err error) {
 	span := rangeOf(p.host)
 	registered.Lock()
 	defer registered.Unlock()
-	if registered.users[span]--; registered.users[span] == 0 {
+	registered.users[span]--
+	if registered.users[span] == 0 {
 		delete(registered.users, span)
 		err = unregisterHost(p.host)
 	}

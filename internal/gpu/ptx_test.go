@@ -32,7 +32,8 @@ func TestThePTXGivesTheCPUsBits(t *testing.T) {
 			memory, arguments := ptxtest.Memory{}, []uint64{0, 0, 0, uint64(count), uint64(step.Op), uint64(step.Divisor)}
 			for i, operand := range [][]byte{got, slices.Clone(a), slices.Clone(b)} {
 				if operand != nil {
-					if arguments[i] = uint64(i+1) << 40; i == shifted {
+					arguments[i] = uint64(i+1) << 40
+					if i == shifted {
 						arguments[i] += uint64(len(operand) / count)
 					}
 					memory[arguments[i]] = operand

@@ -58,13 +58,15 @@ func Survey() ([]Surveyed, error) {
 
 func (s *surveyor) list() (all []Surveyed, code int32) {
 	var count int32
-	if code = s.count(&count); code != 0 {
+	code = s.count(&count)
+	if code != 0 {
 		return nil, code
 	}
 	all, devices := make([]Surveyed, count), make([]int32, count)
 	for ordinal := range all {
 		var name [256]byte
-		if code = s.get(&devices[ordinal], int32(ordinal)); code == 0 {
+		code = s.get(&devices[ordinal], int32(ordinal))
+		if code == 0 {
 			code = max(s.name(&name[0], int32(len(name)-1), devices[ordinal]), s.uuid(&all[ordinal].UUID, devices[ordinal]))
 		}
 		if code != 0 {

@@ -93,7 +93,8 @@ func (d *Device) retire(limit Ticket) (err error) {
 	count := 0
 	for ; count < len(d.marks) && d.marks[count].ticket <= limit; count++ {
 		var passed bool
-		if passed, err = eventPassed(d.marks[count].event); !passed {
+		passed, err = eventPassed(d.marks[count].event)
+		if !passed {
 			break
 		}
 		d.recycle(d.marks[count].event)

@@ -179,7 +179,8 @@ func (c *Comm) Recover(ctx context.Context) (*Comm, error) {
 	}
 	old := c.current.Load()
 	next, err := c.session.recover(ctx, old, false, flags)
-	if err = errors.Join(err, old.close()); err != nil {
+	err = errors.Join(err, old.close())
+	if err != nil {
 		return nil, errors.Join(err, c.session.leave())
 	}
 	recovered := newComm(next)

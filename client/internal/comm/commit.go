@@ -40,7 +40,8 @@ func (e *elastic) run(ctx context.Context, spec *engine.Spec) (bool, error) {
 				return false, loss
 			}
 		}
-		if err = e.attempt(ctx, current, &placed); err == nil {
+		err = e.attempt(ctx, current, &placed)
+		if err == nil {
 			e.committed++
 			e.loss.Store(nil)
 			return false, e.conclude(current, spec)

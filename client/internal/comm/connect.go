@@ -178,7 +178,8 @@ func race(ctx context.Context, found *session, ask func(context.Context) *sessio
 			return
 		}
 		placed, err := found.await(standingCtx)
-		if standingEpoch = placed; found.led.Load() || err == nil {
+		standingEpoch = placed
+		if found.led.Load() || err == nil {
 			standingErr = err
 			stopOwn(errOutrun)
 		}

@@ -49,7 +49,8 @@ func (d *daemon) seat(s settings.Settings, shared *heap.Heap) *session {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	session.seat, d.sessions[d.seats] = d.seats, session
-	if d.seats++; d.lost != "" {
+	d.seats++
+	if d.lost != "" {
 		session.daemonLost(d.lost)
 	}
 	return session
@@ -58,7 +59,8 @@ func (d *daemon) seat(s settings.Settings, shared *heap.Heap) *session {
 func (d *daemon) unseat(s *session) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if delete(d.sessions, s.seat); len(d.sessions) == 0 {
+	delete(d.sessions, s.seat)
+	if len(d.sessions) == 0 {
 		d.conn.Close()
 	}
 }
@@ -72,7 +74,8 @@ func (d *daemon) listen(j job.Job, given settings.Settings) {
 			d.giveUp("died")
 			return
 		}
-		if attach.PrintLog(&reply); reply.WantSecret {
+		attach.PrintLog(&reply)
+		if reply.WantSecret {
 			go attach.ShareSecret(d.conn, j, given)
 		}
 		d.mu.Lock()
@@ -98,7 +101,8 @@ func (d *daemon) watch(deadAfter time.Duration) {
 			return
 		case <-ticker.C:
 		}
-		if stopped += watchEvery; watched.State() != process.Stopped {
+		stopped += watchEvery
+		if watched.State() != process.Stopped {
 			stopped = 0
 		}
 	}
@@ -121,7 +125,8 @@ func (s *session) answer(inquiry *wire.Inquiry) {
 	found.ID, found.Moved = inquiry.ID, true
 	if current := s.epoch(); current != nil && inquiry.Call > 0 {
 		site := current.engine.Site(inquiry.Call - 1)
-		if found.Moved = site == engine.Unnoted; site != nil && !found.Moved {
+		found.Moved = site == engine.Unnoted
+		if site != nil && !found.Moved {
 			found.Site = wire.Name(*site)
 		}
 	}

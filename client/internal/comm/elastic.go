@@ -173,7 +173,8 @@ func (e *elastic) place(current *epoch, spec *engine.Spec) (engine.Spec, error) 
 	if spec.Root < 0 || spec.Root >= current.layout.Size {
 		return placed, errs.Invalid(spec.Kind, "there is no rank %d in a group of %d", spec.Root, current.layout.Size)
 	}
-	if placed.Root = e.comm.index(current, spec.Root); placed.Root < 0 {
+	placed.Root = e.comm.index(current, spec.Root)
+	if placed.Root < 0 {
 		return placed, &wire.Fault{Cause: wire.RankLost, Ranks: []int{spec.Root},
 			Message: spec.Kind.String() + " needs " + wire.RankList([]int{spec.Root}) + ", which has been lost"}
 	}

@@ -82,7 +82,8 @@ func (e *epoch) held(bytes int) ([]byte, error) {
 		}
 		_ = unix.Madvise(larger, unix.MADV_DONTFORK) // it only saves memory
 		err = e.unmapHold()
-		if e.hold = larger; err != nil {
+		e.hold = larger
+		if err != nil {
 			return nil, err
 		}
 	}

@@ -23,7 +23,8 @@ func (c *Comm) TimedSubgroup(ctx context.Context, ranks []int, timeout time.Dura
 	parent := c.current.Load()
 	places, seen := make([]int, len(ranks)), map[int]bool{}
 	for i, rank := range ranks {
-		if places[i] = c.index(parent, rank); places[i] < 0 || seen[rank] {
+		places[i] = c.index(parent, rank)
+		if places[i] < 0 || seen[rank] {
 			return nil, errs.Invalid("subgroup", "rank %d is listed twice, or is not in the group", rank)
 		}
 		seen[rank] = true

@@ -40,7 +40,8 @@ func (d *Call) Submit(ctx context.Context, c *comm.Comm, spec *engine.Spec, stre
 		return c.Submit(ctx, spec, patience)
 	}
 	// Any other failure is the GPU's, and goes to the whole group as a fault.
-	if d.fence, d.err = d.place.Follow(gpu.Stream(stream)); errors.Is(d.err, gpu.ErrBadStream) {
+	d.fence, d.err = d.place.Follow(gpu.Stream(stream))
+	if errors.Is(d.err, gpu.ErrBadStream) {
 		return refuse(spec, d.err)
 	}
 	spec.Device = d

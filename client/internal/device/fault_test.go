@@ -165,7 +165,8 @@ func TestAFailedCallWaitsForItsCopies(t *testing.T) {
 		request := cuda.StartBroadcast(ctx, r.comm, tensor, 0, 0)
 		time.Sleep(200 * time.Millisecond)
 		cancel()
-		if time.Sleep(100 * time.Millisecond); request.Done() {
+		time.Sleep(100 * time.Millisecond)
+		if request.Done() {
 			t.Error("the call ended with a copy to its buffer in flight")
 		}
 		thaw()

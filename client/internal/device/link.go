@@ -64,7 +64,8 @@ func openLink(m *engine.Member, port *port) *link {
 	l := &link{Member: m, port: port, cancel: cancel, done: make(chan struct{})}
 	go func() {
 		defer close(l.done)
-		if l.objection = l.poll(ctx, offered, l.offer(ctx)); l.objection == "" {
+		l.objection = l.poll(ctx, offered, l.offer(ctx))
+		if l.objection == "" {
 			l.objection = l.poll(ctx, voted, l.probe(ctx))
 		}
 		if l.objection != "" {

@@ -83,7 +83,8 @@ func (p *pins) Close(unmap func() error) error {
 			p.link.close()
 		}
 		for _, o := range p.ports {
-			if <-o.done; o.err == nil {
+			<-o.done
+			if o.err == nil {
 				o.port.close()
 			}
 		}

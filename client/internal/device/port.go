@@ -50,7 +50,8 @@ func openPort(place gpu.Place, host *pins) (*port, error) {
 		return nil, err
 	}
 	p := &port{gpu: streams, pins: host}
-	if p.unpinned = streams.Pin(host.host); p.unpinned != nil {
+	p.unpinned = streams.Pin(host.host)
+	if p.unpinned != nil {
 		streams.AllowUnpinned(host.host)
 	}
 	return p, nil
@@ -63,7 +64,8 @@ func (p *port) do(job func() error) {
 }
 
 func (p *port) doLocked(job func() error) {
-	if p.jobs.Push(job); !p.working {
+	p.jobs.Push(job)
+	if !p.working {
 		p.working = true
 		go p.work()
 	}

@@ -28,7 +28,8 @@ func TestEveryCallMatchesTheHost(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			j.run(t, func(r *rank) {
-				if r.onHost = name == "mixed" && r.id == 1; !r.onHost {
+				r.onHost = name == "mixed" && r.id == 1
+				if !r.onHost {
 					r.useGPU()
 				}
 				for _, count := range []int{0, 1, 1000, 2000, large} {
@@ -98,7 +99,8 @@ func TestARequestEndsOnlyWithItsCopies(t *testing.T) {
 				tensor := upload(r.useGPU(), 0, data)
 				ends := func(request client.Request, thaw func()) {
 					settle()
-					if settle(); request.Done() {
+					settle()
+					if request.Done() {
 						t.Error("a request ended while the GPU was frozen")
 					}
 					thaw()
@@ -270,7 +272,8 @@ func TestBadArgumentsAreRefused(t *testing.T) {
 		refused := func(out floats, stream gpu.Stream, part string) {
 			t.Helper()
 			err := cuda.StartAllReduce(r.ctx, r.comm, out, tensor, client.Sum, cuda.Stream(stream)).Wait()
-			if wantText(r, err, part); !errors.Is(err, client.ErrInvalid) {
+			wantText(r, err, part)
+			if !errors.Is(err, client.ErrInvalid) {
 				t.Errorf("%v is no ErrInvalid", err)
 			}
 		}

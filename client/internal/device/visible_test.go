@@ -35,10 +35,12 @@ func TestVisibleDevices(t *testing.T) {
 			job{layout: "2", env: []string{peerPath}, own: own, logs: logs}.run(t, func(r *rank) {
 				picked, err := gpubind.Pick(r.id, os.LookupEnv, -1, "")
 				must(t, err)
-				if r.onHost = picked.Ordinal < 0; r.onHost {
+				r.onHost = picked.Ordinal < 0
+				if r.onHost {
 					tensor := floats{Ptr: 1 << 20, Len: 1}
 					err := cuda.StartAllReduce(r.ctx, r.comm, tensor, tensor, client.Sum, 0).Wait()
-					if wantText(r, err, "CUDA_VISIBLE_DEVICES"); !errors.Is(err, gpu.ErrUnavailable) || test.want[r.id] != "" {
+					wantText(r, err, "CUDA_VISIBLE_DEVICES")
+					if !errors.Is(err, gpu.ErrUnavailable) || test.want[r.id] != "" {
 						t.Errorf("got no GPU and %v, want %q", err, test.want[r.id])
 					}
 				} else if got := r.useOrdinal(picked.Ordinal).gpu.UUID.String(); got != test.want[r.id][len("GPU-"):] {

@@ -34,7 +34,7 @@ type Call struct {
 	submitted time.Duration
 	// uses counts the calls that have succeeded in this struct. A failed call is never reused.
 	uses uint64
-	err        error
+	err  error
 }
 
 // String names the call in a fault.

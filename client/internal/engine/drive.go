@@ -192,7 +192,8 @@ func (e *Engine) attend() {
 	if closed {
 		e.fail(errs.ErrClosed)
 	}
-	if e.end(stop); e.view.Faults.Ending() != nil && e.finished >= e.limit && !e.busy() {
+	e.end(stop)
+	if e.view.Faults.Ending() != nil && e.finished >= e.limit && !e.busy() {
 		e.links.EndRDMA() // no call is left to fail, which would do it
 	}
 }

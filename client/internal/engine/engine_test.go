@@ -78,7 +78,8 @@ func TestCallsOnOneBufferTakeEffectInOrder(t *testing.T) {
 			last = append(last, e.Submit(t.Context(), sum(data[rank], data[rank]), Async))
 		}
 		for rank, request := range last {
-			if wantCause(t, request, ""); bytes.Count(data[rank], []byte{81}) != count {
+			wantCause(t, request, "")
+			if bytes.Count(data[rank], []byte{81}) != count {
 				t.Errorf("rank %d has wrong sums among %d", rank, count)
 			}
 		}
@@ -95,7 +96,8 @@ func TestAMismatchWritesNothingAndSparesEarlierCalls(t *testing.T) {
 	}
 	for rank := range n.ranks {
 		wantCause(t, good[rank], "")
-		if wantCause(t, bad[rank], wire.Mismatch); slices.Max(outputs[rank]) != 0 {
+		wantCause(t, bad[rank], wire.Mismatch)
+		if slices.Max(outputs[rank]) != 0 {
 			t.Errorf("rank %d's output was written", rank)
 		}
 	}

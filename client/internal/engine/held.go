@@ -26,7 +26,8 @@ func (m *Member) CopyHeld(out, held []byte, element int) {
 		for at := 0; at < len(out); at += chunkBytes {
 			chunk := held[at:min(at+chunkBytes, len(out))]
 			start, end := plan.Share(len(chunk)/element, len(m.sources), m.Local)
-			if start, end = start*element, end*element; own {
+			start, end = start*element, end*element
+			if own {
 				copy(out[at+start:], chunk[start:end])
 			} else {
 				copy(out[at:], chunk[:start])

@@ -90,7 +90,8 @@ func (e *Engine) issuing() *Call {
 		if ready, err := c.Device.Ready(c.Member); !e.polled(c, ready, err) {
 			return nil
 		}
-		if c.route = c.Device.Route(c, c.route, e.begun == 0); c.route == nil {
+		c.route = c.Device.Route(c, c.route, e.begun == 0)
+		if c.route == nil {
 			return nil
 		}
 	}
@@ -121,7 +122,8 @@ func (e *Engine) issue() bool {
 		if c.Plan.Ringed() && c.Plan.Lends() {
 			e.slotFree[s.slot]++ // a link may read the board until the next step has ended
 		}
-		if e.nextSlot++; e.nextSlot == len(e.slotFree) {
+		e.nextSlot++
+		if e.nextSlot == len(e.slotFree) {
 			e.nextSlot, e.traded = 0, !e.traded
 		}
 	}

@@ -8,9 +8,9 @@ import (
 
 // Request follows a submitted call. The zero Request has succeeded.
 type Request struct {
-	engine     *Engine
-	call       *Call
-	uses uint64
+	engine *Engine
+	call   *Call
+	uses   uint64
 }
 
 // Failed returns a request that has already ended with an error, or with success if that is nil.

@@ -41,7 +41,8 @@ func (b *Borrower) Chunk(loan shm.Loan, bytes int) ([]byte, error) {
 	memory, mapped := b.mappings[loan.BufferOffset]
 	if !mapped {
 		var err error
-		if memory, err = shm.Map(b.Heap.file, loan.BufferOffset, int(loan.BufferBytes), unix.PROT_READ); err != nil {
+		memory, err = shm.Map(b.Heap.file, loan.BufferOffset, int(loan.BufferBytes), unix.PROT_READ)
+		if err != nil {
 			return nil, err
 		}
 		if b.mappings == nil {

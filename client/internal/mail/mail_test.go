@@ -61,7 +61,8 @@ func newGroupOn(t testing.TB, fabric *rdmatest.Fabric) *group {
 		window, _ := fixture.Window(t, topology)
 		for _, rank := range topology.Ranks[node] {
 			g.links = append(g.links, link.NewSet(keeper{g, rank}))
-			if layout.Nodes[node].RDMA = fabric != nil; fabric != nil {
+			layout.Nodes[node].RDMA = fabric != nil
+			if fabric != nil {
 				g.links[rank].UseRDMA(rdma.Config{RDMA: wire.RDMA{Ports: []wire.Port{rdmatest.Port("a", "")}, Required: true}, Layout: layout, Node: node,
 					Sealed: &window.Sealed.Uint64, Counters: &window.Ranks[topology.LocalOf[rank]].Links, Open: fabric.Open})
 			}
@@ -111,7 +112,8 @@ func TestAReceiveEndsOnlyOnceItsAnswerWouldOutliveIt(t *testing.T) {
 		}
 	}
 	g.links[2].Close()
-	if g.mustSettle(t, 0); !send.Done() {
+	g.mustSettle(t, 0)
+	if !send.Done() {
 		t.Error("the send has not ended")
 	}
 }
@@ -155,7 +157,8 @@ func TestWhatWasLentCountsOnlyIfItsSenderStayed(t *testing.T) {
 	if send.Done() || receive.Done() {
 		t.Error("a call has ended before the other has answered")
 	}
-	if g.mustSettle(t, 0, 2); !send.Done() || !receive.Done() || receive.Partner != 0 {
+	g.mustSettle(t, 0, 2)
+	if !send.Done() || !receive.Done() || receive.Partner != 0 {
 		t.Errorf("%+v", receive)
 	}
 }
@@ -192,11 +195,13 @@ func TestAReceiveFailsOnlyOnceItsDepartedPartnersMailIsIn(t *testing.T) {
 	g.start(2, plan.Send, 0, 0, []byte{1})
 	g.mustSettle(t, 2)
 	g.start(0, plan.Receive, 2, 1, []byte{0})
-	if g.mustSettle(t, 0); g.posts[0].Orphaned(view) != nil {
+	g.mustSettle(t, 0)
+	if g.posts[0].Orphaned(view) != nil {
 		t.Error("more mail may still come")
 	}
 	g.links[2].Close()
-	if g.mustSettle(t, 0); g.posts[0].Orphaned(view) == nil {
+	g.mustSettle(t, 0)
+	if g.posts[0].Orphaned(view) == nil {
 		t.Error("it waits for ever")
 	}
 }
@@ -226,7 +231,8 @@ func FuzzStream(f *testing.F) {
 		gather := &Transfer{Kind: plan.Gather, DType: kernel.Uint8, In: make([]buffer.Buffer, 3), Out: []buffer.Buffer{2: buffer.Host(memory[3*part : 4*part])}}
 		g.posts[0].Announce(gather, 0)
 		g.posts[0].Exchange(gather, true)
-		if _ = g.settle(0); slices.Max(slices.Concat(memory[:part], memory[2*part:3*part], memory[4*part:])) > 0 {
+		_ = g.settle(0)
+		if slices.Max(slices.Concat(memory[:part], memory[2*part:3*part], memory[4*part:])) > 0 {
 			t.Fatal("mail was written outside its buffer")
 		}
 	})

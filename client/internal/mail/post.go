@@ -164,7 +164,8 @@ func (p *Post) Advance() (moved bool, fault *wire.Fault) {
 func (p *Post) each(move func(*partner) (bool, *wire.Fault), moved *bool) *wire.Fault {
 	for _, other := range p.partners {
 		did, fault := move(other)
-		if *moved = *moved || did; fault != nil {
+		*moved = *moved || did
+		if fault != nil {
 			return fault
 		}
 	}

@@ -63,12 +63,14 @@ func (s *stream) Put(packet *shm.Packet, data buffer.Buffer) (result Outcome, er
 		return Blocked, nil
 	}
 	if !s.confirming {
-		if result, err = s.write(packet, data); result != Done || s.rdma == nil {
+		result, err = s.write(packet, data)
+		if result != Done || s.rdma == nil {
 			return result, err
 		}
 	}
 	left, err := s.rdma.Unconfirmed()
-	if s.confirming = left > 0; s.confirming {
+	s.confirming = left > 0
+	if s.confirming {
 		return min(result, Moved), onLink(err)
 	}
 	return Done, nil
@@ -82,7 +84,8 @@ func (s *stream) write(packet *shm.Packet, data buffer.Buffer) (Outcome, error) 
 	payload := rest.Bytes()
 	if rest.OnDevice() {
 		var err error
-		if payload, err = s.load(rest); len(payload) == 0 {
+		payload, err = s.load(rest)
+		if len(payload) == 0 {
 			return Blocked, err
 		}
 	}
@@ -96,7 +99,8 @@ func (s *stream) write(packet *shm.Packet, data buffer.Buffer) (Outcome, error) 
 		s.vector[1] = nil
 	}
 	if rest.OnDevice() {
-		if s.loads.held = payload[max(n-len(header), 0):]; len(s.loads.held) == 0 {
+		s.loads.held = payload[max(n-len(header), 0):]
+		if len(s.loads.held) == 0 {
 			s.loads.user = nil
 		}
 	}
@@ -163,7 +167,8 @@ func (s *stream) Take(packet *shm.Packet, into buffer.Buffer) (result Outcome, e
 	default:
 		n, err = s.read(rest.Bytes())
 	}
-	if result = outcome(&s.taken, n, into.Len()); result == Done {
+	result = outcome(&s.taken, n, into.Len())
+	if result == Done {
 		s.ahead = s.room[:copy(s.room[:], s.ahead[shm.PacketBytes:])]
 	}
 	return result, err

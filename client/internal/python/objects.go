@@ -87,7 +87,8 @@ func lineFromPairs(table []byte, offset int64) (line int) {
 		if step := int8(table[1]); step != noLine {
 			line += int(step)
 		}
-		if offset -= int64(table[0]); offset < 0 {
+		offset -= int64(table[0])
+		if offset < 0 {
 			return line
 		}
 	}
@@ -108,7 +109,8 @@ func lineFromLocations(table []byte, offset int64) (line int) {
 		case form >= oneLine && form < noColumns:
 			line += form - oneLine
 		}
-		if offset -= 2 * int64(first&7+1); offset < 0 {
+		offset -= 2 * int64(first&7+1)
+		if offset < 0 {
 			return line
 		}
 	}
@@ -120,7 +122,8 @@ func signedVarint(data []byte) int {
 	const more, longest = 0x40, 5
 	value := 0
 	for i, part := range data[:min(len(data), longest)] {
-		if value |= int(part&(more-1)) << (6 * i); part&more == 0 {
+		value |= int(part&(more-1)) << (6 * i)
+		if part&more == 0 {
 			break
 		}
 	}

@@ -25,7 +25,8 @@ func (q *Queue[T]) Push(item T) {
 func (q *Queue[T]) Pop() {
 	var zero T
 	q.items[q.head] = zero
-	if q.head++; q.head == len(q.items) {
+	q.head++
+	if q.head == len(q.items) {
 		q.items, q.head = q.items[:0], 0
 	}
 }

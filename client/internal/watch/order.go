@@ -185,7 +185,8 @@ func (o *Order) Retract(isCollective bool) {
 	for age, calls := range o.waiting {
 		for i := len(calls) - 1; i >= 0 && (isCollective || !o.skipsMessages); i-- {
 			if (calls[i].Kind < plan.Send) == isCollective {
-				if o.waiting[age] = slices.Delete(calls, i, i+1); isCollective {
+				o.waiting[age] = slices.Delete(calls, i, i+1)
+				if isCollective {
 					o.count(-1)
 				}
 				return

@@ -36,7 +36,8 @@ func (l *Link) Carrier() Carrier {
 	case !done:
 		return nil
 	default:
-		if l.carrier = l; l.negotiation.Stream != nil {
+		l.carrier = l
+		if l.negotiation.Stream != nil {
 			l.rdma = &rdmaLink{Stream: l.negotiation.Stream, tcp: l}
 			l.carrier, l.quiet = l.rdma, false
 		}
@@ -68,7 +69,8 @@ func (r *rdmaLink) hearGoodbye() bool {
 	if r.heard == len(r.goodbye) {
 		return false
 	}
-	if r.heard += r.tcp.take([][]byte{r.goodbye[r.heard:]}); r.heard < len(r.goodbye) {
+	r.heard += r.tcp.take([][]byte{r.goodbye[r.heard:]})
+	if r.heard < len(r.goodbye) {
 		return false
 	}
 	r.Confirm(binary.LittleEndian.Uint64(r.goodbye[:]))

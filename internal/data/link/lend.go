@@ -40,7 +40,8 @@ func (l *Link) Lend(header, data []byte) (int, error) {
 	if len(header) > 0 {
 		var err error
 		l.vector[0] = header
-		if sent, err = l.wrote(l.writer.send(l.vector[:], unix.MSG_MORE)); sent < len(header) {
+		sent, err = l.wrote(l.writer.send(l.vector[:], unix.MSG_MORE))
+		if sent < len(header) {
 			l.releasePipe()
 			return sent, err
 		}
@@ -95,7 +96,8 @@ func (l *lender) takePipe() bool {
 // releasePipe also drops what a pipe still holds.
 func (l *lender) releasePipe() {
 	pipe, empty := l.pipe, l.piped == 0
-	if l.pipe, l.piped = [2]int{}, 0; pipe == l.pipe {
+	l.pipe, l.piped = [2]int{}, 0
+	if pipe == l.pipe {
 		return
 	}
 	if empty {

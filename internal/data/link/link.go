@@ -205,7 +205,8 @@ func (l *Link) empty(number int) {
 	for l.reading <= number && l.readable() {
 		l.stash = slices.Grow(l.stash, max(Queued(l.unread[0].Fd, unix.SIOCINQ), 1))
 		n := l.read([][]byte{l.stash[len(l.stash):cap(l.stash)]})
-		if l.stash = l.stash[:len(l.stash)+n]; n == 0 {
+		l.stash = l.stash[:len(l.stash)+n]
+		if n == 0 {
 			return
 		}
 	}

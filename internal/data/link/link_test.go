@@ -57,7 +57,8 @@ func TestAFewPartnersAreDialledAtATime(t *testing.T) {
 	sendAll()
 	sendAll()
 	connect(t, set.Mail[0], 0)
-	if sendAll(); len(asked) != maxAsking+1 {
+	sendAll()
+	if len(asked) != maxAsking+1 {
 		t.Errorf("it has asked for %v", asked)
 	}
 }
@@ -68,7 +69,8 @@ func TestAWaitEndsOnDataOrAnInterrupt(t *testing.T) {
 	l := set.Link(wire.LinkID{})
 	far := connect(t, l, 0)
 	for _, end := range []func(){set.Interrupt, func() { _, _ = far.WriteString("x") }} {
-		if set.Rearm(); set.Blocked() {
+		set.Rearm()
+		if set.Blocked() {
 			t.Error("it is blocked before it has tried")
 		}
 		if n, _ := l.Receive([][]byte{{0}}); n > 0 || !set.Blocked() {

@@ -106,7 +106,8 @@ func (n *node) advance() bool {
 	n.Tend()
 	moved := n.pump.Advance()
 	for _, ok := n.pump.Finished(); ok; _, ok = n.pump.Finished() {
-		if n.finished++; n.finished == n.quitsAt {
+		n.finished++
+		if n.finished == n.quitsAt {
 			n.adapter.Close()
 			n.gone = true
 		}
@@ -125,9 +126,11 @@ func (n *node) turn() bool {
 		}
 		n.Wait(0)
 	}
-	if n.asleep = false; !n.advance() && !n.gone {
+	n.asleep = false
+	if !n.advance() && !n.gone {
 		n.Rearm()
-		if n.asleep = !n.advance(); n.asleep {
+		n.asleep = !n.advance()
+		if n.asleep {
 			n.Blocked()
 		}
 	}
@@ -168,7 +171,8 @@ func (c *cluster) run(seed uint64, midway func()) (results [][][]byte) {
 		for self, n := range c.nodes {
 			results[self] = append(results[self], n.add(signature, at, random))
 		}
-		if at += len(results[0][seq]); seq == calls/2 && midway != nil {
+		at += len(results[0][seq])
+		if seq == calls/2 && midway != nil {
 			c.settle()
 			midway()
 		}
@@ -223,7 +227,8 @@ func TestLargeChunksLeaveFromTheWindow(t *testing.T) {
 	for _, n := range c.nodes {
 		n.add(plan.Signature{Kind: plan.AllReduce, DType: kernel.Float64, Op: kernel.Sum, Count: 1 << 18}, 0, nil)
 	}
-	if c.settle(); c.InPlace < 4<<20*98/100 {
+	c.settle()
+	if c.InPlace < 4<<20*98/100 {
 		t.Errorf("%d of %d bytes were sent in place", c.InPlace, 4<<20)
 	}
 }
@@ -243,7 +248,8 @@ func TestANodeThatDiesTakesNoFinishedStepWithIt(t *testing.T) {
 	eachSeed(t, 12, func(t *testing.T, seed uint64, random *rand.Rand) {
 		c := newCluster(t, random, 2, nil)
 		c.nodes[0].quitsAt = 1 + random.IntN(7)
-		if c.check(seed, nil); c.nodes[1].finished < c.nodes[0].quitsAt {
+		c.check(seed, nil)
+		if c.nodes[1].finished < c.nodes[0].quitsAt {
 			t.Fatalf("one node has finished %d steps, and the other %d: %v", c.nodes[0].quitsAt, c.nodes[1].finished, c.errors())
 		}
 	})
@@ -260,13 +266,15 @@ func TestAGoodbyeStandsInForALostAnswer(t *testing.T) {
 	c := newCluster(t, rand.New(rand.NewPCG(1, 0)), 2, nil)
 	c.barrier(0)
 	c.LosesAnswers = true
-	if c.barrier(1); c.nodes[1].finished != 1 {
+	c.barrier(1)
+	if c.nodes[1].finished != 1 {
 		t.Fatal("a step has finished with no answer")
 	}
 	regions := c.Regions()
 	c.nodes[0].EndRDMA()
 	c.nodes[0].gone = true
-	if c.settle(); c.nodes[1].finished != 2 || c.Regions() != regions/2 {
+	c.settle()
+	if c.nodes[1].finished != 2 || c.Regions() != regions/2 {
 		t.Errorf("%d steps have finished, and %d of %d regions are left", c.nodes[1].finished, c.Regions(), regions)
 	}
 }
@@ -275,7 +283,8 @@ func TestASealedNodeSendsNothing(t *testing.T) {
 	c := newCluster(t, rand.New(rand.NewPCG(1, 0)), 2, nil)
 	c.barrier(0)
 	c.nodes[0].sealed.Store(1)
-	if c.barrier(1); c.nodes[1].finished != 1 {
+	c.barrier(1)
+	if c.nodes[1].finished != 1 {
 		t.Errorf("its peer has finished %d steps", c.nodes[1].finished)
 	}
 }
@@ -283,7 +292,8 @@ func TestASealedNodeSendsNothing(t *testing.T) {
 // until lets the nodes' sleeps run out.
 func (c *cluster) until(happened func() bool) {
 	for start := time.Now(); !happened(); c.settle() {
-		if time.Sleep(time.Millisecond); time.Since(start) > time.Minute {
+		time.Sleep(time.Millisecond)
+		if time.Since(start) > time.Minute {
 			c.Fatal("it has not happened")
 		}
 	}
@@ -325,7 +335,8 @@ func TestALinkFallsBackBeforeAnyData(t *testing.T) {
 		for _, required := range []bool{false, true} {
 			t.Run(fmt.Sprint(name, " ", required), func(t *testing.T) {
 				c := newCluster(t, rand.New(rand.NewPCG(1, 0)), 2, func(node int, config *rdma.Config) {
-					if config.Required = required; node == 1 && test.adjust != nil {
+					config.Required = required
+					if node == 1 && test.adjust != nil {
 						test.adjust(config)
 					}
 				})

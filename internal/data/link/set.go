@@ -140,7 +140,8 @@ func (s *Set) Tend() {
 		case wire.LinkOpen:
 			l.adopt(d.Number, d.fd)
 		case wire.LinkEnded:
-			if l.empty(d.Number); l.rdma != nil {
+			l.empty(d.Number)
+			if l.rdma != nil {
 				l.rdma.hearGoodbye()
 			}
 		case wire.LinkLeft:
@@ -223,7 +224,8 @@ func (s *Set) Wait(limit time.Duration) {
 	case event = <-events:
 	default:
 		var err error
-		if event, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK); err != nil {
+		event, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
+		if err != nil {
 			_, _ = unix.Poll(s.polled, 1) // nothing can interrupt this, so it is short
 			return
 		}

@@ -62,7 +62,8 @@ func NewTopology(nodeOf []int, self, lanes int) (*Topology, error) {
 	}
 	t.ChunkBytes = chunkBytes(t.Nodes(), t.Busiest)
 	const deviceChunkBytes, mostGPUs = 1 << 20, 16
-	if t.SlotBytes = t.ChunkBytes; t.Nodes() == 1 && t.Busiest <= mostGPUs {
+	t.SlotBytes = t.ChunkBytes
+	if t.Nodes() == 1 && t.Busiest <= mostGPUs {
 		t.SlotBytes = max(t.ChunkBytes, deviceChunkBytes)
 	}
 	return t, nil

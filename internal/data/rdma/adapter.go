@@ -114,7 +114,8 @@ func (a *Adapter) open(port wire.Port, isLane bool) (_ *openStream, err error) {
 		return nil, err
 	}
 	s.undo = append(s.undo, release)
-	if s.device, err = a.use(port.Device, isLane); err != nil {
+	s.device, err = a.use(port.Device, isLane)
+	if err != nil {
 		return nil, err
 	}
 	if isLane {
@@ -137,7 +138,8 @@ func (a *Adapter) open(port wire.Port, isLane bool) (_ *openStream, err error) {
 		return nil, err
 	}
 	s.outbox.Key, s.where = outbox.LocalKey, inboxAddress{addressOf(s.inbox), inboxBytes, inbox.RemoteKey}
-	if s.qp, err = s.device.NewQueuePair(port); err != nil {
+	s.qp, err = s.device.NewQueuePair(port)
+	if err != nil {
 		return nil, err
 	}
 	s.undo, a.streams = append(s.undo, s.qp.Close), append(a.streams, s)
@@ -163,19 +165,22 @@ func (a *Adapter) use(name string, withWindow bool) (*device, error) {
 		d = &device{Device: opened, name: name}
 		a.devices[name] = d
 	}
-	if d.users++; !withWindow || d.window != nil {
+	d.users++
+	if !withWindow || d.window != nil {
 		return d, nil
 	}
 	// Its pages count once, however many cards have them.
 	if a.windows == 0 {
 		var err error
-		if a.releaseWindow, err = reserve(0, len(a.Window)); err != nil {
+		a.releaseWindow, err = reserve(0, len(a.Window))
+		if err != nil {
 			return d, err
 		}
 	}
 	a.windows++
 	release := func() {
-		if a.windows--; a.windows == 0 {
+		a.windows--
+		if a.windows == 0 {
 			a.releaseWindow()
 		}
 	}
@@ -205,10 +210,12 @@ func (a *Adapter) close(s *openStream) {
 	s.inbox, s.outbox, s.consumed, s.undo, s.err = nil, Piece{}, s.arrived, nil, cmp.Or(s.err, ErrEnded)
 	a.streams = slices.DeleteFunc(a.streams, func(other *openStream) bool { return other == s })
 	d := s.device
-	if s.device = nil; d == nil {
+	s.device = nil
+	if d == nil {
 		return
 	}
-	if d.users--; d.users == 0 {
+	d.users--
+	if d.users == 0 {
 		if d.window != nil {
 			d.window.Close()
 		}

@@ -118,7 +118,8 @@ func (n *Negotiation) hear() error {
 		}
 		rest := make([]byte, whole-len(n.received))
 		got, err := n.tcp.Receive([][]byte{rest})
-		if n.received = append(n.received, rest[:got]...); got == 0 {
+		n.received = append(n.received, rest[:got]...)
+		if got == 0 {
 			return err
 		}
 	}
@@ -133,7 +134,8 @@ func (n *Negotiation) say() error {
 		} else if err != nil {
 			ours = &message{Failure: fmt.Sprintf("cannot reach %s's %v from %v: %v", n.host(n.peer), n.pairs[0].theirs, n.pairs[0].ours, err)}
 		}
-		if n.ours = ours; ours == nil {
+		n.ours = ours
+		if ours == nil {
 			return nil
 		}
 		encoded, err := wire.Marshal(ours)
@@ -144,7 +146,8 @@ func (n *Negotiation) say() error {
 	}
 	for len(n.unsent) > 0 {
 		sent, err := n.tcp.Send([][]byte{n.unsent})
-		if n.unsent = n.unsent[sent:]; sent == 0 {
+		n.unsent = n.unsent[sent:]
+		if sent == 0 {
 			return err
 		}
 	}
@@ -161,7 +164,8 @@ func (n *Negotiation) compose() (_ *message, err error) {
 		}
 		return &message{Ports: a.Ports, Local: a.Local}, nil
 	case roundOffer:
-		if n.candidate, err = a.open(n.pairs[0].ours, n.Route.ID.Lane != wire.Mail); err != nil {
+		n.candidate, err = a.open(n.pairs[0].ours, n.Route.ID.Lane != wire.Mail)
+		if err != nil {
 			return nil, err
 		}
 		n.challenge = rand.Uint64()
@@ -235,7 +239,8 @@ func (n *Negotiation) abandon(why string, final bool) {
 		n.adapter.close(n.candidate)
 	}
 	n.Route.WhyTCP, n.candidate, n.round = cmp.Or(n.Route.WhyTCP, why), nil, roundOffer
-	if n.done = final || len(n.pairs) <= 1; !n.done {
+	n.done = final || len(n.pairs) <= 1
+	if !n.done {
 		n.pairs = n.pairs[1:]
 	}
 }

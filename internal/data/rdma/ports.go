@@ -103,7 +103,8 @@ func (s Sysfs) describe(port *wire.Port, choice Choice) (unusable string) {
 	var rate float64
 	_, _ = fmt.Sscan(s.read(folder, "rate"), &rate) // a port that does not say comes last
 	port.Gigabits = int(rate)
-	if port.GIDIndex = choice.GIDIndex; port.GIDIndex < 0 && port.InfiniBand {
+	port.GIDIndex = choice.GIDIndex
+	if port.GIDIndex < 0 && port.InfiniBand {
 		port.GIDIndex = 0
 	} else if port.GIDIndex < 0 {
 		port.GIDIndex = s.bestGID(folder)

@@ -244,7 +244,8 @@ func (s *Stream) poll() (found bool) {
 		var err error
 		n, err = s.qp.Poll(s.polled[:])
 		for _, c := range s.polled[:n] {
-			if found = true; c.Arrived {
+			found = true
+			if c.Arrived {
 				s.arrive(c)
 			} else {
 				s.complete()
@@ -302,7 +303,8 @@ func (s *Stream) tick(now, limit time.Duration) {
 		s.timing, s.stalled, s.ticked = s.InFlight(), 0, now
 		return
 	}
-	if s.stalled, s.ticked = s.stalled+min(now-s.ticked, longestGap), now; s.stalled >= limit {
+	s.stalled, s.ticked = s.stalled+min(now-s.ticked, longestGap), now
+	if s.stalled >= limit {
 		s.fail(fmt.Errorf("no answer for %v", limit))
 	}
 }

@@ -41,7 +41,8 @@ func negotiate(f *rdmatest.Fabric, adapters [2]*rdma.Adapter, lane int) (ends [2
 	ends[1] = adapters[1].Negotiate(wire.LinkID{Lane: lane, Peer: 0}, pipe{there, back})
 	for settled := [2]bool{}; settled != [2]bool{true, true}; f.Step() {
 		side, err := f.Random.IntN(2), error(nil)
-		if settled[side], err = ends[side].Advance(); err != nil {
+		settled[side], err = ends[side].Advance()
+		if err != nil {
 			f.Fatal(err)
 		}
 	}
@@ -127,7 +128,8 @@ func FuzzNegotiation(f *testing.F) {
 	f.Fuzz(func(t *testing.T, sent []byte) {
 		fabric := rdmatest.New(t, rand.New(rand.NewPCG(1, 0)))
 		n := newAdapter(fabric, 1).Negotiate(wire.LinkID{}, pipe{bytes.NewBuffer(sent), new(bytes.Buffer)})
-		if _, _ = n.Advance(); n.Stream != nil {
+		_, _ = n.Advance()
+		if n.Stream != nil {
 			t.Error("a link has taken RDMA with no test write")
 		}
 	})

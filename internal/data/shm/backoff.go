@@ -65,7 +65,8 @@ func (b *Backoff) Outlasts(limit time.Duration) bool { return b.since != 0 && b.
 
 // Pause waits a moment. It returns false when the caller should sleep instead.
 func (b *Backoff) Pause() bool {
-	if b.polls++; b.OwnCore && b.polls < spins {
+	b.polls++
+	if b.OwnCore && b.polls < spins {
 		relax()
 		return true
 	}
@@ -80,7 +81,8 @@ func (b *Backoff) Pause() bool {
 	before := Now()
 	yield()
 	now := Now()
-	if b.idle++; now-before > instant {
+	b.idle++
+	if now-before > instant {
 		b.idle = 0
 	}
 	if now-b.last < hogged {

@@ -21,7 +21,8 @@ func Create(name string, size int64) (*os.File, error) {
 		return nil, fmt.Errorf("create shared memory: %w", err)
 	}
 	file := os.NewFile(uintptr(fd), name)
-	if err = file.Truncate(size); err == nil {
+	err = file.Truncate(size)
+	if err == nil {
 		_, err = unix.FcntlInt(file.Fd(), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_GROW|unix.F_SEAL_SEAL)
 	}
 	if err != nil {

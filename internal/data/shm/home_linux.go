@@ -36,13 +36,15 @@ func NewHome(place, sharers, cores int) *Home {
 }
 
 func (h *Home) afterYielding(now time.Duration) {
-	if h.waits++; h.waits%lookEvery != 0 || now-h.movedAt < stayFor {
+	h.waits++
+	if h.waits%lookEvery != 0 || now-h.movedAt < stayFor {
 		return
 	}
 	var usage unix.Rusage
 	_ = unix.Getrusage(unix.RUSAGE_THREAD, &usage) // it fails only for a bad argument
 	crowded := usage.Nivcsw-h.switches >= lookEvery/2
-	if h.switches = usage.Nivcsw; crowded && h.move() {
+	h.switches = usage.Nivcsw
+	if crowded && h.move() {
 		h.movedAt = now
 	}
 }

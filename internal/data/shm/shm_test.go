@@ -77,7 +77,8 @@ func TestAMailboxIsAQueue(t *testing.T) {
 		var packet Packet
 		payload, err := mailbox.Peek(&packet)
 		got := make([]byte, packet.Length)
-		if copy(got, slices.Concat(payload[0], payload[1])); err != nil || !bytes.Equal(got, queued[0]) {
+		copy(got, slices.Concat(payload[0], payload[1]))
+		if err != nil || !bytes.Equal(got, queued[0]) {
 			t.Fatalf("round %d: the packet changed: %v", round, err)
 		}
 		mailbox.Take(&packet)

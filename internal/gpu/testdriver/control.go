@@ -56,7 +56,8 @@ func Install() error {
 	folder := os.Getenv(folderVariable)
 	if folder == "" {
 		var err error
-		if folder, err = Build(); err != nil {
+		folder, err = Build()
+		if err != nil {
 			return err
 		}
 		search := folder

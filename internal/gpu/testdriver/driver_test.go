@@ -62,7 +62,8 @@ func TestWaitsAreCounted(t *testing.T) {
 	trainer.Do(func() error {
 		return cu.MemcpyDtoHAsync(unsafe.Pointer(&pageable[0]), cu.DevicePtr(tensor), 8, cu.NoStream)
 	})
-	if syncs, blocking = Count(t, "syncs")-syncs, Count(t, "blocking")-blocking; syncs != 1 || blocking != 1 {
+	syncs, blocking = Count(t, "syncs")-syncs, Count(t, "blocking")-blocking
+	if syncs != 1 || blocking != 1 {
 		t.Errorf("counted %d device-wide and %d other waits, want 1 and 1", syncs, blocking)
 	}
 }

@@ -132,14 +132,16 @@ func (q *queuePair) Connect(path rdma.Path) error {
 }
 
 func (q *queuePair) Receive(count int) error {
-	if q.receives += count; q.receives > rdma.Depth || q.closed {
+	q.receives += count
+	if q.receives > rdma.Depth || q.closed {
 		q.Fatalf("%d receives are posted; closed: %v", q.receives, q.closed)
 	}
 	return nil
 }
 
 func (q *queuePair) Write(w *rdma.Write) error {
-	if q.outstanding++; q.outstanding > rdma.Depth || q.closed {
+	q.outstanding++
+	if q.outstanding > rdma.Depth || q.closed {
 		q.Fatalf("%d writes are posted; closed: %v", q.outstanding, q.closed)
 	}
 	if q.Random == nil && !q.peer.closed {
@@ -201,7 +203,8 @@ func (q *queuePair) Poll(found []rdma.Completion) (int, error) {
 			q.outstanding--
 		}
 	}
-	if q.completions = q.completions[:copy(q.completions, q.completions[n:])]; n < len(found) {
+	q.completions = q.completions[:copy(q.completions, q.completions[n:])]
+	if n < len(found) {
 		return n, q.err
 	}
 	return n, nil

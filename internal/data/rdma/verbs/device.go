@@ -25,7 +25,8 @@ func Open(name string) (rdma.Device, error) {
 		return nil, err
 	}
 	d := &device{library: l, armed: map[uintptr]bool{}}
-	if d.context, err = l.context(name); err != nil {
+	d.context, err = l.context(name)
+	if err != nil {
 		return nil, err
 	}
 	if err := l.try("ibv_alloc_pd", func() bool { d.domain = l.allocateDomain(d.context); return d.domain != 0 }); err != nil {

@@ -79,7 +79,8 @@ func (l *library) try(name string, call func() (ok bool)) error {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	errno := l.errno()
-	if *errno = 0; call() {
+	*errno = 0
+	if call() {
 		return nil
 	}
 	return fmt.Errorf("%s: %w", name, cmp.Or(unix.Errno(*errno), unix.EINVAL))

@@ -82,7 +82,8 @@ func (t *thread) access(terms, registers []string, k kind, move func(register st
 	}
 	size := int(k.bits() / 8)
 	memory, err := t.memory.at(address, size*len(registers))
-	if t.err = cmp.Or(t.err, err); t.err == nil {
+	t.err = cmp.Or(t.err, err)
+	if t.err == nil {
 		for i, register := range registers {
 			move(register, memory[i*size:][:size])
 		}

@@ -67,7 +67,8 @@ func Parse(source string) (Module, error) {
 func (m Module) Coverage() (reached, all int) {
 	for _, k := range m {
 		for _, in := range k.code {
-			if all++; in.reached {
+			all++
+			if in.reached {
 				reached++
 			}
 		}
