@@ -81,7 +81,7 @@ func (c *Comm) Barrier(ctx context.Context) error {
 // Subgroup makes a group of the listed ranks, numbered in that order. Only they call it, with the same list.
 // It runs beside its parent, has faults of its own, is not elastic, and must be closed by itself.
 func (c *Comm) Subgroup(ctx context.Context, ranks []int) (*Comm, error) {
-	core, err := c.core().Subgroup(ctx, ranks)
+	core, err := c.core().Subgroup(ctx, ranks, 0)
 	return (*Comm)(core), public(err)
 }
 

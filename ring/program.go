@@ -122,8 +122,9 @@ func (p *program) locate(t *transfer, step *Step) {
 		(step.Plan.Ringed() || (isCallers && step.Plan.Kind != plan.AllReduce))
 }
 
-// closing follows the data round the ring with a mark, and returns that as a receipt. A node with its receipt enters
-// a barrier, whose end so shows that every node was still in the call when the last of its data had been read.
+// closing ends a call that has lent its memory. Each node sends an empty frame behind its data, and the next node
+// answers it with a receipt. A barrier follows the receipts. When it ends, all data has been read, and its senders were
+// still in the call at the time, so none had changed it.
 func (p *program) closing() {
 	p.add(send, p.around(1), 0, 0, none)
 	p.add(send, p.around(-1), 0, 0, p.add(store, p.around(-1), 0, 0, none))

@@ -71,7 +71,7 @@ type pending struct {
 
 func (p *pending) transfer() *transfer { return &p.step.transfers[p.index] }
 
-// allowed says how many of the transfer's bytes, the header included, its predecessor lets it move.
+// allowed says how many of the transfer's bytes, the header included, may move now. The rest waits for its predecessor.
 func (p *pending) allowed() int {
 	t := p.transfer()
 	whole := headerBytes + t.end - t.start
@@ -126,8 +126,6 @@ type peer struct {
 	rdma     RDMALink
 	outgoing queue
 	incoming queue
-	// starved says that the link had nothing for the first incoming transfer; full, that it took no more.
-	starved, full bool
 	inbox
 	// sent counts the bytes over an RDMALink, and unconfirmed holds the transfers that it may yet lose.
 	sent        int
@@ -224,16 +222,6 @@ func (p *Pump) Finished() (uint64, bool) {
 	clear(step.transfers) // they point into the caller's memory
 	p.spare = append(p.spare, step)
 	return step.Number, true
-}
-
-// Blocked names the links that an Advance which moved nothing is waiting for.
-func (p *Pump) Blocked(visit func(node int, sending, receiving bool)) {
-	for _, peer := range p.peers {
-		sending, receiving := (peer.full && !peer.outgoing.idle()) || len(peer.unconfirmed) > 0, peer.starved && !peer.incoming.idle()
-		if sending || receiving {
-			visit(peer.node, sending, receiving)
-		}
-	}
 }
 
 func (p *Pump) fail(peer *peer, q *queue, err error) {

@@ -20,7 +20,6 @@ type inbox struct {
 // receive takes what the link has for the first transfers, with at most one read.
 func (p *Pump) receive(peer *peer) bool {
 	q := &peer.incoming
-	peer.starved = false
 	moved := p.unpack(peer)
 	if q.idle() {
 		return moved
@@ -44,7 +43,6 @@ func (p *Pump) receive(peer *peer) bool {
 	if err != nil {
 		p.fail(peer, q, err)
 	}
-	peer.starved = received == 0
 	if received > 0 {
 		p.unpack(peer)
 	}
@@ -60,7 +58,6 @@ func (p *Pump) receiveInPlace(peer *peer) bool {
 	view, err := peer.rdma.View()
 	in.buffer, in.start, in.end = view, 0, len(view)
 	moved := p.unpack(peer)
-	peer.starved = !moved
 	if moved {
 		peer.rdma.Consume(in.start)
 	} else if item := &q.items[q.head]; err != nil && !q.broken && item.allowed() > item.transfer().done {
@@ -111,7 +108,10 @@ func (p *Pump) unpack(peer *peer) bool {
 		var used int
 		if t.done >= headerBytes {
 			used = apply(item, available)
-		} else if used = copy(in.got.bytes()[t.done:], available); t.done+used == headerBytes {
+		} else {
+			used = copy(in.got.bytes()[t.done:], available)
+		}
+		if t.done < headerBytes && t.done+used == headerBytes {
 			if err := item.header.check(&in.got); err != nil {
 				p.fail(peer, q, err)
 				break

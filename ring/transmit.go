@@ -11,7 +11,6 @@ const (
 // transmit writes everything that is ready in one call, which fuses the frames of small steps.
 func (p *Pump) transmit(peer *peer) bool {
 	q := &peer.outgoing
-	peer.full = false
 	if q.idle() {
 		return false
 	}
@@ -45,7 +44,6 @@ func (p *Pump) transmit(peer *peer) bool {
 	if err != nil {
 		p.fail(peer, q, err)
 	}
-	peer.full = sent == 0
 	peer.sent += sent
 	for rest := sent; rest > 0; {
 		head := q.head
@@ -59,7 +57,7 @@ func (p *Pump) transmit(peer *peer) bool {
 	return sent > 0
 }
 
-// confirm lets the steps finish whose bytes have arrived, so that a rank which ends next takes none with it.
+// confirm lets the steps finish whose bytes have arrived. Until then, this rank's exit would lose them.
 func (p *Pump) confirm(peer *peer) bool {
 	if len(peer.unconfirmed) == 0 {
 		return false

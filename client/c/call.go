@@ -21,7 +21,7 @@ import (
 // maxBufferBytes is the size of a process's address space.
 const maxBufferBytes = 1 << 47
 
-// staysFor is the patience from which a caller is taken to wait for its call, if only in slices.
+// A caller with at least this much patience is taken to stay in its call, so that its stack shows where it made it.
 const staysFor = 10 * time.Millisecond
 
 // These tables keep the ABI's numbers apart from those inside ringd.
@@ -50,7 +50,7 @@ func goCall(call *C.struct_call) C.ringd_status_t {
 			return err
 		}
 		if order := g.order.Load(); order != nil && spec.Kind < plan.Send {
-			order.MakeWay()
+			order.BeforeOwnCall()
 		}
 		if gpu == nil && m.timeout == 0 && c.TryShort(&spec, m.patience) {
 			return nil

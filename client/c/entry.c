@@ -111,6 +111,10 @@ ringd_status_t ringd_private_follow(ringd_comm_t comm, int backend, int *uncompa
 
 ringd_status_t ringd_private_check_watch(void) { ENTER(goCheckWatch()); }
 
+void ringd_private_exit_if_mismatched(void) {
+    if (!is_forked_child) goExitIfMismatched();
+}
+
 ringd_status_t ringd_comm_abort(ringd_comm_t comm, const char *reason) { ENTER(goAbort(COMM, (char *)reason)); }
 
 ringd_status_t ringd_comm_recover(ringd_comm_t comm, const ringd_options_t *options) { ENTER(goRecover(COMM, OPTIONS)); }

@@ -95,7 +95,7 @@ func goSubgroup(handle C.uintptr_t, listed *C.int, count C.size_t, timeout C.int
 			ranks[i] = int(rank)
 		}
 		return m.open(out, func(ctx context.Context) (*comm.Comm, error) {
-			return c.TimedSubgroup(ctx, ranks, groupTimeout(timeout))
+			return c.Subgroup(ctx, ranks, groupTimeout(timeout))
 		})
 	})
 }

@@ -11,7 +11,6 @@ import (
 	"unsafe"
 
 	"github.com/ringd/ringd/client/internal/errs"
-	"github.com/ringd/ringd/client/internal/watch"
 	"github.com/ringd/ringd/internal/job"
 	"github.com/ringd/ringd/internal/process"
 	"github.com/ringd/ringd/internal/wire"
@@ -90,9 +89,7 @@ func record(err error) C.ringd_status_t {
 
 //export goFinalize
 func goFinalize() {
-	if watch.MustFail() {
-		C.exit_with_failure()
-	}
+	goExitIfMismatched()
 	if err := catching(job.Finalize); err != nil {
 		_, _ = fmt.Fprintln(process.Stderr, "ringd:", err) // there is nowhere else to say it
 	}

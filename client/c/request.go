@@ -9,6 +9,7 @@ import (
 	"time"
 	"unsafe"
 
+	"github.com/ringd/ringd/client/internal/comm"
 	"github.com/ringd/ringd/client/internal/engine"
 	"github.com/ringd/ringd/client/internal/errs"
 )
@@ -124,38 +125,12 @@ func (m callOptions) follow(start func(context.Context) pending, deliver func())
 	return err
 }
 
-// task makes a pending call of a function that blocks.
-type task struct {
-	done chan struct{}
-	err  error
-}
-
+// runTask is follow for a function that blocks.
 func (m callOptions) runTask(body func(context.Context) error, deliver func()) error {
 	return m.follow(func(ctx context.Context) pending {
-		t := &task{done: make(chan struct{})}
-		go func() {
-			defer close(t.done)
-			t.err = catching(func() error { return body(ctx) })
-		}()
-		return t
+		return comm.Go(func() error { return catching(func() error { return body(ctx) }) })
 	}, deliver)
 }
-
-func (t *task) Wait(limit time.Duration) (bool, error) {
-	select {
-	case <-t.done:
-		return true, t.err
-	default:
-	}
-	select {
-	case <-t.done:
-		return true, t.err
-	case <-time.After(limit):
-		return false, nil
-	}
-}
-
-func (t *task) Contributors() []int { return nil }
 
 func withRequest(handle C.uintptr_t, body func(*request) error) C.ringd_status_t {
 	return guard(func() error {

@@ -107,5 +107,12 @@ func goFollow(handle C.uintptr_t, backend C.int, uncompared *C.int) C.ringd_stat
 	})
 }
 
+//export goExitIfMismatched
+func goExitIfMismatched() {
+	if watch.MustFail() {
+		C.exit_with_failure()
+	}
+}
+
 //export goCheckWatch
-func goCheckWatch() C.ringd_status_t { return guard(watch.Spoilt) }
+func goCheckWatch() C.ringd_status_t { return guard(watch.LaunchedMismatch) }

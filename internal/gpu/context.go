@@ -3,6 +3,7 @@
 package gpu
 
 import (
+	"cmp"
 	"errors"
 	"runtime"
 
@@ -74,8 +75,5 @@ func (p Place) do(action string, work func() error) error {
 	}
 	defer restoreCaptures(spareCaptures())
 	err := work()
-	if popErr := popContext(); err == nil {
-		err = popErr
-	}
-	return failure(p.Info(), action, err)
+	return failure(p.Info(), action, cmp.Or(err, popContext()))
 }

@@ -3,6 +3,7 @@
 package gpu
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -43,15 +44,6 @@ type Device struct {
 	launcher     launcher
 }
 
-// Open makes side streams in the context that holds the size bytes at tensor.
-func Open(tensor Ptr, size int) (*Device, error) {
-	place, err := Locate(tensor, size)
-	if err != nil {
-		return nil, err
-	}
-	return place.Open()
-}
-
 // OpenPrimary starts a GPU's primary context, for a program that is its own trainer.
 func OpenPrimary(ordinal int) (*Device, error) {
 	all, err := visibleDevices()
@@ -89,12 +81,6 @@ func (p Place) Open() (d *Device, err error) {
 	return d, nil
 }
 
-// Info describes the GPU.
-func (d *Device) Info() Info { return d.info }
-
-// Place is what Locate returns for the tensors that d can work on.
-func (d *Device) Place() Place { return d.place }
-
 func (d *Device) createStreams() error {
 	// Other ranks wait for our kernels, so they go ahead of the trainer's.
 	_, urgent, err := cu.StreamPriorityRange()
@@ -122,21 +108,14 @@ func (d *Device) Close(ctx context.Context) error {
 	if ctx.Err() != nil && errors.Is(err, context.Cause(ctx)) {
 		return err
 	}
-	if destroyErr := d.destroy(); err == nil { // after a fault, each release only repeats it
-		err = destroyErr
-	}
-	return err
+	return cmp.Or(err, d.destroy()) // after a fault, each release only repeats it
 }
 
 func (d *Device) destroy() error {
 	err := d.do("release its resources", func() error {
 		d.closed = true
 		var first error
-		keep := func(err error) {
-			if first == nil {
-				first = err
-			}
-		}
+		keep := func(err error) { first = cmp.Or(first, err) }
 		for p, opened := range d.imports {
 			for range opened {
 				keep(releaseImport(p))

@@ -45,7 +45,7 @@ func TestNoVisibleDeviceIsAClearError(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			inFreshProcess(t, func() {
 				_, listErr := gpu.Devices()
-				_, openErr := gpu.Open(1<<40, 8)
+				_, openErr := openAt(1<<40, 8)
 				for _, err := range []error{listErr, openErr} {
 					wantError(t, err, "no device", "CUDA_VISIBLE_DEVICES")
 					if !errors.Is(err, gpu.ErrUnavailable) {
@@ -119,9 +119,9 @@ func checkContextUse(t *testing.T, primary, pooled bool) {
 
 	var d *gpu.Device
 	if pooled && !primary { // only the calling thread can tell which context is meant
-		trainer.Do(func() (err error) { d, err = gpu.Open(tensor, 64); return err })
+		trainer.Do(func() (err error) { d, err = openAt(tensor, 64); return err })
 	} else {
-		d, err = gpu.Open(tensor, 64)
+		d, err = openAt(tensor, 64)
 		must(t, err)
 	}
 	window := pinnedWindow(t, d, 64)
@@ -172,7 +172,7 @@ func TestThreadKeepsItsContext(t *testing.T) {
 	work := func() error {
 		before, err := cu.CurrentContext()
 		must(t, err)
-		d, err := gpu.Open(tensor, 64)
+		d, err := openAt(tensor, 64)
 		must(t, err)
 		must(t, d.Load(pinnedWindow(t, d, 64), tensor))
 		wantError(t, d.Load(make([]byte, 64), tensor), "pinned")

@@ -90,7 +90,7 @@ func failure(gpu Info, action string, err error) error {
 	if err == nil {
 		return nil
 	}
-	return &Error{GPU: gpu, Action: action, Err: explain(err)}
+	return fmt.Errorf("%s: cannot %s: %w", gpu, action, explain(err))
 }
 
 // handle lists cu's types that wrap one driver handle and give no access to it.

@@ -27,7 +27,7 @@ func resources(t *testing.T) (counts [6]int) {
 
 // useEverything stops at the first error, and closes the Device either way.
 func useEverything(t *testing.T, tensor gpu.Ptr) (err error) {
-	d, err := gpu.Open(tensor, 64)
+	d, err := openAt(tensor, 64)
 	if err != nil {
 		return err
 	}
@@ -90,7 +90,7 @@ func TestEachDriverErrorNamesTheGPUAndLeaksNothing(t *testing.T) {
 func TestFaultInAKernelEndsEveryWait(t *testing.T) {
 	inFreshProcess(t, func() {
 		tensor := testdriver.NewTrainer(t, 0).Alloc(64)
-		d, err := gpu.Open(tensor, 64)
+		d, err := openAt(tensor, 64)
 		must(t, err)
 		must(t, d.LoadKernels())
 		const unmapped = 1 << 12

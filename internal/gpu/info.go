@@ -31,14 +31,3 @@ type Info struct {
 }
 
 func (i Info) String() string { return fmt.Sprintf("GPU %d (%s, %s)", i.Ordinal, i.Name, i.UUID) }
-
-// Error is a failure on one GPU.
-type Error struct {
-	GPU    Info
-	Action string
-	Err    error
-}
-
-func (e *Error) Error() string { return fmt.Sprintf("%s: cannot %s: %v", e.GPU, e.Action, e.Err) }
-
-func (e *Error) Unwrap() error { return e.Err }

@@ -69,7 +69,7 @@ func limited(t *testing.T, limit time.Duration) context.Context {
 // open returns a Device in the trainer's context, closed when the test ends.
 func open(t *testing.T, trainer *testdriver.Trainer) *gpu.Device {
 	t.Helper()
-	d, err := gpu.Open(trainer.Alloc(1), 1)
+	d, err := openAt(trainer.Alloc(1), 1)
 	must(t, err)
 	t.Cleanup(func() { must(t, d.Close(limited(t, patience))) })
 	return d
@@ -165,4 +165,12 @@ func inFreshProcess(t *testing.T, body func(), env ...string) {
 	} else {
 		spawn(t, env...)()
 	}
+}
+
+func openAt(tensor gpu.Ptr, size int) (*gpu.Device, error) {
+	place, err := gpu.Locate(tensor, size)
+	if err != nil {
+		return nil, err
+	}
+	return place.Open()
 }

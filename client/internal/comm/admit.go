@@ -19,7 +19,7 @@ func (c *Comm) Admit(ctx context.Context) ([]int, error) {
 	e.takeTurn(ctx)
 	defer e.turn.Unlock()
 	if !e.newcomer.Load() {
-		if opened, err := e.openDoor(ctx); !opened || err != nil {
+		if opened, err := e.admitApplicants(ctx); !opened || err != nil {
 			return nil, err
 		}
 	}
@@ -40,8 +40,8 @@ func (c *Comm) Admit(ctx context.Context) ([]int, error) {
 	return newcomers, nil
 }
 
-// openDoor starts an epoch with the applicants, if any rank has heard of some.
-func (e *elastic) openDoor(ctx context.Context) (bool, error) {
+// admitApplicants starts an epoch with the applicants, if any rank has heard of some.
+func (e *elastic) admitApplicants(ctx context.Context) (bool, error) {
 	waiting := []byte{0}
 	if e.comm.current.Load().engine.View().Applicants {
 		waiting[0] = 1
@@ -50,7 +50,7 @@ func (e *elastic) openDoor(ctx context.Context) (bool, error) {
 	if err != nil || waiting[0] == 0 {
 		return false, err
 	}
-	// A rank that finished the vote through a recovery has already met those that were asking for the next epoch.
+	// If the vote itself has ended through a recovery, that has taken the place of the one which the other ranks ask for.
 	if moved {
 		return true, nil
 	}

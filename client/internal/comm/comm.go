@@ -79,34 +79,6 @@ func (c *Comm) Layout() (*wire.Layout, int) {
 	return current.layout, current.rank
 }
 
-// Request follows a submitted call. The zero Request has succeeded.
-type Request struct {
-	plain   engine.Request
-	elastic *elasticCall
-}
-
-// Failed returns a request that has already ended.
-func Failed(err error) Request { return Request{plain: engine.Failed(err)} }
-
-// Wait returns when the call has ended or the limit has passed, and reports which.
-func (r Request) Wait(limit time.Duration) (ended bool, err error) {
-	if r.elastic != nil {
-		return r.elastic.wait(limit)
-	}
-	return r.plain.Wait(limit)
-}
-
-// Refusal is the error of a call that has never started, and otherwise nil.
-func (r Request) Refusal() error { return r.plain.Refusal() }
-
-// Contributors is known for an asynchronous collective of an elastic group that has succeeded, and nil otherwise.
-func (r Request) Contributors() []int {
-	if ended, err := r.Wait(0); r.elastic == nil || !ended || err != nil {
-		return nil
-	}
-	return r.elastic.contributors
-}
-
 // Submit starts a call, and works on it for as long as patience allows. The call's buffers are
 // not the caller's until the request has ended.
 func (c *Comm) Submit(ctx context.Context, spec *engine.Spec, patience time.Duration) Request {

@@ -129,7 +129,7 @@ func TestWhatAnElasticCallDoesAfterAFault(t *testing.T) {
 func TestASubgroupNeedsAListWithThisRankOnce(t *testing.T) {
 	_, c := connect(t, 0)
 	for _, ranks := range [][]int{{1}, {0, 0}, {0, 2}, {-1, 0}, nil} {
-		if _, err := c.Subgroup(t.Context(), ranks); !errors.Is(err, errs.ErrInvalid) {
+		if _, err := c.Subgroup(t.Context(), ranks, 0); !errors.Is(err, errs.ErrInvalid) {
 			t.Errorf("%v: %v", ranks, err)
 		}
 	}

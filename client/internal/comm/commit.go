@@ -15,7 +15,7 @@ import (
 // mostFutile is how many epochs in a row may finish nothing, before new connections are no longer thought to help.
 const mostFutile = 2
 
-// run makes a collective atomic. Its result is put by, then a barrier shows that every node has done so,
+// run makes a collective atomic. Its result is stored aside, then a barrier shows that every node has done so,
 // and only then is the caller's buffer written. So after a loss either all survivors hold the result,
 // or no input has been overwritten. run reports whether it finished the call in a later epoch than it made it in.
 func (e *elastic) run(ctx context.Context, spec *engine.Spec) (bool, error) {
@@ -65,8 +65,8 @@ func (e *elastic) run(ctx context.Context, spec *engine.Spec) (bool, error) {
 	}
 }
 
-// survivable returns the fault that ended the epoch if that is a loss, and otherwise the mistake that the
-// caller must hear of. A rank that had left may be the call's first cause, and yet not be what ended the epoch.
+// survivable returns a call's fault if the group can go on after it, and otherwise the error for the caller. The call
+// may have failed for a rank that had left, while a mistake such as a mismatch is what has ended the epoch.
 func (e *elastic) survivable(current *epoch, err error) (*wire.Fault, error) {
 	fault, ok := errors.AsType[*wire.Fault](err)
 	if !ok || e.retired.Load() || current.engine.Err() == nil || !isLoss(fault) {
@@ -89,7 +89,7 @@ func isLoss(fault *wire.Fault) bool {
 func (e *elastic) advance(ctx context.Context, old *epoch, admit bool) (*epoch, error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	defer context.AfterFunc(e.patient, func() { cancel(context.Cause(e.patient)) })()
+	defer context.AfterFunc(e.waiting, func() { cancel(context.Cause(e.waiting)) })()
 	next, err := old.session.recover(ctx, old, admit, 0)
 	if err == nil {
 		e.comm.current.Store(next)

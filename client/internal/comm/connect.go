@@ -1,6 +1,7 @@
 package comm
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -76,18 +77,10 @@ func (o Options) settings() (settings.Settings, error) {
 	if err != nil {
 		return s, err
 	}
-	if o.Timeout != 0 {
-		s.Timeout = o.Timeout
-	}
-	if o.StartTimeout != 0 {
-		s.StartTimeout = o.StartTimeout
-	}
-	if o.MinRanks != 0 {
-		s.MinRanks = o.MinRanks
-	}
-	if o.NodeName != "" {
-		s.NodeName = o.NodeName
-	}
+	s.Timeout = cmp.Or(o.Timeout, s.Timeout)
+	s.StartTimeout = cmp.Or(o.StartTimeout, s.StartTimeout)
+	s.MinRanks = cmp.Or(o.MinRanks, s.MinRanks)
+	s.NodeName = cmp.Or(o.NodeName, s.NodeName)
 	s.RoundOnce = s.RoundOnce || o.RoundOnce
 	return s, s.Validate()
 }
@@ -160,6 +153,7 @@ func join(ctx context.Context, j job.Job, s settings.Settings) (*epoch, error) {
 
 var errOutrun = errors.New("the group formed on other daemons")
 
+// race applies to the standing daemons and, a little later, to this launch's own. The first to place the rank wins.
 func race(ctx context.Context, found *session, ask func(context.Context) *session, own func(context.Context) (*epoch, error)) (*epoch, error) {
 	ownCtx, stopOwn := context.WithCancelCause(ctx)
 	defer stopOwn(nil)

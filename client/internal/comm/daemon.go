@@ -29,7 +29,7 @@ type daemon struct {
 	mu       sync.Mutex
 	sessions map[int]*session
 	seats    int
-	// lost completes a sentence about a daemon that has been given up.
+	// lost says why the daemon has been given up, such as "died".
 	lost string
 }
 
@@ -89,7 +89,7 @@ func (d *daemon) listen(j job.Job, given settings.Settings) {
 	}
 }
 
-// watch counts ticks, not time, so a spell in which this process was stopped too counts for one.
+// watch gives up on a daemon that stays stopped. It counts ticks, not time, so that a suspended job is no fault.
 func (d *daemon) watch(deadAfter time.Duration) {
 	watched := process.Watch(d.conn.Pid)
 	defer watched.Close()

@@ -16,13 +16,14 @@ import (
 type elastic struct {
 	comm         *Comm
 	contributors atomic.Pointer[[]int]
-	// loss is what ended the epoch before, until this epoch's first collective has ended. Some ranks were
-	// in that call already. If they cannot repeat it, it fails for the others too, and so does mail until then.
+	// loss is the fault that ended the previous epoch. It is kept until this epoch's first collective has ended, since
+	// some ranks had begun that call before the loss. If they cannot repeat it, it must fail for the others too.
+	// Until then, sends and receives fail as well.
 	loss atomic.Pointer[wire.Fault]
 	// stopped is this rank's own reason to end the group. If a loss ends the epoch first, it ends the next.
 	stopped atomic.Pointer[wire.Fault]
-	// patient ends when a call gives up waiting for its turn, and takes an earlier call's recovery with it.
-	patient context.Context
+	// waiting ends when a call gives up waiting for its turn. That also ends the recovery of the call that has the turn.
+	waiting context.Context
 	giveUp  context.CancelCauseFunc
 
 	// turn is held by whoever runs a call, and guards committed.
@@ -35,50 +36,15 @@ type elastic struct {
 
 	mu sync.Mutex
 	// last is the newest call that was left to a goroutine.
-	last *elasticCall
-}
-
-type elasticCall struct {
-	done         chan struct{}
-	err          error
-	contributors []int
+	last *task
 }
 
 func newElastic(c *Comm, first *epoch) *elastic {
 	e := &elastic{comm: c}
-	e.patient, e.giveUp = context.WithCancelCause(context.Background())
+	e.waiting, e.giveUp = context.WithCancelCause(context.Background())
 	e.newcomer.Store(first.layout.Epoch > 0)
 	e.contributors.Store(&first.ids)
 	return e
-}
-
-// ended is true of no call at all, too.
-func (c *elasticCall) ended() bool {
-	if c == nil {
-		return true
-	}
-	select {
-	case <-c.done:
-		return true
-	default:
-		return false
-	}
-}
-
-func (c *elasticCall) wait(limit time.Duration) (bool, error) {
-	if c.ended() {
-		return true, c.err
-	}
-	var expired <-chan time.Time
-	if limit != engine.Forever {
-		expired = time.After(limit)
-	}
-	select {
-	case <-c.done:
-		return true, c.err
-	case <-expired:
-		return false, nil
-	}
 }
 
 func (e *elastic) submit(ctx context.Context, spec *engine.Spec, patience time.Duration) Request {
@@ -102,7 +68,7 @@ func (e *elastic) submit(ctx context.Context, spec *engine.Spec, patience time.D
 		_, err := e.run(ctx, spec)
 		return Failed(err)
 	}
-	call, copied := &elasticCall{done: make(chan struct{})}, *spec
+	call, copied := &task{done: make(chan struct{})}, *spec
 	e.mu.Lock()
 	before := e.last
 	e.last = call
@@ -114,12 +80,12 @@ func (e *elastic) submit(ctx context.Context, spec *engine.Spec, patience time.D
 		call.contributors = *e.contributors.Load()
 		close(call.done)
 	}()
-	return Request{elastic: call}
+	return Request{task: call}
 }
 
-// follow takes the turn after an earlier call, which fails too if the context of the waiting one ends.
-func (e *elastic) follow(ctx context.Context, earlier *elasticCall) {
-	if earlier.ended() && e.turn.TryLock() {
+// follow takes the turn after an earlier call. If ctx ends first, that call fails too.
+func (e *elastic) follow(ctx context.Context, earlier *task) {
+	if (earlier == nil || earlier.ended()) && e.turn.TryLock() {
 		return
 	}
 	defer context.AfterFunc(ctx, func() {
@@ -146,7 +112,8 @@ func (e *elastic) stop(fault wire.Fault) {
 	_ = e.comm.current.Load().engine.Stop(fault) // the calls return it
 }
 
-// abort leaves a call behind that never meets its peers. It only carries the fault through a recovery.
+// abort also queues a barrier, which never finishes. If a loss has ended the epoch first, that call recovers, and
+// raises the abort again in the next epoch.
 func (e *elastic) abort(fault wire.Fault) {
 	e.stop(fault)
 	e.submit(context.Background(), &engine.Spec{Kind: plan.Barrier}, engine.Async)

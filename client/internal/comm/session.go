@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -20,7 +21,7 @@ import (
 	"github.com/ringd/ringd/internal/wire"
 )
 
-// recovering is what a rank is blamed for whose recovery ends an epoch.
+// recovering is the text of the fault with which a rank's recovery ends an epoch.
 const recovering = "began to recover"
 
 // session is one rank's part in one group, through all its epochs.
@@ -165,7 +166,7 @@ func (s *session) end(err error) {
 	s.mu.Unlock()
 	if fault, ok := errors.AsType[*wire.Fault](err); ok && first && current != nil {
 		view := *current.engine.View()
-		view.Faults = append(view.Faults[:len(view.Faults):len(view.Faults)], *fault)
+		view.Faults = append(slices.Clip(view.Faults), *fault)
 		current.engine.Update(&view)
 	}
 }

@@ -14,24 +14,16 @@ import (
 
 // Subgroup makes a group of some ranks, numbered as they are listed. Only they call it, all with the same
 // list. The new group is never elastic, and has faults of its own.
-func (c *Comm) Subgroup(ctx context.Context, ranks []int) (*Comm, error) {
-	return c.TimedSubgroup(ctx, ranks, 0)
-}
-
-// TimedSubgroup gives the subgroup's calls a deadline of their own. Zero means the parent's.
-func (c *Comm) TimedSubgroup(ctx context.Context, ranks []int, timeout time.Duration) (*Comm, error) {
+// Its calls have the given timeout, or with zero the parent's.
+func (c *Comm) Subgroup(ctx context.Context, ranks []int, timeout time.Duration) (*Comm, error) {
 	parent := c.current.Load()
-	places, seen := make([]int, len(ranks)), map[int]bool{}
+	places, ids, seen := make([]int, len(ranks)), make([]int, len(ranks)), map[int]bool{}
 	for i, rank := range ranks {
 		places[i] = c.index(parent, rank)
 		if places[i] < 0 || seen[rank] {
 			return nil, errs.Invalid("subgroup", "rank %d is listed twice, or is not in the group", rank)
 		}
-		seen[rank] = true
-	}
-	ids := make([]int, len(places))
-	for i, place := range places {
-		ids[i] = parent.ids[place]
+		ids[i], seen[rank] = parent.ids[places[i]], true
 	}
 	ascending := slices.Sorted(slices.Values(ids))
 	own := slices.Index(ascending, parent.ids[parent.rank])
@@ -74,25 +66,21 @@ func (c *Comm) TimedSubgroup(ctx context.Context, ranks []int, timeout time.Dura
 func watchMembers(ctx context.Context, parent *epoch, places []int, giveUp context.CancelCauseFunc) {
 	const period = 300 * time.Millisecond
 	for pause(ctx, period) {
-		view := parent.engine.View()
-		if fault := view.Faults.Ending(); fault != nil {
-			if pause(ctx, period) {
-				giveUp(fault)
-			}
-			return
-		}
-		for _, place := range places {
-			if !slices.Contains(view.Left, place) {
-				continue
-			}
-			fault := parent.layout.Blame(place, wire.RankLost, "left before it joined the subgroup")
-			if known := view.Faults.Blaming(parent.ids[place]); known != nil {
-				fault = *known
-			}
-			if pause(ctx, period) {
-				giveUp(&fault)
-			}
-			return
+		if fault := obstacle(parent, places); fault != nil && pause(ctx, period) {
+			giveUp(fault)
 		}
 	}
+}
+
+func obstacle(parent *epoch, places []int) *wire.Fault {
+	view := parent.engine.View()
+	if fault := view.Faults.Ending(); fault != nil {
+		return fault
+	}
+	for _, place := range places {
+		if slices.Contains(view.Left, place) {
+			return cmp.Or(view.Faults.Blaming(parent.ids[place]), new(parent.layout.Blame(place, wire.RankLost, "left before it joined the subgroup")))
+		}
+	}
+	return nil
 }

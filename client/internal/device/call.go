@@ -96,7 +96,7 @@ func (d *Call) Ready(m *engine.Member) (bool, error) {
 	return window.note(passed && d.port != nil), err
 }
 
-// hasPassed leaves the driver to another goroutine, for the reason that a port does.
+// hasPassed asks the driver on another goroutine, since any call of the driver can block.
 func (d *Call) hasPassed() (bool, error) {
 	if err := d.broken.Load(); err != nil {
 		return false, *err

@@ -21,7 +21,7 @@ import (
 // ringBytes is the smallest all-reduce that is worth the ring's hops.
 const ringBytes = 256 << 10
 
-// narrowSteps are few enough to overlap, so that a wait for a vote would cost more than it saves.
+// A call of up to narrowSteps keeps its narrow chunks. They all overlap, so a vote would cost more than it saves.
 const narrowSteps = 4
 
 // An announcement is logged once per node and epoch.
@@ -106,7 +106,8 @@ func (v *vote) Progress(c *engine.Call) (moved, done bool, fault *wire.Fault) {
 	return v.decided, false, nil
 }
 
-// decide comes to the same on all local ranks, since none can get to its next wish without the others. On one node,
+// decide gives all local ranks the same result, since none can overwrite its wish before the others have read it.
+// On one node,
 // equal signatures are the call's verdict.
 func (v *vote) decide(c *engine.Call) bool {
 	seq := c.Signature.Seq

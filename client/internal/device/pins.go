@@ -64,7 +64,7 @@ func isClosed(done chan struct{}) bool {
 	}
 }
 
-// note passes on the answer to a poll.
+// note returns done, and remembers for Polled if it was false.
 func (p *pins) note(done bool) bool {
 	p.polling = p.polling || !done
 	return done

@@ -164,7 +164,7 @@ func (p *port) drain(ctx context.Context) error {
 	return err
 }
 
-// settle is drain for a call that must return: the driver is not given what it has not taken by then.
+// settle is drain for a call that must return. If ctx ends, it drops the jobs that have not reached the driver.
 func (p *port) settle(ctx context.Context) error {
 	err := p.drain(ctx)
 	if ctx.Err() != nil {

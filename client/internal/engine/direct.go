@@ -17,7 +17,8 @@ func (c *Call) mayBeDirect() bool {
 // MayIssue waits for the verdict, before which no output may be written.
 func (direct) MayIssue(c *Call) bool { return c.Issued == 0 || c.Released > 0 }
 
-// sumsInOutput is false where the result still has to be divided, while the next node may be reading it.
+// sumsInOutput reports whether partial sums may go to the caller's output. An average cannot be divided there while
+// the next node reads it, and only the root of a reduce has an output.
 func (s *Step) sumsInOutput() bool { return s.Op != kernel.Avg && s.Kind != plan.Reduce }
 
 // Range implements ring.Memory.

@@ -44,7 +44,8 @@ func (e *Engine) drive(until *Request, patience time.Duration) bool {
 			e.waitEnded()
 			moves++
 		} else if e.busy() {
-			if e.backoff.Pause() && !e.shouldMakeWay(until) {
+			// In the background, the comparison of watched calls sleeps at once. The program needs the core more.
+			if e.backoff.Pause() && (until != nil || !e.comparesBehind) {
 				if e.backoff.Outlasts(patience) {
 					return false
 				}
@@ -77,13 +78,8 @@ func (e *Engine) drive(until *Request, patience time.Duration) bool {
 	}
 }
 
-// shouldMakeWay sends the background to sleep at once over a comparison. The program needs the core more.
-func (e *Engine) shouldMakeWay(until *Request) bool {
-	return until == nil && e.sampled
-}
-
 func (e *Engine) waitEnded() {
-	if waited := e.backoff.Reset(); waited > 0 && !e.sampled {
+	if waited := e.backoff.Reset(); waited > 0 && !e.comparesBehind {
 		e.Self.Waited.Add(uint64(waited))
 	}
 }
@@ -213,7 +209,7 @@ func (e *Engine) accept(c *Call) {
 		e.numbered++
 		e.calls.Push(c)
 	}
-	e.sampled = e.sampled || (c.Watched && c.Patient)
+	e.comparesBehind = e.comparesBehind || (c.Watched && c.Patient)
 	if c.ctx.Err() != nil {
 		e.checkDeadlines()
 	}

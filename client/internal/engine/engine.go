@@ -51,7 +51,7 @@ type Engine struct {
 	sites [shm.History]atomic.Pointer[string]
 	// attention tells the driver that something under mu has changed.
 	attention atomic.Bool
-	// work wakes the background goroutine and viewed a driver that waits for a fault's explanation.
+	// work wakes the background goroutine. viewed wakes a driver that waits for a fault's explanation.
 	work, viewed chan struct{}
 
 	// mu guards the fields down to failure.
@@ -59,7 +59,7 @@ type Engine struct {
 	// changed is signalled when a call ends and when the driver leaves.
 	changed sync.Cond
 	driving bool
-	// parked says that there is work, which is left to whoever waits for it first, or else to the timer.
+	// parked says that there is work with no driver. The first caller to wait takes it, or else the timer, which runs if timed.
 	parked, timed bool
 	timer         *time.Timer
 	incoming      []*Call
@@ -76,7 +76,7 @@ type Engine struct {
 	closed bool
 	// uncompared counts the watched calls that have not ended.
 	uncompared Uncompared
-	// failure is written by the driver, which so may read it without the lock.
+	// Only the driver writes failure, so it may read it without the lock.
 	failure error
 
 	// view is the driver's copy of latest, and limit the first collective that it stops.
@@ -92,8 +92,8 @@ type Engine struct {
 	lastCheck time.Duration
 	// lastMoves is how far the oldest collective had got at that check.
 	lastMoves uint64
-	// sampled says that the driver's waits are not the program's, whose own are sampled instead.
-	sampled bool
+	// comparesBehind says that the engine compares watched calls after their launch. The program does not wait for that.
+	comparesBehind bool
 }
 
 // New maps the window and starts the background goroutine.
@@ -320,7 +320,8 @@ func (e *Engine) Stop(fault wire.Fault) error {
 		e.stop = &fault
 		e.wakeDriverLocked()
 	} else if ending := e.latest.Faults.Ending(); ending != nil && ending.Cause == wire.Timeout && fault.Cause == wire.Aborted && !e.closed {
-		fault.From = ending.From // it stops no further call, and only tells the others that this rank gives up
+		// An abort after a timeout stops no further call. It only tells the others that this rank gives up.
+		fault.From = ending.From
 		e.raise(fault)
 	}
 	for e.failure == nil {

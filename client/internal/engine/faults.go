@@ -57,7 +57,7 @@ func (e *Engine) giveUp(c *Call, err error) {
 	if c.Device != nil {
 		name += " on " + c.Device.String()
 	}
-	// A caller that keeps a patient call's deadline itself cancels with this cause.
+	// A patient call has no deadline here. Its caller may keep one, and then cancels with this cause.
 	if errors.Is(context.Cause(c.ctx), context.DeadlineExceeded) {
 		err = context.DeadlineExceeded
 	}
@@ -83,7 +83,7 @@ func (e *Engine) end(found *wire.Fault) {
 	e.Self.Withdrawn.Store(1)
 	fault.From, fault.Latent = e.finished, false
 	fault.Clean()
-	// A rank that merely left is no cause until a collective needs it, here or elsewhere.
+	// A rank that has merely left becomes the cause only once a collective needs it, on this rank or another.
 	known := e.View().Faults
 	if first := known.Stopping(e.finished); first != nil && (known.Ending() != nil || e.calls.Len() > 0) {
 		e.stopAt(first)

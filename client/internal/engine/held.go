@@ -11,8 +11,8 @@ import (
 // cachedBytes is the largest tensor that is likely to stay in the cache from one pass to the next.
 const cachedBytes = 8 << 20
 
-// CopyHeld gives the caller an elastic call's result. It starts with the slices that this rank has put by, before
-// others take them from its cache.
+// CopyHeld gives the caller an elastic call's result. It starts with the slices that this rank has summed, before
+// other ranks' reads move them out of its cache.
 func (m *Member) CopyHeld(out, held []byte, element int) {
 	chunkBytes := m.Topology.ChunkBytes
 	if len(out) > cachedBytes {
@@ -37,8 +37,8 @@ func (m *Member) CopyHeld(out, held []byte, element int) {
 	}
 }
 
-// MarkHeld publishes for how many elastic calls this rank has put its part of the result by. It reports
-// whether the daemon is sure to see that: it may have looked already if a local rank has given up.
+// MarkHeld publishes for how many elastic calls this rank has stored its part of the result. It reports whether the
+// daemon is sure to see that. If a local rank has given up, the daemon may have read the count already.
 func (e *Engine) MarkHeld(calls uint64) bool {
 	e.mu.Lock()
 	defer e.mu.Unlock()

@@ -65,24 +65,6 @@ func (m *Member) othersStarted(seq uint64) bool {
 	return true
 }
 
-func (m *Member) othersPosted(step uint64) bool {
-	for local := range m.Window.Ranks {
-		if local != m.Local && m.cell(local, step).Stamp.Load() != step+1 {
-			return false
-		}
-	}
-	return true
-}
-
-func (m *Member) othersReduced(step uint64) bool {
-	for local, rank := range m.Window.Ranks {
-		if local != m.Local && rank.Reduced.Load() <= step {
-			return false
-		}
-	}
-	return true
-}
-
 // othersReleased counts the steps, up to a limit, that every other local rank is done with.
 func (m *Member) othersReleased(steps uint64) uint64 {
 	for local, rank := range m.Window.Ranks {

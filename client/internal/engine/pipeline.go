@@ -166,7 +166,7 @@ func (e *Engine) publish(s *Step) bool {
 	if !e.OneNode && s.Plan.Mode != plan.Sliced {
 		bell, who = e.driverOf(s)
 	}
-	if bell.Armed(who) && e.othersPosted(s.number) {
+	if bell.Armed(who) && e.Window.AllPosted(s.number, e.Local) {
 		bell.Ring(who)
 	}
 	return true
@@ -175,7 +175,7 @@ func (e *Engine) publish(s *Step) bool {
 // reduce leaves the signatures to the lane, where there is no slice to sum and the group spans nodes.
 func (e *Engine) reduce(s *Step) bool {
 	sliced := s.Plan.Mode == plan.Sliced
-	if (e.OneNode || sliced) && (!e.othersPosted(s.number) || !e.agreed(s)) {
+	if (e.OneNode || sliced) && (!e.Window.AllPosted(s.number, e.Local) || !e.agreed(s)) {
 		return false
 	}
 	if !sliced {
@@ -194,7 +194,7 @@ func (e *Engine) reduce(s *Step) bool {
 	if !e.OneNode {
 		bell, who = e.driverOf(s)
 	}
-	if bell.Armed(who) && e.othersReduced(s.number) {
+	if bell.Armed(who) && e.Window.AllReduced(s.number, e.Local) {
 		bell.Ring(who)
 	}
 	return true
@@ -221,7 +221,7 @@ func (e *Engine) collect(s *Step) bool {
 	if !e.OneNode && e.Window.Results[s.number%shm.Cells].Done.Load() != s.number+1 {
 		return false
 	}
-	if e.OneNode && s.Plan.Mode == plan.Sliced && !e.othersReduced(s.number) {
+	if e.OneNode && s.Plan.Mode == plan.Sliced && !e.Window.AllReduced(s.number, e.Local) {
 		return false
 	}
 	e.collected++

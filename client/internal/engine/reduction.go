@@ -38,7 +38,7 @@ func (s *Step) deliverSum(start, end int) {
 	s.Conclude(s.of(s.Out, start, end), s.Board()[start*carried:end*carried])
 }
 
-// heldSlice is where this rank's sum goes in place of the board, if it is an elastic call's result already.
+// heldSlice is this rank's slice of an elastic call's held result, on one node. The sum goes there, and not to the board.
 func (s *Step) heldSlice() []byte {
 	if !s.OneNode || !s.Out.IsHeld() {
 		return nil
@@ -58,8 +58,8 @@ func (slicedReduction) Begin(c *Call) {
 	reduction{}.Begin(c)
 }
 
-// postsInHold reports whether a call must wait for the other rank to start it too, and so be done with the result
-// that was held before.
+// postsInHold reports whether two paired ranks post straight into an elastic group's held result. Each must first see
+// the other start the call, which shows that it is done with the result before.
 func (c *Call) postsInHold() bool {
 	return c.Out.IsHeld() && c.OneNode && c.paired() && c.Plan.Mode == plan.Sliced
 }

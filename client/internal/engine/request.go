@@ -21,14 +21,6 @@ func Failed(err error) Request {
 	return Request{call: &Call{err: err}}
 }
 
-// Refusal is the error that Failed was given, and otherwise nil.
-func (r Request) Refusal() error {
-	if r.call == nil || r.engine != nil {
-		return nil
-	}
-	return r.call.err
-}
-
 // ended needs the engine's lock, or to be called by the driver.
 func (r *Request) ended() (bool, error) {
 	if r.call.uses != r.uses {

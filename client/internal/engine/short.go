@@ -128,7 +128,7 @@ func (e *Engine) announce(spec *Spec, count int, before uint64) {
 	seq := e.numbered + before
 	e.sign(&e.Self.Recent[seq%shm.History], spec, count, seq)
 	shm.Publish(&e.Self.Started, seq+1)
-	if bell := &e.Window.RankBell; bell.Armed(shm.Everyone) && e.othersPosted(e.issued+before) {
+	if bell := &e.Window.RankBell; bell.Armed(shm.Everyone) && e.Window.AllPosted(e.issued+before, e.Local) {
 		bell.Ring(shm.Everyone)
 	}
 }

@@ -32,8 +32,8 @@ type Spec struct {
 	Source *int
 	// Fit says which sends a receive takes.
 	Fit mail.Fit
-	// Patient is for a call that its program may never wait for. It has no deadline, and a rank that has closed the
-	// group fails it only once somebody does wait.
+	// Patient is for a call that its program may never wait for. It has no deadline. If its partner closes the group,
+	// it fails only once somebody waits for it.
 	Patient bool
 	// Watched says that another backend carries the call, whose buffers are absent here. Count is then a collective's
 	// elements, and MadeAt is when the program made a call that is compared later.

@@ -16,7 +16,7 @@ type Step struct {
 	number      uint64
 	chunk, slot int
 	small       bool
-	// traded alternates from one use of the slot to the next.
+	// traded says that two paired ranks have each other's slot. It alternates from one use of the slot to the next.
 	traded bool
 	place  shm.Place
 	// ticket stands for device copies that the next stage must wait for.
@@ -45,8 +45,9 @@ func (s *Step) target() []byte {
 	return s.posting(s.Local)
 }
 
-// paired reports whether the node has two ranks. Then memory is written by the one that read it last, which has its
-// cache lines at hand. Taking them back from a core on another die first would cost twice as much as sending the data.
+// paired reports whether the node has two ranks. Those swap slots after each use, so that a rank writes the memory
+// that it has just read, and has in its cache. Fetching it back from a core on another die would cost twice as much
+// as sending the data.
 func (m *Member) paired() bool { return len(m.sources) == 2 }
 
 func (s *Step) slotOf(local, bytes int) []byte {

@@ -23,7 +23,7 @@ func (u *Uncompared) add(spec *Spec, calls int) {
 	}
 }
 
-// Uncompared counts those that may still be compared: none after a fault, and no collective that a departure stops.
+// Uncompared counts the calls that may still get a verdict: none after a fault, and no collective that a departure stops.
 func (e *Engine) Uncompared() (left Uncompared) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
@@ -37,7 +37,7 @@ func (e *Engine) Uncompared() (left Uncompared) {
 	return left
 }
 
-// HasLaunchedUnchecked reports whether there is any such call, also one that a fault has ended.
+// HasLaunchedUnchecked reports whether any watched call lacks its verdict, even if a fault has ended it.
 func (e *Engine) HasLaunchedUnchecked() bool {
 	e.mu.Lock()
 	defer e.mu.Unlock()
@@ -53,7 +53,7 @@ type Backend struct {
 	Waited time.Duration
 }
 
-// Show writes that to the window, which stays mapped while the lock is held.
+// Show writes a backend's state to the window, which stays mapped while the lock is held.
 func (e *Engine) Show(b Backend) {
 	e.mu.Lock()
 	defer e.mu.Unlock()

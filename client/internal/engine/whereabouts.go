@@ -17,10 +17,11 @@ func (e *Engine) noteSite(c *Call) {
 	}
 }
 
-// Site returns that of an unfinished collective which has started.
+// Site returns where the program has made a collective that has started and not finished.
 func (e *Engine) Site(seq uint64) *string { return e.sites[seq%shm.History].Load() }
 
-// showWait tells the daemon that the driver is alive, and which call holds the program up. until is the driver's own.
+// showWait tells the daemon that the driver is alive, and which call holds the program up.
+// until is the request that the driver itself waits for, or nil in the background.
 func (e *Engine) showWait(until *Request, onDevice bool) {
 	if until == nil {
 		e.mu.Lock()

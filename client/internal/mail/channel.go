@@ -60,7 +60,7 @@ func (m *mailboxes) Peek(packet *shm.Packet) (bool, error) {
 	if m.in.Empty() {
 		return false, nil
 	}
-	_, err := m.in.Peek(packet)
+	err := m.in.Peek(packet)
 	return err == nil, err
 }
 

@@ -32,7 +32,7 @@ type Transfer struct {
 	Tag     int64
 	Data    buffer.Buffer
 	Fit     Fit
-	// Patient keeps a partner that has closed the group from being missed, until any goroutine sets Awaited.
+	// Patient says that a partner which has closed the group is no fault, until any goroutine sets Awaited.
 	Patient bool
 	Awaited atomic.Bool
 	// Ready, if set, is polled until the transfer may touch Data.
@@ -44,7 +44,7 @@ type Transfer struct {
 	// id names a send, and the receive that matches it, or is an exchange's sequence number.
 	id    uint64
 	state state
-	// unsent counts parcels and missing bytes. loans counts the receipts and confirmations that are still to come.
+	// unsent counts parcels, and missing counts bytes. loans counts the receipts and confirmations that are still to come.
 	unsent, missing, loans int
 }
 
@@ -173,7 +173,7 @@ func (p *Post) each(move func(*partner) (bool, *wire.Fault), moved *bool) *wire.
 }
 
 func (p *Post) enqueue(t *Transfer, to int, packet shm.Packet, data buffer.Buffer) {
-	packet.From, packet.To, packet.DType = int32(p.rank), int32(to), t.DType
+	packet.From, packet.DType = int32(p.rank), t.DType
 	if p.byRank[to] == nil {
 		p.links.Link(wire.LinkID{Lane: wire.Mail, Peer: to})
 		p.followLinks()
@@ -282,7 +282,7 @@ func (p *Post) settleLoan(packet *shm.Packet) *wire.Fault {
 	return nil
 }
 
-// failed turns a device's error into a fault. The daemon finds out what a link's means, and then ends the epoch itself.
+// failed turns a device's error into a fault. A link's error goes to the daemon, which finds its cause and ends the epoch.
 func (p *Post) failed(other *partner, t *Transfer, err error) *wire.Fault {
 	onLink, isLinks := errors.AsType[linkError](err)
 	if err != nil && !isLinks {

@@ -20,7 +20,7 @@ type stream struct {
 	rdma    ring.RDMALink
 	// loads and stores are what a device's data passes through. All of a rank's streams share them.
 	loads, stores *staging
-	// put and taken count the bytes of the present packets: with the header of one, and without that of the other.
+	// put counts the bytes sent of the present packet, with its header. taken counts the payload received of another.
 	put, taken int
 	// confirming says that all of a packet has been put.
 	confirming bool
@@ -57,7 +57,7 @@ func (s *stream) isOpen() bool {
 	return s.carrier != nil
 }
 
-// Put is done only once the packet would outlive this rank.
+// Put is done only once the packet would arrive even if this rank exited.
 func (s *stream) Put(packet *shm.Packet, data buffer.Buffer) (result Outcome, err error) {
 	if !s.isOpen() {
 		return Blocked, nil

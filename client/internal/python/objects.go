@@ -20,7 +20,7 @@ type TextForm struct {
 	Width uint64 `json:"width"`
 }
 
-// word returns zero for memory that cannot be read.
+// word reports whether the memory can be read. at returns zero if not.
 func (in *Interpreter) word(address uint64) (uint64, bool) {
 	var word [8]byte
 	if !in.read(address, word[:]) {

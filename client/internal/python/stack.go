@@ -1,6 +1,8 @@
 // Package python reads the stacks of the interpreter in this process, without its lock, a signal or any of its code.
 //
 // The interpreter may run meanwhile, so all its memory is read through the kernel, which turns a stale pointer into an error.
+// faulthandler and _Py_DumpTracebackThreads follow such pointers, and so crash a program whose threads still run.
+// Their signal handler is no way out, since it would cut short the system call in which a rank hangs.
 package python
 
 import (

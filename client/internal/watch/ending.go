@@ -21,12 +21,12 @@ const (
 	savingBytes = 256 << 10
 )
 
-// rank is this process, with all that it watches.
-type rank struct {
+// watcher holds all that this process watches.
+type watcher struct {
 	// calls counts those that the program has launched.
 	calls atomic.Uint64
-	// spoilt is a mismatch that has reached a backend, so that any result may be wrong. No recovery undoes it.
-	spoilt           atomic.Pointer[wire.Fault]
+	// launchedMismatch is a mismatch that has reached a backend, so that any result may be wrong. No recovery undoes it.
+	launchedMismatch atomic.Pointer[wire.Fault]
 	hasSaidUnwatched atomic.Bool
 
 	// mu guards the rest, and is never taken while an order's is held.
@@ -37,88 +37,86 @@ type rank struct {
 	ticking  bool
 }
 
-var self rank
+var self watcher
 
-// Spoilt returns the mismatch that has reached one of this process's backends, or nil.
-func Spoilt() error {
-	if fault := self.spoilt.Load(); fault != nil {
+// LaunchedMismatch returns the mismatch that has reached one of this process's backends, or nil.
+func LaunchedMismatch() error {
+	if fault := self.launchedMismatch.Load(); fault != nil {
 		return fault
 	}
 	return nil
 }
 
-// MustFail is asked as the process exits. It says why, if the exit code must not be 0.
+// MustFail reports whether a process that is exiting must do so with code 1, and then logs why.
 func MustFail() bool {
-	fault := self.spoilt.Load()
+	fault := self.launchedMismatch.Load()
 	if fault != nil {
 		self.say("its results may be wrong", fault)
 	}
 	return fault != nil
 }
 
-func (r *rank) spoil(fault *wire.Fault) { r.spoilt.CompareAndSwap(nil, fault) }
-
-func (r *rank) say(why string, fault *wire.Fault) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.settings.Logger(process.Stderr).Error(fmt.Sprintf("ringd ends this rank with code 1, since %s. The fault was: %s", why, fault.Message))
+func (w *watcher) say(why string, fault *wire.Fault) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.settings.Logger(process.Stderr).Error(fmt.Sprintf("ringd ends this rank with code 1, since %s. The fault was: %s", why, fault.Message))
 }
 
-func (r *rank) add(o *Order) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.orders, r.settings = append(r.orders, o), o.comm.Settings()
-	if !r.ticking {
-		r.ticking = true
-		go r.run(r.settings)
+func (w *watcher) add(o *Order) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.orders, w.settings = append(w.orders, o), o.comm.Settings()
+	if !w.ticking {
+		w.ticking = true
+		go w.run(w.settings)
 	}
 }
 
-func (r *rank) remove(o *Order) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.orders = slices.DeleteFunc(r.orders, func(other *Order) bool { return other == o })
+func (w *watcher) remove(o *Order) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.orders = slices.DeleteFunc(w.orders, func(other *Order) bool { return other == o })
 }
 
 // open returns the orders to tick, and whether to go on at all.
-func (r *rank) open() ([]*Order, bool) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.ticking = len(r.orders) > 0 || r.spoilt.Load() != nil
-	return slices.Clone(r.orders), r.ticking
+func (w *watcher) open() ([]*Order, bool) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.ticking = len(w.orders) > 0 || w.launchedMismatch.Load() != nil
+	return slices.Clone(w.orders), w.ticking
 }
 
 // run needs nothing of the program, which may be stuck with Python's lock. It counts ticks, so a suspended job loses no time.
-func (r *rank) run(s settings.Settings) {
+func (w *watcher) run(s settings.Settings) {
 	countdown := countdown{patience: s.DeadAfter, limit: s.Timeout, written: process.BytesWritten}
 	hasToldOthers := false
-	for orders, goOn := r.open(); goOn; orders, goOn = r.open() {
+	for orders, goOn := w.open(); goOn; orders, goOn = w.open() {
 		time.Sleep(tickEvery)
 		for _, o := range orders {
 			o.tick()
 		}
-		if fault := r.spoilt.Load(); fault != nil && !hasToldOthers {
+		if fault := w.launchedMismatch.Load(); fault != nil && !hasToldOthers {
 			hasToldOthers = true
 			for _, o := range orders {
 				o.abort(fault)
 			}
 		}
-		fault, isStuck := r.loss(orders)
+		fault, isStuck := w.loss(orders)
 		if why := countdown.tick(fault != nil, isStuck); why != "" {
-			r.say(why, fault)
+			w.say(why, fault)
 			os.Exit(1)
 		}
 	}
 }
 
 // loss returns the fault for which the job is lost, if it is, and whether a backend holds the program up.
-func (r *rank) loss(orders []*Order) (fault *wire.Fault, isStuck bool) {
-	fault = r.spoilt.Load()
+func (w *watcher) loss(orders []*Order) (fault *wire.Fault, isStuck bool) {
+	fault = w.launchedMismatch.Load()
 	hasShrunk := len(orders) > 0 && orders[0].hasShrunk()
 	hasCrashed := slices.ContainsFunc(orders, (*Order).hasCrashed)
 	for _, o := range orders {
 		own, isHeld := o.loss(hasShrunk, hasCrashed)
-		isStuck = isStuck || (isHeld && (own != nil || r.spoilt.Load() != nil))
+		isStuck = isStuck || (isHeld && (own != nil || w.launchedMismatch.Load() != nil))
 		if fault == nil {
 			fault = own
 		}

@@ -22,8 +22,13 @@ import (
 // A rank stops comparing once this many of its calls wait, which happens where another rank's calls go unseen.
 const mostCollectives, mostMessages = 1 << 16, 1 << 12
 
-// launchTicks is long for a refusal, also on a crowded node. A launch that takes longer is waiting for other ranks.
-const launchTicks = 20
+const (
+	// A call waits for refusalTicks before it is compared, so that the backend has time to refuse it.
+	refusalTicks = 4
+	// A collective that is still being launched waits for up to launchTicks. That is long for a refusal, also on a
+	// crowded node. A launch that takes longer is waiting for other ranks.
+	launchTicks = 20
+)
 
 // Order is the calls that a program gives to one backend of one group. Its methods may be called from any goroutine.
 type Order struct {
@@ -34,10 +39,12 @@ type Order struct {
 
 // epoch is what a recovery starts afresh.
 type epoch struct {
-	// A call waits a tick in each of these, so that the backend has time to refuse it. The newest come first.
-	waiting [4][]engine.Spec
-	// launching counts down the ticks for which the newest collective, which the backend may yet refuse, stops that clock.
-	launching int
+	// ticks is the clock. It stands still while the job is suspended.
+	ticks int
+	// waiting holds the calls that have not gone to the engine yet, oldest first.
+	waiting []notedCall
+	// launchingUntil is the tick until which the backend may still refuse the newest collective.
+	launchingUntil int
 	// made counts the collectives, or is wire.Uncounted.
 	made uint64
 	// skipsMessages is set once too many sends and receives have found no partner.
@@ -46,6 +53,12 @@ type epoch struct {
 	// held is for how long the program has awaited the backend, and made no new call.
 	held time.Duration
 	judgement
+}
+
+type notedCall struct {
+	engine.Spec
+	// due is the tick at which the call is compared.
+	due int
 }
 
 // Report is what a backend is doing.
@@ -92,10 +105,10 @@ func (o *Order) Note(spec *engine.Spec) error {
 		return err
 	}
 	if spec.Kind < plan.Send {
-		o.launching = launchTicks
+		o.launchingUntil = o.ticks + launchTicks
 	}
 	spec.Patient, spec.MadeAt = true, shm.NodeClock()
-	o.waiting[0] = append(o.waiting[0], *spec)
+	o.waiting = append(o.waiting, notedCall{*spec, o.ticks + refusalTicks})
 	return nil
 }
 
@@ -103,20 +116,17 @@ func (o *Order) Note(spec *engine.Spec) error {
 func (o *Order) Compare(ctx context.Context, spec *engine.Spec, patience time.Duration) Comparison {
 	o.mu.Lock()
 	isCompared, err := o.admit(spec)
-	o.submitAll()
+	o.submit(len(o.waiting))
 	c := o.comm
 	o.mu.Unlock()
 	if !isCompared {
-		return Comparison{comm.Failed(err), o}
+		return Comparison{comm.Failed(err)}
 	}
-	return Comparison{c.Submit(ctx, spec, patience), o}
+	return Comparison{c.Submit(ctx, spec, patience)}
 }
 
 // Comparison follows a call of Compare.
-type Comparison struct {
-	comm.Request
-	order *Order
-}
+type Comparison struct{ comm.Request }
 
 // Wait hides a fault that is only ringd's own, so that the call is launched.
 func (c Comparison) Wait(limit time.Duration) (ended bool, err error) {
@@ -158,11 +168,11 @@ func (o *Order) count(calls int) {
 	o.comm.Engine().Show(engine.Backend{Made: o.made})
 }
 
-// MakeWay comes before a collective that ringd itself carries in the group, which takes the next number.
-func (o *Order) MakeWay() {
+// BeforeOwnCall submits the waiting calls ahead of a collective that ringd itself carries in the group, and counts that one.
+func (o *Order) BeforeOwnCall() {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	o.submitAll()
+	o.submit(len(o.waiting))
 	o.count(1)
 }
 
@@ -170,30 +180,39 @@ func (o *Order) MakeWay() {
 func (o *Order) Launched() {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	o.launching = 0
+	o.launchingUntil = 0
 }
 
 // Retract forgets the newest collective, or the newest send or receive, which the backend has refused. Another thread may
-// have made calls of the other kind since. One that failed only after a while has taken part.
+// have made calls of the other kind since. A call that has gone to the engine stays, since it failed too late for a refusal.
 func (o *Order) Retract(isCollective bool) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	o.report.Awaits = 0
 	if isCollective {
-		o.launching = 0
+		o.launchingUntil = 0
 	}
-	for age, calls := range o.waiting {
-		for i := len(calls) - 1; i >= 0 && (isCollective || !o.skipsMessages); i-- {
-			if (calls[i].Kind < plan.Send) == isCollective {
-				o.waiting[age] = slices.Delete(calls, i, i+1)
-				if isCollective {
-					o.count(-1)
-				}
-				return
-			}
-		}
+	i := o.newest(isCollective)
+	if i < 0 || (!isCollective && o.skipsMessages) {
+		return
+	}
+	o.waiting = slices.Delete(o.waiting, i, i+1)
+	if isCollective {
+		o.count(-1)
 	}
 }
+
+// newest returns the index of the last waiting collective, or of the last send or receive, or -1.
+func (o *Order) newest(isCollective bool) int {
+	for i := range slices.Backward(o.waiting) {
+		if (o.waiting[i].Kind < plan.Send) == isCollective {
+			return i
+		}
+	}
+	return -1
+}
+
+func (o *Order) isLaunching() bool { return o.ticks < o.launchingUntil }
 
 // LoseCount compares no further call. A graph's replay passes no host code, so after a capture the rank's calls cannot be numbered.
 func (o *Order) LoseCount() {
@@ -216,7 +235,7 @@ func (o *Order) Follow(report Report) (uncompared wire.Awaits, err error) {
 	}
 	o.report = report
 	if report.Urgent {
-		o.submitAll()
+		o.submit(len(o.waiting))
 	}
 	left := o.comm.Engine().Uncompared() // first, since a fault empties it
 	o.judge()
@@ -236,14 +255,8 @@ func (o *Order) Follow(report Report) (uncompared wire.Awaits, err error) {
 func (o *Order) tick() {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	// A launch that is new stops nothing, or a busy program's calls would never be compared.
-	if o.launching == 0 || o.launching == launchTicks {
-		oldest := o.waiting[len(o.waiting)-1]
-		o.submit(&oldest)
-		copy(o.waiting[1:], o.waiting[:])
-		o.waiting[0] = oldest
-	}
-	o.launching = max(o.launching-1, 0)
+	o.ticks++
+	o.submit(o.countDue())
 	left := o.comm.Engine().Uncompared()
 	if left.Collectives > mostCollectives {
 		o.loseCount()
@@ -260,15 +273,21 @@ func (o *Order) tick() {
 	o.judge()
 }
 
-func (o *Order) submitAll() {
-	for age := range slices.Backward(o.waiting[:]) {
-		o.submit(&o.waiting[age])
+// countDue counts the oldest calls that the backend can no longer refuse.
+func (o *Order) countDue() (due int) {
+	for due < len(o.waiting) && o.waiting[due].due <= o.ticks {
+		due++
 	}
+	if launching := o.newest(true); launching >= 0 && o.isLaunching() {
+		return min(due, launching)
+	}
+	return due
 }
 
-func (o *Order) submit(calls *[]engine.Spec) {
-	for i := range *calls {
-		o.comm.Submit(context.Background(), &(*calls)[i], engine.Async) // judge finds any fault
+// submit gives some of the oldest calls to the engine.
+func (o *Order) submit(calls int) {
+	for i := range calls {
+		o.comm.Submit(context.Background(), &o.waiting[i].Spec, engine.Async) // judge finds any fault
 	}
-	*calls = (*calls)[:0]
+	o.waiting = slices.Delete(o.waiting, 0, calls)
 }

@@ -4,10 +4,8 @@ import (
 	"cmp"
 	"errors"
 	"os"
-	"slices"
 	"time"
 
-	"github.com/ringd/ringd/client/internal/engine"
 	"github.com/ringd/ringd/internal/process"
 	"github.com/ringd/ringd/internal/settings"
 	"github.com/ringd/ringd/internal/wire"
@@ -31,8 +29,8 @@ type judgement struct {
 	raising bool
 	// heldAtDeparture is how long the backend had held its call up when a rank left.
 	heldAtDeparture time.Duration
-	// silence is a node's that the backend may still reach, as over another network. A collective that is tried
-	// and finishes shows that it does.
+	// silence is the fault of a silent node. The backend may still reach that node, as over another network, which
+	// shows if a collective that is tried since then finishes.
 	silence           *wire.Fault
 	triedSinceSilence bool
 	// unwatched says that ringd has had a fault of its own, and that the job goes on without it.
@@ -56,7 +54,7 @@ func (o *Order) faultForCall(isCollective bool) error {
 	if o.fault != nil {
 		return o.fault
 	}
-	if err := Spoilt(); err != nil {
+	if err := LaunchedMismatch(); err != nil {
 		return err
 	}
 	if isCollective && !o.unwatched && o.silence == nil && o.made != wire.Uncounted {
@@ -91,7 +89,7 @@ func (o *Order) judge() {
 	default:
 		o.fault, o.callsAtFault = ending, self.calls.Load()
 		if ending.Cause == wire.Mismatch && o.mayHaveLaunched() {
-			self.spoil(ending)
+			self.launchedMismatch.CompareAndSwap(nil, ending)
 		}
 	}
 }
@@ -99,20 +97,19 @@ func (o *Order) judge() {
 // mayHaveLaunched reports whether a mismatched call may have reached the backend: whether a call that was launched
 // without a verdict still has none.
 func (o *Order) mayHaveLaunched() bool {
-	return slices.ContainsFunc(o.waiting[:], func(calls []engine.Spec) bool { return len(calls) > 0 }) ||
-		o.comm.Engine().HasLaunchedUnchecked()
+	return len(o.waiting) > 0 || o.comm.Engine().HasLaunchedUnchecked()
 }
 
 // findFault looks for what only this rank can tell: that its backend needs a rank which has left, or has waited too long.
 func (o *Order) findFault(faults wire.Faults) *wire.Fault {
-	if departure := o.neverMade(faults, o.made); departure != nil && o.launching == 0 {
+	if departure := o.neverMade(faults, o.made); departure != nil && !o.isLaunching() {
 		return departure
 	}
 	if len(faults) == 0 {
 		o.heldAtDeparture = o.held
 	}
 	o.heldAtDeparture = min(o.heldAtDeparture, o.held)
-	// A rank that replays graphs may be held up unseen, and no watchdog follows those either.
+	// ringd cannot see that a replayed graph is stuck, and nor can NCCL's watchdog. So there any crash is a fault at once.
 	isBlind := o.made == wire.Uncounted
 	for _, departure := range faults {
 		if !departure.Goodbye && (isBlind || o.report.Failed || o.held-o.heldAtDeparture >= afterCrash) {
@@ -129,7 +126,7 @@ func (o *Order) findFault(faults wire.Faults) *wire.Fault {
 	return nil
 }
 
-// hasOwnDeadline reports whether the user has given one. Otherwise the backend keeps its own, which ringd cannot always know.
+// hasOwnDeadline reports whether the user has set a timeout for ringd. Otherwise the backend keeps its own, which ringd cannot always know.
 func hasOwnDeadline() bool { return os.Getenv(settings.Variable("timeout")) != "" }
 
 // neverMade returns the departure of a rank that has made fewer collectives than some number.

@@ -13,11 +13,12 @@ from typing import Any
 from ringd import _library, _settings, _stacks
 from ringd._errors import Error
 from ringd._library import IN_PROGRESS, SUCCESS, check
-from ringd._request import SLICE_MS, Request
+from ringd._request import SLICE_MS, Pending, Request
 
 # How long an interrupted call may take to end before its whole group is aborted.
 _CANCEL_WITHIN_MS = 2000
-# How long a brief call is waited for. It outlasts the hand-overs of one that was not, so that two ranks get back in step.
+# How long a small asynchronous call is given to end at once. That is longer than the hand-overs between threads on a
+# rank whose call went to the background, so that two ranks get back in step.
 _BRIEF_US = 250
 
 
@@ -218,10 +219,10 @@ class Handle:
             self._pending = [request for request in self._pending if not request.done()]
             self._reap_at = 2 * len(self._pending) + 1
 
-    def drain(self, seconds: float, others: Sequence[Request] = ()) -> None:
+    def drain(self, seconds: float, others: Sequence[Pending] = ()) -> None:
         deadline = time.monotonic() + seconds
         for request in [*others, *self._pending]:
-            if self.closed or not request._may_stand:
+            if self.closed or not request._is_receive:
                 request._ends_within(deadline - time.monotonic())
 
     def subgroup(self, ranks: Sequence[int], timeout_ms: int) -> "Handle":

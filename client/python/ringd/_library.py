@@ -121,6 +121,7 @@ _ARGUMENTS = {
     "private_compare": "iniiilippspp",
     "private_follow": "pip",
     "private_check_watch": "",
+    "private_exit_if_mismatched": "",
 }
 
 
@@ -171,7 +172,7 @@ def quick() -> dict[str, Any]:
 
 
 @functools.cache
-def load_drowsy() -> None:
+def load_with_timer_slack() -> None:
     """Lets the kernel delay the timers of the library's threads, which they can only inherit as it is loaded.
 
     Each time that one of them goes to sleep, Go's monitor thread would otherwise poll every 20 µs, on the program's cores.

@@ -19,3 +19,9 @@ def write(level: str, message: str, *, shown_by_default: bool = False) -> None:
         line = json.dumps({"time": now, "level": level.upper(), "msg": message})
     with contextlib.suppress(OSError):  # there is nowhere else to say it
         sys.stderr.write(line + "\n")
+
+
+def flush_stdout() -> None:
+    """Comes before the library may end the process, since it cannot empty Python's buffers."""
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # the program has closed or replaced the stream
+        sys.stdout.flush()

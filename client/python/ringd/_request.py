@@ -1,5 +1,6 @@
 """Calls that have started and may not have ended."""
 
+import abc
 import copy
 import math
 import threading
@@ -13,20 +14,19 @@ from ringd._library import IN_PROGRESS, SUCCESS
 SLICE_MS = 50
 
 
-class Request:
-    """Follows an asynchronous call. Its arrays must be left alone until ``wait`` or ``done`` has seen it end."""
+class Pending(abc.ABC):
+    """What can be waited for: one of the library's calls, or an operation that is made of several."""
 
-    __module__ = "ringd"
-    # A receive that a program may leave posted until it ends.
-    _may_stand = False
+    _error: Exception | None = None
+    # Closing a group does not wait for a receive, which a program may leave posted until it ends.
+    _is_receive = False
 
-    def __init__(self, handle: int, group_size: int, buffers: object, deliver: Callable[[], object] | None) -> None:
-        self._handle, self._group_size, self._buffers, self._deliver = handle, group_size, buffers, deliver
-        # Held here, since module globals may be gone when __del__ runs.
-        self._free = _library.quick()["request_free"]
-        self._lock = threading.Lock()
-        self._ended = False
-        self._error: Exception | None = None
+    @abc.abstractmethod
+    def done(self) -> bool: ...
+    @abc.abstractmethod
+    def cancel(self) -> None: ...
+    @abc.abstractmethod
+    def _ends_within(self, timeout: float | None) -> bool: ...
 
     def wait(self, timeout: float | None = None) -> None:
         """Returns when the call has succeeded, or raises its error. After TimeoutError or Ctrl-C the call goes on."""
@@ -35,6 +35,19 @@ class Request:
         if self._error is not None:
             # A copy, so that the traceback does not tie this request and the caller's frames into a cycle.
             raise copy.copy(self._error)
+
+
+class Request(Pending):
+    """Follows an asynchronous call. Its arrays must be left alone until ``wait`` or ``done`` has seen it end."""
+
+    __module__ = "ringd"
+
+    def __init__(self, handle: int, group_size: int, buffers: object, deliver: Callable[[], object] | None) -> None:
+        self._handle, self._group_size, self._buffers, self._deliver = handle, group_size, buffers, deliver
+        # Held here, since module globals may be gone when __del__ runs.
+        self._free = _library.quick()["request_free"]
+        self._lock = threading.Lock()
+        self._ended = False
 
     def done(self) -> bool:
         """Says whether ``wait`` would return, or raise, at once."""

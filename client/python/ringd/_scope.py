@@ -66,11 +66,11 @@ class _Scope:
 
 
 def _handle_of(group: object) -> Handle:
-    if group is None and handle_of(group := default_group()) is None:
+    handle = handle_of(default_group() if group is None else group)
+    if group is None and handle is None:
         if len(Handle.roots) != 1:
             raise Error(f"this process is in {len(Handle.roots)} ringd groups; connect first, or pass one to ringd.scope")
         return Handle.roots[0]
-    handle = handle_of(group)
     if not isinstance(handle, Handle):
         raise TypeError(f"a scope needs a ringd.Comm or a process group that ringd serves or watches, not {type(group).__name__}")
     return handle

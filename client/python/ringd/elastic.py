@@ -23,7 +23,7 @@ __all__ = ["DistributedDataParallel"]
 
 # The state travels in pieces, so a rank that has it already needs room for only one.
 _PIECE_BYTES = 16 << 20
-# How good a rank's state is: a newcomer's is worthless, and a founder's is as good as any until one has been chosen.
+# How good a rank's state is. A newcomer's is stale. That of a rank from the launch is initial, until the ranks have chosen one.
 _STALE, _INITIAL, _CURRENT = 1, 2, 3
 
 _Rows = TypeVar("_Rows", bound=Sequence[Any] | Tensor)
@@ -172,14 +172,14 @@ class DistributedDataParallel(nn.Module):
         if handle.rank in newcomers:
             self._quality = _STALE
         if newcomers or self._quality != _CURRENT:
-            self._level(mid_epoch)
+            self._sync_state(mid_epoch)
         # Not members(), which changes at a different moment on each rank.
         self.members = handle.contributors() if handle.elastic else list(range(handle.size))
         if self._broadcast_buffers:
-            self._level_buffers()
+            self._sync_buffers()
         self._at_boundary = True
 
-    def _level(self, mid_epoch: bool) -> None:
+    def _sync_state(self, mid_epoch: bool) -> None:
         """Returns when all ranks have the same state. Each call ends alike on all, so all take the same turns."""
         while True:
             votes = torch.zeros(self._handle.size, dtype=torch.uint8)
@@ -214,7 +214,7 @@ class DistributedDataParallel(nn.Module):
             thing.load_state_dict(state)
 
     @torch.no_grad()
-    def _level_buffers(self) -> None:
+    def _sync_buffers(self) -> None:
         for alike in _by_kind(list(self.module.buffers())):
             flat = torch.cat([buffer.flatten() for buffer in alike])
             for source in self.members:
@@ -280,7 +280,8 @@ def _load(loader: DataLoader[Any], order: list[int], done: int, place: int, rank
     # DataLoader refuses a new sampler once it is built, and its arguments vary with the release.
     twin = copy.copy(loader)
     share = torch.utils.data.BatchSampler(rest[place::ranks], loader.batch_size or 1, loader.drop_last)
-    vars(twin).update(batch_sampler=share, persistent_workers=False, _iterator=None)
+    vars(twin).update(batch_sampler=share)
+    private.forget_workers(twin)
     return iter(twin)
 
 

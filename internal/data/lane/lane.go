@@ -88,7 +88,7 @@ func Fault(id wire.LinkID, seq uint64, err error) wire.LinkFault {
 // take starts the next step, once all local ranks have done their part.
 func (l *Lane) take() bool {
 	entry := l.queue.Steps[l.taken%shm.Cells].Load()
-	if entry <= l.newest || l.stuck || l.pump.Running() == shm.Cells || !l.window.AllPosted(entry-1) {
+	if entry <= l.newest || l.stuck || l.pump.Running() == shm.Cells || !l.window.AllPosted(entry-1, shm.Nobody) {
 		return false
 	}
 	step := &l.step
@@ -102,7 +102,7 @@ func (l *Lane) take() bool {
 		l.network.Broken(l.topology.Self, step.Signature.Seq, err)
 		return false
 	}
-	if step.Plan.Mode == plan.Sliced && !l.window.AllReduced(step.Number) {
+	if step.Plan.Mode == plan.Sliced && !l.window.AllReduced(step.Number, shm.Nobody) {
 		return false
 	}
 	_, count := step.Plan.Span(step.Chunk)

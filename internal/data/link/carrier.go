@@ -47,8 +47,8 @@ func (l *Link) Carrier() Carrier {
 	return l.carrier
 }
 
-// rdmaLink keeps TCP for one last word: how many bytes have arrived. That stands in for an answer of the card's that
-// was lost, and that a queue pair which is gone cannot repeat.
+// rdmaLink keeps its TCP stream for a goodbye, which says how many bytes have arrived. If the card's last
+// acknowledgement is lost, a queue pair that has been destroyed cannot repeat it, and the goodbye takes its place.
 type rdmaLink struct {
 	*rdma.Stream
 	tcp     *Link

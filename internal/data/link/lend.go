@@ -96,10 +96,10 @@ func (l *lender) takePipe() bool {
 // releasePipe also drops what a pipe still holds.
 func (l *lender) releasePipe() {
 	pipe, empty := l.pipe, l.piped == 0
-	l.pipe, l.piped = [2]int{}, 0
-	if pipe == l.pipe {
+	if pipe == [2]int{} {
 		return
 	}
+	l.pipe, l.piped = [2]int{}, 0
 	if empty {
 		select {
 		case pipes <- pipe:

@@ -36,7 +36,8 @@ type Link struct {
 	stash          []byte
 	sent, received uint64
 	err            error
-	// events is what the link has been found to lack since the last Rearm. quiet says that a Poll found nothing to read.
+	// events has POLLIN or POLLOUT if a call has found no data or no room since the last Rearm.
+	// quiet says that a Poll found nothing to read.
 	events int16
 	quiet  bool
 	lender

@@ -154,7 +154,7 @@ func (s *openStream) register(memory []byte, peerWrites bool) (Region, error) {
 	return region, err
 }
 
-// use returns a device that close must be given, even with an error.
+// use opens a device, or counts one more user of it. A device that it returns with an error is counted too.
 func (a *Adapter) use(name string, withWindow bool) (*device, error) {
 	d := a.devices[name]
 	if d == nil {
@@ -226,7 +226,8 @@ func (a *Adapter) close(s *openStream) {
 
 // Close leaves nothing that a peer could write to.
 func (a *Adapter) Close() {
-	for a.closed = true; len(a.streams) > 0; {
+	a.closed = true
+	for len(a.streams) > 0 {
 		a.close(a.streams[0])
 	}
 }

@@ -37,19 +37,19 @@ func compareClass(a, b pair) int {
 // choose returns the pairs that a link should try, from both ends' hellos. The two ends get the same.
 //
 // The lanes of large chunks take the fastest pairs in turn. Other links stay with those nearest to their two ranks.
-func choose(ours, theirs *message, leads bool, lane int) []pair {
-	leader, follower := ours, theirs
-	if !leads {
-		leader, follower = theirs, ours
+func choose(ours, theirs *message, isFirst bool, lane int) []pair {
+	first, second := ours, theirs
+	if !isFirst {
+		first, second = theirs, ours
 	}
-	pairs := match(leader.Ports[:min(len(leader.Ports), maxPorts)], follower.Ports[:min(len(follower.Ports), maxPorts)], leads)
+	pairs := match(first.Ports[:min(len(first.Ports), maxPorts)], second.Ports[:min(len(second.Ports), maxPorts)], isFirst)
 	if len(pairs) == 0 {
 		return nil
 	}
 	compare, turn := compareClass, lane-1
 	if lane < 1 {
 		compare = func(a, b pair) int { return cmp.Or(compareClass(a, b), cmp.Compare(b.nearEnds(), a.nearEnds())) }
-		turn = max(leader.Local, 0)
+		turn = max(first.Local, 0)
 	}
 	slices.SortStableFunc(pairs, compare)
 	best := 1
@@ -64,13 +64,14 @@ func choose(ours, theirs *message, leads bool, lane int) []pair {
 	return rotated[:min(len(rotated), mostTries)]
 }
 
-// match gives each of the leader's ports its like, since rails may not reach each other. No port is used twice.
-func match(leader, follower []wire.Port, leads bool) (pairs []pair) {
+// match pairs each of the first end's ports with the most similar one of the second, since rails may not reach each other.
+// No port is used twice.
+func match(first, second []wire.Port, isFirst bool) (pairs []pair) {
 	isIPv4 := func(p wire.Port) bool { return netip.AddrFrom16(p.GID).Is4In6() }
-	partners, taken := slices.Repeat([]int{-1}, len(leader)), make([]bool, len(follower))
+	partners, taken := slices.Repeat([]int{-1}, len(first)), make([]bool, len(second))
 	for _, demand := range []struct{ subnet, name bool }{{true, true}, {true, false}, {false, true}, {false, false}} {
-		for i, a := range leader {
-			for j, b := range follower {
+		for i, a := range first {
+			for j, b := range second {
 				if partners[i] < 0 && !taken[j] && a.InfiniBand == b.InfiniBand && isIPv4(a) == isIPv4(b) &&
 					(!demand.subnet || a.Subnet == b.Subnet) && (!demand.name || a.String() == b.String()) {
 					partners[i], taken[j] = j, true
@@ -79,10 +80,10 @@ func match(leader, follower []wire.Port, leads bool) (pairs []pair) {
 		}
 	}
 	for i, j := range partners {
-		if j >= 0 && leads {
-			pairs = append(pairs, pair{leader[i], follower[j], i})
+		if j >= 0 && isFirst {
+			pairs = append(pairs, pair{first[i], second[j], i})
 		} else if j >= 0 {
-			pairs = append(pairs, pair{follower[j], leader[i], j})
+			pairs = append(pairs, pair{second[j], first[i], j})
 		}
 	}
 	return pairs

@@ -27,7 +27,7 @@ const (
 	inPlaceBytes = 16 << 10
 	// slackBytes follow the inbox, and repeat its start, so that no element is cut in two where it wraps.
 	slackBytes = 64
-	// longestGap caps what one Tick adds, so that a suspended job is no fault.
+	// longestGap caps what one tick adds, so that a suspended job is no fault.
 	longestGap = 250 * time.Millisecond
 )
 
@@ -60,7 +60,7 @@ type Stream struct {
 	// writes holds those from oldest to newest, which have not completed. inPlace of them read the window.
 	writes                  [Depth]pendingWrite
 	oldest, newest, inPlace uint
-	// stalled is for how long Tick has seen none of them confirmed, if it is timing.
+	// stalled is for how long tick has seen no write confirmed, and ticked is its last call. Both count only while timing.
 	timing          bool
 	stalled, ticked time.Duration
 
@@ -112,7 +112,8 @@ func (s *Stream) offer(buffers [][]byte) int {
 		inPlace := len(buffer) >= inPlaceBytes && addressOf(buffer)-addressOf(s.window.Data) < uint64(len(s.window.Data))
 		skipped := min(skip, len(buffer))
 		offered, skip = offered+len(buffer), skip-skipped
-		for buffer = buffer[skipped:]; len(buffer) > 0 && !full; {
+		buffer = buffer[skipped:]
+		for len(buffer) > 0 && !full {
 			n := s.add(buffer, inPlace)
 			buffer, full = buffer[n:], n == 0
 		}

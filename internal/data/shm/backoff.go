@@ -12,8 +12,8 @@ const (
 	hogged    = 2 * time.Millisecond
 	hogStreak = 3
 	shunFor   = 100 * time.Millisecond
-	// A yield that is back within instant has let nobody else run. Between scheduling groups, such as Slurm's cgroups,
-	// that is so although others wait for the core. So where cores are short, a wait sleeps after idleYields of those.
+	// A yield that is back within instant has let nobody else run. Linux does not yield to another scheduling group, such
+	// as one of Slurm's cgroups, even if that waits for the core. So where cores are short, a wait sleeps after idleYields of those.
 	instant    = 2 * time.Microsecond
 	idleYields = 8
 )
@@ -25,7 +25,7 @@ func Now() time.Duration { return time.Since(origin) }
 
 // Backoff paces one waiter: spin if it has a core of its own, then yield, then sleep.
 type Backoff struct {
-	// Crowded says that more ranks share the waiter's cores than there are.
+	// OwnCore lets the waiter spin. Crowded says that its cores have more ranks than they can run at once.
 	OwnCore, Crowded bool
 	// Home is nil where the scheduler is best left alone.
 	Home *Home
@@ -87,8 +87,11 @@ func (b *Backoff) Pause() bool {
 	}
 	if now-b.last < hogged {
 		b.hogs = max(b.hogs-1, 0)
-	} else if b.hogs += hogStreak; b.hogs > hogStreak*(hogStreak-1) {
-		b.shunUntil = now + shunFor
+	} else {
+		b.hogs += hogStreak
+		if b.hogs > hogStreak*(hogStreak-1) {
+			b.shunUntil = now + shunFor
+		}
 	}
 	b.last = now
 	return true

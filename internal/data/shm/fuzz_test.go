@@ -14,8 +14,10 @@ func FuzzMailbox(f *testing.F) {
 		mailbox.written.Store(written)
 		mailbox.taken.Store(taken)
 		var packet Packet
-		if payload, err := mailbox.Peek(&packet); err == nil && len(payload[0])+len(payload[1]) != int(packet.Length) {
-			t.Fatalf("a packet of %d bytes has the parts %d and %d", packet.Length, len(payload[0]), len(payload[1]))
+		if err := mailbox.Peek(&packet); err == nil {
+			if payload := mailbox.Payload(&packet); len(payload[0])+len(payload[1]) != int(packet.Length) {
+				t.Fatalf("a packet of %d bytes has the parts %d and %d", packet.Length, len(payload[0]), len(payload[1]))
+			}
 		}
 		if payload, room := mailbox.Reserve(uint32(length)); room {
 			clear(payload[0])

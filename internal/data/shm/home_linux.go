@@ -15,7 +15,7 @@ const (
 	stayFor = 2 * time.Millisecond
 )
 
-// Home sorts waiters onto cores where they have none to spare. Threads that take turns by yielding look light to
+// Home spreads waiting ranks over the cores, where no core is spare. Threads that take turns by yielding look light to
 // the scheduler, which leaves them on one core while another idles. So a thread that keeps being switched out
 // moves to a core of its choice. It is not bound there.
 type Home struct {
@@ -62,15 +62,15 @@ func (h *Home) move() bool {
 			core++
 		}
 	}
-	if core == currentCore() {
+	if current, _, _ := getcpu(); int(current) == core {
 		return false
 	}
 	home.Set(core)
 	return unix.SchedSetaffinity(0, &home) == nil && unix.SchedSetaffinity(0, &allowed) == nil
 }
 
-func currentCore() int {
-	var core uint32
-	_, _, _ = unix.RawSyscall(unix.SYS_GETCPU, uintptr(unsafe.Pointer(&core)), 0, 0)
-	return int(core)
+// getcpu says where this thread runs.
+func getcpu() (core, node uint32, ok bool) {
+	_, _, errno := unix.RawSyscall(unix.SYS_GETCPU, uintptr(unsafe.Pointer(&core)), uintptr(unsafe.Pointer(&node)), 0)
+	return core, node, errno == 0
 }

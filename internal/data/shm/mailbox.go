@@ -37,8 +37,8 @@ type Packet struct {
 	Kind  PacketKind
 	DType kernel.DType
 	// Lent says that the payload was sent without a copy.
-	Lent     bool
-	From, To int32
+	Lent bool
+	From int32
 	// Length counts the bytes that follow.
 	Length uint32
 	Tag    int64
@@ -120,18 +120,18 @@ func (m Mailbox) Commit(packet *Packet) {
 func (m Mailbox) Empty() bool { return m.written.Load() == m.taken.Load() }
 
 // Peek reads the oldest packet of a mailbox that is not empty.
-func (m Mailbox) Peek(packet *Packet) (Payload, error) {
+func (m Mailbox) Peek(packet *Packet) error {
 	taken := m.taken.Load()
 	copy(packet.Bytes(), m.data[m.at(taken):])
 	queued := m.written.Load() - taken
 	if int(packet.Length) > len(m.data)/4 || queued > uint64(len(m.data)) || footprint(packet.Length) > queued {
-		return Payload{}, ErrScribbled
+		return ErrScribbled
 	}
-	return m.payload(taken, packet.Length), nil
+	return nil
 }
 
-// Payload returns the data of the packet that Peek returned.
+// Payload returns the data of the packet that Peek has read.
 func (m Mailbox) Payload(packet *Packet) Payload { return m.payload(m.taken.Load(), packet.Length) }
 
-// Take removes the packet that Peek returned.
+// Take removes the packet that Peek has read.
 func (m Mailbox) Take(packet *Packet) { m.taken.Add(footprint(packet.Length)) }

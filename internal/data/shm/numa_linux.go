@@ -10,9 +10,9 @@ import (
 // another rank's may pin the whole window before that.
 func (w *Window) Claim(local int) {
 	const preferred = 1 // MPOL_PREFERRED
-	var node uint32
 	var mask [16]uint64
-	if _, _, errno := unix.RawSyscall(unix.SYS_GETCPU, 0, uintptr(unsafe.Pointer(&node)), 0); errno != 0 || int(node) >= 64*len(mask)-1 {
+	_, node, ok := getcpu()
+	if !ok || int(node) >= 64*len(mask)-1 {
 		return
 	}
 	mask[node/64] = 1 << (node % 64)

@@ -75,7 +75,8 @@ func TestAMailboxIsAQueue(t *testing.T) {
 			continue
 		}
 		var packet Packet
-		payload, err := mailbox.Peek(&packet)
+		err := mailbox.Peek(&packet)
+		payload := mailbox.Payload(&packet)
 		got := make([]byte, packet.Length)
 		copy(got, slices.Concat(payload[0], payload[1]))
 		if err != nil || !bytes.Equal(got, queued[0]) {

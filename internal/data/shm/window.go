@@ -92,7 +92,7 @@ type LinkCounters struct{ Sent, Confirmed, Received atomic.Uint64 }
 // Progress is how the daemon follows a rank.
 type Progress struct {
 	Started, Finished atomic.Uint64
-	// Held counts the elastic calls whose result this rank has put by.
+	// Held counts the elastic calls whose result this rank has stored aside.
 	Held atomic.Uint64
 	// Waited sums the nanoseconds spent waiting for others.
 	Waited atomic.Uint64
@@ -104,7 +104,7 @@ type Progress struct {
 	Naps, Awaits atomic.Uint64
 	// InBackend is the kind of call that a watched backend has held up for a while, if any.
 	InBackend atomic.Uint64
-	// Made counts the watched collectives that the program has made, which are started here only later.
+	// Made counts the watched collectives that the program has made. Started lags, since they are compared later.
 	Made   atomic.Uint64
 	_      [lineBytes - 96]byte
 	Recent [History]plan.Signature
@@ -133,7 +133,7 @@ type Common struct {
 	GPUAnnounced Counter
 	// Traced asks the ranks for spans. The daemon sets it before they get the window.
 	Traced Counter
-	// Sealed is the daemon's word that the node must send nothing more. It cannot shut a rank's queue pair down.
+	// Sealed tells the ranks to send nothing more over RDMA, since the daemon cannot shut their queue pairs down.
 	Sealed Counter
 }
 
@@ -217,20 +217,24 @@ func (w *Window) Boards() []byte {
 // Memory is all of the window that tensors pass through, for a device to pin.
 func (w *Window) Memory() []byte { return w.memory[:w.layout.spans] }
 
-// AllPosted reports whether every local rank has posted a step.
-func (w *Window) AllPosted(step uint64) bool {
-	for _, rank := range w.Ranks {
-		if rank.Cells[step%Cells].Stamp.Load() != step+1 {
+// Nobody leaves no rank out of AllPosted or AllReduced. A rank leaves itself out, since the ranks that poll its
+// flags have taken their cache lines.
+const Nobody = -1
+
+// AllPosted reports whether every local rank but one has posted a step.
+func (w *Window) AllPosted(step uint64, except int) bool {
+	for local, rank := range w.Ranks {
+		if local != except && rank.Cells[step%Cells].Stamp.Load() != step+1 {
 			return false
 		}
 	}
 	return true
 }
 
-// AllReduced reports whether every local rank has summed its slice of a step.
-func (w *Window) AllReduced(step uint64) bool {
-	for _, rank := range w.Ranks {
-		if rank.Reduced.Load() <= step {
+// AllReduced reports whether every local rank but one has summed its slice of a step.
+func (w *Window) AllReduced(step uint64, except int) bool {
+	for local, rank := range w.Ranks {
+		if local != except && rank.Reduced.Load() <= step {
 			return false
 		}
 	}

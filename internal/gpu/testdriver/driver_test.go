@@ -80,7 +80,11 @@ func TestFailedWorkRuinsTheContext(t *testing.T) {
 		}
 		return nil
 	})
-	if _, err := gpu.Open(tensor, 8); !errors.Is(err, gpu.Code(uncorrectable)) {
+	place, err := gpu.Locate(tensor, 8)
+	if err == nil {
+		_, err = place.Open()
+	}
+	if !errors.Is(err, gpu.Code(uncorrectable)) {
 		t.Errorf("a later call gave %v", err)
 	}
 }

@@ -9,11 +9,6 @@ from typing import Any
 import torch.distributed as dist
 
 
-def intercept(name: str, adjust: Callable[[dict[str, Any]], bool | None]) -> None:
-    """Lets ``adjust`` see and change the given arguments of each call, by name. It returns True if it has served the call."""
-    wrap(name, lambda stock, given: None if adjust(given) else stock(**given))
-
-
 def wrap(name: str, serve: Callable[[Callable[..., Any], dict[str, Any]], Any]) -> None:
     """Has ``serve`` make each call, from torch's function and the given arguments by name."""
     stock = getattr(dist.distributed_c10d, name)

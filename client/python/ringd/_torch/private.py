@@ -1,9 +1,14 @@
 """The names that ringd needs and torch does not promise. Each is in all releases from 2.6 to 2.16, unless it says otherwise.
 
-carry/legacy.py and carry/legacy_mixed.py are the exception: they imitate a whole group of torch 2.6 to 2.13, which no longer change.
+A method that ringd overrides has to be named where it is defined. Those are:
+
+- in carry/collectives.py: _get_backend_name, _set_default_timeout, and _get_ and _set_sequence_number_for_group;
+- in carry/work.py and carry/holder.py: _source_rank;
+- in carry/legacy.py and carry/legacy_mixed.py, before 2.14: _get_backend, _device_types, _set_group_name, _set_group_desc,
+  _start_coalescing, _end_coalescing, _allgather_base and _reduce_scatter_base.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -18,6 +23,9 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 
 # Functions of distributed_c10d that patch.wrap is given. The second is there from 2.8.
 MAKE_GROUP, ESTIMATE_TIME = "_new_process_group_helper", "_time_estimator"
+SET_TIMEOUT = "_set_pg_timeout"
+# The dispatcher's operators for a single tensor.
+ALL_GATHER_OPERATOR, REDUCE_SCATTER_OPERATOR = "_allgather_base_", "_reduce_scatter_base_"
 # Methods that give a group's backend by name.
 NAME_METHODS = ("name", "_get_backend_name")
 
@@ -44,6 +52,17 @@ def timeout_of(options: Any) -> timedelta | None:
     return getattr(options, "_timeout", None)
 
 
+def set_timeout(options: Any, timeout: timedelta) -> None:
+    options._timeout = timeout
+
+
+def add_backend(group: dist.ProcessGroup, device: str, name: str, backend: Any) -> None:
+    """Does what torch does with a new backend. ringd needs it only before 2.14."""
+    backend._set_sequence_number_for_group()
+    group._register_backend(torch.device(device), dist.Backend.backend_type_map[name], backend)
+    group._set_default_backend(dist.Backend.backend_type_map[name])
+
+
 def is_held_for_python(work: Any) -> bool:
     """From 2.14, the holder of a Python backend's Work has the unknown type of operation, and the Work of Gloo or NCCL does not."""
     unknown = 100
@@ -57,8 +76,9 @@ def default_store() -> dist.Store:
     return c10d._get_default_store()
 
 
-def is_open(group: Any) -> bool:
-    return group in c10d._world.pg_map
+def open_groups() -> Collection[Any]:
+    """Has them oldest first."""
+    return c10d._world.pg_map
 
 
 def backend_config(group: Any) -> str:
@@ -112,6 +132,10 @@ def hide_from_dynamo(*owners: object) -> None:
                 eval_frame.set_code_exec_strategy(method.__code__, skip)
 
 
+def is_profiling() -> bool:
+    return torch._C._autograd._profiler_enabled()
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -129,6 +153,11 @@ def is_fsdp2(module: torch.nn.Module) -> bool:
 
 def reset_reducer(model: torch.nn.parallel.DistributedDataParallel) -> None:
     model._update_process_group(model.process_group)
+
+
+def forget_workers(loader: Any) -> None:
+    """Keeps a copy of a DataLoader from using the original's persistent workers."""
+    vars(loader).update(persistent_workers=False, _iterator=None)
 
 
 def storage_swapper(storage: torch.UntypedStorage) -> Callable[[torch.UntypedStorage], None] | None:

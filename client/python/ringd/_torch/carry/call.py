@@ -9,7 +9,7 @@ import torch
 from ringd import _library
 from ringd._errors import Fault
 from ringd._handle import Handle
-from ringd._request import Request
+from ringd._request import Pending
 from ringd._torch.carry import cuda, devices, elastic_guard, interrupts
 from ringd._torch.carry.buffers import Buffer
 
@@ -28,7 +28,7 @@ class Call:
         self.blocking = not getattr(options, "asyncOp", True)
         seconds = options.timeout.total_seconds() if hasattr(options, "timeout") else 0
         self._timeout_ms = _library.milliseconds(seconds) if seconds > 0 else 0
-        self.requests: list[Request] = []
+        self.requests: list[Pending] = []
         self.error: Fault | None = None
         # Runs after each of the library's calls, and may fail it.
         self.after: Callable[[], None] | None = None

@@ -15,7 +15,6 @@ from torch import Tensor
 from ringd import _library
 from ringd._errors import Fault, Refusal
 from ringd._handle import Handle
-from ringd._request import Request
 from ringd._torch import private
 from ringd._torch.carry import devices, elastic_guard, reduction, sparse
 from ringd._torch.carry.buffers import Buffer, addresses, apart, check_alike, device_of, element_of, source, target
@@ -78,7 +77,7 @@ class Collectives:
         self._codes: dict[tuple[torch.dtype, int], tuple[int, int]] = {}
         self._collectives = 0
         # Sparse all-reduces may end after later collectives.
-        self._sparse: list[Request] = []
+        self._sparse: list[sparse.AllReduce] = []
         self.spare_store: dist.Store | None = None
         # Set where the launcher does not know this process's place on its node.
         self.stated_local_rank: int | None = None
@@ -377,7 +376,7 @@ class Collectives:
         peer, tag = _library.c_integer("the peer", srcRank), _library.c_integer("the tag", tag, 64)
         call.run("recv", sender, [data], data.address, data.count, data.dtype, peer, tag, ctypes.byref(sender))
         for request in call.requests:
-            request._may_stand = True
+            request._is_receive = True
         work = self._message(call, tensor)
         work.sender = sender
         return work

@@ -9,10 +9,6 @@ from ringd._errors import Refusal
 CPU = torch.device("cpu")
 
 
-def supported() -> list[torch.device]:
-    return [CPU, torch.device("cuda")]
-
-
 def stream_for(device: torch.device) -> int | None:
     """The CUDA stream that a call is ordered on, or None for host memory."""
     if device.type == "cpu":

@@ -6,7 +6,7 @@ import signal
 import threading
 from collections.abc import Sequence
 
-from ringd._request import SLICE_MS, Request
+from ringd._request import SLICE_MS, Pending
 
 # Python writes each signal's number to this pipe at once.
 _pipe: list[int] = []
@@ -29,7 +29,7 @@ def _heard() -> bool:
     return False
 
 
-def wait(requests: Sequence[Request]) -> None:
+def wait(requests: Sequence[Pending]) -> None:
     """Returns once the requests have ended. Ctrl-C cancels them, which frees the main thread to raise it."""
     if not _pipe or threading.current_thread() is threading.main_thread():
         return

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ringd._handle import Handle
-from ringd._torch import patch
+from ringd._torch import patch, private
 from ringd._torch.carry import devices
 from ringd._torch.carry.collectives import Collectives
 from ringd._torch.carry.work import Work
@@ -82,7 +82,7 @@ class ProcessGroup(Collectives, dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return devices.supported()
+        return [devices.CPU, torch.device("cuda")]
 
     def get_group_store(self) -> dist.Store:
         return self._store
@@ -115,7 +115,7 @@ def _as_torch_would(name: str) -> Callable[..., Any]:
 
     @functools.wraps(own)
     def call(*arguments: Any, **named: Any) -> Work:
-        if not torch._C._autograd._profiler_enabled():
+        if not private.is_profiling():
             return own(*arguments, **named) or _FINISHED
         with torch.profiler.record_function(f"{arguments[0].name()}:{name}"):
             return own(*arguments, **named) or _FINISHED
@@ -129,27 +129,29 @@ for _earlier, _name in EARLIER_NAMES.items():
     setattr(ProcessGroup, _earlier, getattr(ProcessGroup, _name))
 
 
-def _shut_down(given: dict[str, Any]) -> None:
+def _destroy(stock: Callable[..., Any], given: dict[str, Any]) -> None:
     group = given.get("group") or default_group()
-    for each in reversed(list(dist.distributed_c10d._world.pg_map)) if group is default_group() else [group]:
+    for each in reversed(list(private.open_groups())) if group is default_group() else [group]:
         if isinstance(each, ProcessGroup):
             each.shutdown()
+    stock(**given)
 
 
-def _change_timeout(given: dict[str, Any]) -> bool:
-    if isinstance(group := given.get("group") or default_group(), ProcessGroup):
+def _change_timeout(stock: Callable[..., Any], given: dict[str, Any]) -> None:
+    group = given.get("group") or default_group()
+    if isinstance(group, ProcessGroup):
         group.set_timeout(given["timeout"])
-    return type(group) is ProcessGroup
+    if type(group) is not ProcessGroup:  # a mixed group also has backends of torch's
+        stock(**given)
 
 
-def _monitor_barrier(given: dict[str, Any]) -> bool:
-    if is_ours := isinstance(group := given.get("group") or default_group(), ProcessGroup):
-        group.monitored_barrier(given.get("timeout"))
-    return is_ours
+def _monitor_barrier(stock: Callable[..., Any], given: dict[str, Any]) -> Any:
+    group = given.get("group") or default_group()
+    return group.monitored_barrier(given.get("timeout")) if isinstance(group, ProcessGroup) else stock(**given)
 
 
-# These tell only torch's own backends.
-patch.intercept("_set_pg_timeout", _change_timeout)
-patch.intercept("monitored_barrier", _monitor_barrier)
+# torch passes these calls only to its own backends.
+patch.wrap(private.SET_TIMEOUT, _change_timeout)
+patch.wrap("monitored_barrier", _monitor_barrier)
 if not hasattr(dist.ProcessGroup, "shutdown"):
-    patch.intercept("destroy_process_group", _shut_down)
+    patch.wrap("destroy_process_group", _destroy)

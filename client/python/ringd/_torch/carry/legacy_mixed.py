@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from ringd._handle import Handle
+from ringd._torch import private
 from ringd._torch.carry.legacy import CALLS, EARLIER_NAMES, ProcessGroup
 from ringd._torch.lookup import NAME, backends_in
 
@@ -25,7 +26,7 @@ def _requested_backends() -> dict[str, str]:
     """The backend for each device that torch is setting up. torch passes this to no plugin."""
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code.co_name == "_new_process_group_helper" and frame.f_globals is vars(dist.distributed_c10d):
+        if frame.f_code.co_name == private.MAKE_GROUP and frame.f_globals is vars(dist.distributed_c10d):
             return backends_in(frame.f_locals.get("backend"))
         frame = frame.f_back
     return {}
@@ -40,10 +41,8 @@ class Others:
         for device, name in wanted.items():
             # torch may have made this backend already, under a prefix of its own, and dropped it.
             store = dist.PrefixStore(f"beside-ringd/{device}/", options.store)
-            backend = self.backends[device] = _new_backend(name, store, options, backend_options)
-            backend._set_sequence_number_for_group()
-            self.group._register_backend(torch.device(device), dist.Backend.backend_type_map[name], backend)
-            self.group._set_default_backend(dist.Backend.backend_type_map[name])
+            self.backends[device] = _new_backend(name, store, options, backend_options)
+            private.add_backend(self.group, device, name, self.backends[device])
 
 
 def _new_backend(name: str, store: dist.Store, options: Any, given: object) -> Any:
@@ -51,8 +50,8 @@ def _new_backend(name: str, store: dist.Store, options: Any, given: object) -> A
         return dist.ProcessGroupGloo(store, options.group_rank, options.group_size, timeout=options.timeout)
     if name == "nccl" and dist.is_nccl_available():
         chosen: Any = given if isinstance(given, dist.ProcessGroupNCCL.Options) else dist.ProcessGroupNCCL.Options()
-        chosen._timeout, chosen.group_name = options.timeout, options.group_id
-        chosen.global_ranks_in_group = options.global_ranks_in_group
+        private.set_timeout(chosen, options.timeout)
+        chosen.group_name, chosen.global_ranks_in_group = options.group_id, options.global_ranks_in_group
         return dist.ProcessGroupNCCL(store, options.group_rank, options.group_size, chosen)
     raise ValueError(f"ringd can share a group with gloo or nccl, if torch has them, but not with {name!r}; use new_group for it")
 

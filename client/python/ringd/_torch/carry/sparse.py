@@ -14,21 +14,21 @@ from torch import Tensor
 
 from ringd._errors import Refusal
 from ringd._handle import Handle
-from ringd._request import Request
+from ringd._request import Pending
 from ringd._torch.carry import buffers
 
 # torch's own tags have 32 bits.
 _tags = itertools.count(1 << 32)
 
 
-class AllReduce(Request):
+class AllReduce(Pending):
     """Has begun once it is made. Some thread must then call ``finish``."""
 
     def __init__(self, handle: Handle, ranks: Sequence[int], tensor: Tensor, op: str) -> None:
         if op not in ("sum", "avg"):
             raise Refusal(f"ringd reduces sparse tensors with sum or avg, not {op}")
         self._group, self._ranks, self._tensor, self._op = handle, ranks, tensor, op
-        self._own, self._finished, self._error = tensor.detach().coalesce().cpu(), threading.Event(), None
+        self._own, self._finished = tensor.detach().coalesce().cpu(), threading.Event()
         self._form = zlib.crc32(repr((tuple(tensor.shape), tensor.sparse_dim(), tensor.dtype, op)).encode())
         header = buffers.source(torch.tensor([len(self._own.values()), self._form, next(_tags)], device="cpu"))
         self._headers = header.tensor.new_empty((len(ranks), header.count))
@@ -81,6 +81,3 @@ class AllReduce(Request):
     def cancel(self) -> None:
         for call in self._calls:
             call.cancel()
-
-    def __del__(self) -> None:
-        """Its calls free themselves."""

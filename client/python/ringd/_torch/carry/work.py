@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from ringd._errors import Error
-from ringd._request import Request
+from ringd._request import Pending, Request
 from ringd._torch import private
 from ringd._torch.carry import cuda, devices, interrupts
 
@@ -107,7 +107,7 @@ class Work(dist.Work):
     def __init__(
         self,
         result: list[torch.Tensor],
-        requests: list[Request],
+        requests: list[Pending],
         completer: Completer | None = None,
         device: torch.device = devices.CPU,
         error: Error | None = None,
@@ -129,7 +129,7 @@ class Work(dist.Work):
         for request in self._requests:
             if timeout and not request._ends_within(timeout.total_seconds()):
                 raise dist.DistBackendError(f"Operation timed out after {timeout} in Work.wait; the call goes on")
-            if self.deadline is not None:
+            if self.deadline is not None and isinstance(request, Request):
                 request._expire_after(self.deadline())
             request.wait()
         if self._error is not None:

@@ -77,7 +77,7 @@ def _config(timeout: timedelta, start_timeout: timedelta) -> _library.Config:
 
 
 def meet_early(timeout: timedelta = dist.default_pg_timeout) -> Handle:
-    """Meets through the launcher. A rank that only wants to know MASTER_ADDR so meets those that are making their group."""
+    """Joins the job through the launcher. A rank that only reads MASTER_ADDR calls it too, and may meet ranks that make their group."""
     supplied.supply_when_asked(None)
     found, handle = identity(), Handle.connect(_config(timeout, timeout))
     _Met.handle = handle
@@ -149,7 +149,7 @@ def create_group(options: Any, backend_options: object, replaced: str | None = N
 
 
 def _connect_beside_gloo(options: Any) -> tuple[Handle, int | None]:
-    """A member that runs without ringd shows itself by its address for Gloo. Then all ranks take Gloo, one after the other."""
+    """A member without ringd puts its address for Gloo in the store. A rank that sees one takes Gloo, which the next sees in turn."""
 
     def look_for_gloo(rank: int) -> None:
         if options.store.check([f"0/{rank}"]):

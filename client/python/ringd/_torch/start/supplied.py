@@ -61,7 +61,7 @@ def is_ours(name: str) -> bool:
 
 
 def inherit() -> None:
-    """Runs inside ``import torch``. Where a launcher has come between, the variables are its own, also those that it left equal."""
+    """Takes over a parent's record, inside ``import torch``. If a launcher has changed any variable since, all are the launcher's."""
     if not peek(_RECORD):
         return
     recorded = json.loads(peek(_RECORD))
@@ -84,7 +84,7 @@ def _record() -> None:
 
 
 def _asker() -> str:
-    """The module that tests one variable. One that copies them all has listed their names, and must still find them."""
+    """Names the module that asks for one variable. Code that copies them all has none, since no variable may vanish under it."""
     frame = sys._getframe(2)
     if frame.f_code not in (Mapping.get.__code__, Mapping.__contains__.__code__):
         return ""

@@ -82,19 +82,18 @@ class _Job:
 
     def retire_destroyed(self) -> None:
         with self._lock:
-            for watched in [watched for watched in list(lookup.watched.values()) if not private.is_open(watched.group)]:
+            for watched in [watched for watched in list(lookup.watched.values()) if watched.group not in private.open_groups()]:
                 del lookup.watched[id(watched.group)], hook.orders[id(watched.dispatcher)]
                 self.monitor.retire(watched.orders)
 
     def end(self) -> None:
         _Job.current = None
         self.monitor.finish()
-        lookup.watched.clear()
-        hook.orders.clear()
+        _forget()
         self.has_ended = True
         self._forming.put(None)
         with self.meeting:
-            pass
+            pass  # the forming thread has left torch, which would abort the process if Python exited
 
 
 def _form(order: Order, make: Callable[[], Handle | None]) -> None:
@@ -134,12 +133,8 @@ def watch(group: Any, ranks: list[int], store: dist.Store | None, timeout: timed
     for order in watched.orders:
         if not ranks and carried is None and order is watched.orders[0]:
             assert store is not None
-            job.form(
-                order,
-                functools.partial(
-                    _connect, job, store if has_met else _own_connection(store), Member(group.rank(), group.size(), True), timeout
-                ),
-            )
+            meeting_store = store if has_met else _own_connection(store)
+            job.form(order, functools.partial(_connect, job, meeting_store, Member(group.rank(), group.size(), True), timeout))
         else:
             job.form(order, functools.partial(_subgroup, job, ranks or range(group.size()), call_timeout_ms, label_of(group)))
     if has_met:
@@ -223,7 +218,8 @@ def _follow_endings() -> None:
 
 
 def _destroy(stock: Callable[..., Any], given: dict[str, Any]) -> None:
-    if is_whole := given.get("group") in (None, lookup.default_group()):
+    is_whole = given.get("group") in (None, lookup.default_group())
+    if is_whole:
         _end_job(sys.exc_info()[1])
     stock(**given)
     if _Job.current is not None:
@@ -259,7 +255,7 @@ def _end_job(error: BaseException | None = None) -> None:
 def _exit(error: BaseException | None = None) -> None:
     error = error or getattr(sys, "last_value", None)
     if _Job.current is not None and isinstance(error, Exception):
-        # The others would take its goodbye to mean that it has done its part.
+        # The other ranks would take a plain goodbye to mean that this rank has done its part of the running call.
         for order in _all_orders():
             if order.handle is not None and order.backend != "gloo" and order.running() == COLLECTIVE and order.report(COLLECTIVE) is None:
                 with contextlib.suppress(Error):
@@ -270,11 +266,8 @@ def _exit(error: BaseException | None = None) -> None:
 def _exit_worker() -> None:
     """multiprocessing ends a forked process without running what the C library does at exit."""
     _exit(sys.exc_info()[1])
-    if _library.quick()["private_check_watch"]():
-        _log.write("error", f"ringd ends this rank with code 1, since its results may be wrong. The fault was: {_library.last_error()}")
-        with contextlib.suppress(OSError, ValueError, AttributeError):
-            sys.stdout.flush()
-        os._exit(1)
+    _log.flush_stdout()
+    _library.quick()["private_exit_if_mismatched"]()
 
 
 def _forget() -> None:

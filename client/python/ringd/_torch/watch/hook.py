@@ -27,26 +27,21 @@ class _Thread(threading.local):
 _this_thread = _Thread()
 
 
-@functools.cache
-def _follow_estimates() -> None:
+@contextlib.contextmanager
+def _estimate(stock: Callable[..., Any], given: dict[str, Any]) -> Iterator[Any]:
     """Calls whose time is only estimated are never launched, so one rank may make them alone."""
-
-    @contextlib.contextmanager
-    def estimate(stock: Callable[..., Any], given: dict[str, Any]) -> Iterator[Any]:
-        with stock(**given) as estimator:
-            _this_thread.is_estimating = True
-            try:
-                yield estimator
-            finally:
-                _this_thread.is_estimating = False
-
-    patch.wrap(private.ESTIMATE_TIME, estimate)
+    with stock(**given) as estimator:
+        _this_thread.is_estimating = True
+        try:
+            yield estimator
+        finally:
+            _this_thread.is_estimating = False
 
 
 @functools.cache
 def install() -> torch.library.Library:
     """The hooks last as long as the library that the cache holds."""
-    _follow_estimates()
+    patch.wrap(private.ESTIMATE_TIME, _estimate)
     library = torch.library.Library("c10d", "IMPL")
     for name, (group_at, describe) in OPERATORS.items():
         kernel = _kernel(getattr(torch.ops.c10d, name).default, group_at, 0 if name == "scatter_" else group_at - 1, describe)
@@ -73,10 +68,8 @@ def _kernel(operator: Any, group_at: int, tensor_at: int, describe: Callable[[in
         if order is None:
             return launch()
         # The dispatcher leaves out the last arguments if they have their defaults.
-        is_async, timeout_ms = (
-            async_at >= len(arguments) or arguments[async_at],
-            arguments[timeout_at] if timeout_at < len(arguments) else -1,
-        )
+        is_async = async_at >= len(arguments) or arguments[async_at]
+        timeout_ms = arguments[timeout_at] if timeout_at < len(arguments) else -1
         return order.make(launch, Call(signature, group, device, is_async, timeout_ms))
 
     private.hide_from_dynamo(kernel)

@@ -1,11 +1,11 @@
 """One thread that tells the library what the watched backends are doing, and closes the orders of groups that are gone."""
 
-import contextlib
 import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
 
+from ringd import _log
 from ringd._torch.watch import progress
 from ringd._torch.watch.order import COLLECTIVE, MESSAGE, URGENT, Order, is_send_or_recv
 
@@ -58,9 +58,7 @@ class Monitor:
         running = [order.running() for order in self._open]
         for order, kind in zip(self._open, running, strict=True):
             if order.report(kind or (0 if any(running) else _awaits_message(order))) is not None:
-                # The library may end the process, and cannot empty Python's buffers.
-                with contextlib.suppress(OSError, ValueError, AttributeError):
-                    sys.stdout.flush()
+                _log.flush_stdout()
 
     def _close_retired(self) -> bool:
         """Returns whether any is left."""

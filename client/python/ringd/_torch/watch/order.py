@@ -41,7 +41,7 @@ class Call(NamedTuple):
 
 
 class Order:
-    # The one that has had this process's newest call, if that was a send or receive.
+    # The order of this process's newest call, if that was a send or receive.
     messaging: "Order | None" = None
 
     def __init__(self, backend: str, size: int) -> None:
@@ -58,14 +58,14 @@ class Order:
         self.has_fault = self.ends_by_error = False
 
         self._compares_before = _settings.compares_before()
-        _library.load_drowsy()
+        _library.load_with_timer_slack()
         self._compare, self._follow = _library.quick()["private_compare"], _library.quick()["private_follow"]
         self._sites = _stacks.Sites()
         # Guards the calls that were made before the group had formed.
         self._lock = threading.Lock()
         self._early: list[tuple[Signature, bytes | None]] = []
         self._has_lost_count = self._takes_any_source = self._is_closed = False
-        # The kinds of the calls that threads are launching, and what will show the end of the newest.
+        # The kinds of the calls that threads are launching. Then the newest call's kind, with a probe for its end.
         self._launching: list[int] = []
         self._newest: tuple[int, progress.Probe] | None = None
         self._events: dict[torch.device, Any] = {}
@@ -205,8 +205,8 @@ class Order:
 
     def running(self) -> int:
         """Returns the kind of call that the backend is known not to have finished, or 0. It notes a call's failure."""
-        for kind in self._launching.copy():
-            return kind
+        if launching := self._launching.copy():
+            return launching[0]
         if (newest := self._newest) is None:
             return 0
         try:

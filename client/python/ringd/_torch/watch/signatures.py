@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ringd import _library
 from ringd._elements import OPS, element
+from ringd._torch import private
 from ringd._torch.carry import reduction
 
 # As in client/c/bridge.h.
@@ -88,11 +89,11 @@ OPERATORS: dict[str, tuple[int, Callable[[int, Any], Signature]]] = {
     "broadcast_": (1, lambda _, a: _of(_BROADCAST, a[0], a[0][0].numel(), root=a[2])),
     "reduce_": (1, lambda _, a: _of(_REDUCE, a[0], a[0][0].numel(), a[2], a[3])),
     "allgather_": (2, _all_gather),
-    "_allgather_base_": (2, _all_gather),
+    private.ALL_GATHER_OPERATOR: (2, _all_gather),
     "allgather_coalesced_": (2, _all_gather),
     "allgather_into_tensor_coalesced_": (2, _all_gather),
     "reduce_scatter_": (2, _reduce_scatter),
-    "_reduce_scatter_base_": (2, _reduce_scatter),
+    private.REDUCE_SCATTER_OPERATOR: (2, _reduce_scatter),
     "reduce_scatter_tensor_coalesced_": (2, _reduce_scatter),
     "gather_": (2, lambda _, a: _of(_GATHER, a[1], _total(a[1]), root=a[3])),
     "gather_into_tensor_": (2, lambda _, a: _of(_GATHER, a[1], _total(a[1]), root=a[3])),
