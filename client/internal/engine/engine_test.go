@@ -103,6 +103,17 @@ func TestAMismatchWritesNothingAndSparesEarlierCalls(t *testing.T) {
 	}
 }
 
+func TestTheShortPathWritesNothingInAMismatch(t *testing.T) {
+	n := newNode(t, 2)
+	output := make([]byte, 2)
+	request := n.ranks[0].Submit(t.Context(), sum(ones(1), ones(1)), Async)
+	wantCause(t, n.ranks[1].Submit(t.Context(), sum(output, ones(2)), Forever), wire.Mismatch)
+	wantCause(t, request, wire.Mismatch)
+	if slices.Max(output) != 0 {
+		t.Errorf("the output is %v", output)
+	}
+}
+
 func TestEveryWaitHasAWayOut(t *testing.T) {
 	receive := &Spec{Kind: plan.Receive, DType: kernel.Uint8, Root: 1, Out: buffer.Host(ones(1))}
 	for cause, end := range map[wire.Cause]func(*node, context.CancelFunc){

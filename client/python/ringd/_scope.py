@@ -97,6 +97,10 @@ def _regroup(handle: Handle, own: Exception) -> Exception | None:
         member.reap()
         for action in member.after_scope:
             action()
+    if any(member.after_scope for member in family):  # only torch's groups have such actions
+        from ringd._torch.carry.elastic_guard import reset_models
+
+        reset_models(family)
     relayed = _relay.choose(own, _all_gather(handle, _relay.describe(own, handle.rank)))
 
     for member, earlier in zip(family, before, strict=True):

@@ -15,7 +15,7 @@ func TestClaimPlacesOnlyTheRanksOwnPages(t *testing.T) {
 		var policy int32
 		_, _, errno := unix.Syscall6(unix.SYS_GET_MEMPOLICY, uintptr(unsafe.Pointer(&policy)), 0, 0, uintptr(unsafe.Pointer(rank)), byAddress, 0)
 		if errno == unix.ENOSYS || errno == unix.EPERM {
-			return // Claim is then refused too, and must merely have done no harm
+			t.Skip("this kernel or sandbox has no memory policies")
 		}
 		if errno != 0 || (policy == preferred) != (local == 1) {
 			t.Errorf("rank %d has the policy %d: %v", local, policy, errno)

@@ -82,7 +82,7 @@ class Collectives:
         # Set where the launcher does not know this process's place on its node.
         self.stated_local_rank: int | None = None
         handle.after_close.append(self._completer.stop)
-        handle.after_scope.append(self._reset_models)
+        handle.after_scope.append(self._completer.flush)
 
     def _call(self, options: Any, tensor: Tensor) -> Call:
         return Call(self._handle, options, tensor.device)
@@ -424,7 +424,3 @@ class Collectives:
         if self._handle.is_ours():
             self._handle.drain(_SHUTDOWN_SECONDS, self._sparse)
             self._handle.close()
-
-    def _reset_models(self) -> None:
-        self._completer.flush()
-        elastic_guard.reset_models(self._handle)

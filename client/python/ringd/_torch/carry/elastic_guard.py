@@ -25,17 +25,17 @@ def _all_objects() -> list[Any]:
     return found
 
 
-def stock_wrappers(handle: Handle) -> Iterator[torch.nn.Module]:
-    """Finds torch's DDP modules on a group, and FSDP2's on any. It takes a walk over all objects."""
+def stock_wrappers(*handles: Handle) -> Iterator[torch.nn.Module]:
+    """Finds torch's DDP modules on some groups, and FSDP2's on any. It takes a walk over all objects."""
     for found in _all_objects():
         is_module = issubclass(type(found), torch.nn.Module)
-        if is_module and (handle_of(vars(found).get("process_group")) is handle or private.is_fsdp2(found)):
+        if is_module and (handle_of(vars(found).get("process_group")) in handles or private.is_fsdp2(found)):
             yield found
 
 
-def reset_models(handle: Handle) -> None:
+def reset_models(handles: list[Handle]) -> None:
     """Makes DDP forget a step that was cut short, and that each rank left at another point."""
-    for found in stock_wrappers(handle):
+    for found in stock_wrappers(*handles):
         if isinstance(found, torch.nn.parallel.DistributedDataParallel) and "reducer" in vars(found):
             private.reset_reducer(found)
             found.require_forward_param_sync = True

@@ -16,7 +16,6 @@ from ringd import _library, _scope, _settings, _stacks
 from ringd._errors import Error, Fault
 from ringd._handle import Handle
 from ringd._torch import private
-from ringd._torch.carry import elastic_guard
 from ringd._torch.carry.collectives import timeout_ms
 from ringd._torch.watch import progress
 from ringd._torch.watch.signatures import FEWER_BYTES, RECEIVE, SAME_BYTES, SEND, Signature
@@ -232,7 +231,6 @@ class Order:
     def _after_scope(self) -> None:
         assert self.handle is not None
         self.failure = None
-        elastic_guard.reset_models(self.handle)
         deadline, messages, self._scope_messages = time.monotonic() + _SCOPE_MESSAGE_SECONDS, self._scope_messages, []
         while self._is_half_done or not all(work.is_completed() for work in messages):
             if self._is_half_done or time.monotonic() > deadline:
