@@ -51,14 +51,16 @@ func (n *Node) survey(base *epoch.Machine, order SurveyOrder, then func([]diagno
 		then(slices.SortedFunc(maps.Values(parts), func(a, b diagnose.Part) int { return a.Node - b.Node }))
 	})
 	// The first node of a share asks the rest of it. If that node is slow to answer, the next takes its place, so that
-	// one frozen daemon hides no others.
+	// one frozen daemon hides no others. That happens only while time is left, because a machine that is too busy to
+	// answer would otherwise be asked ever more.
+	deadline := n.Clock() + order.Within
 	var ask func(share []int, within time.Duration)
 	ask = func(share []int, within time.Duration) {
 		rest, isCovered := order, false
 		rest.Nodes, rest.Within = share[1:], within*3/4
 		passOver := n.hold(within/2, func() {
-			if !isCovered && len(share) > 1 && within >= 2*leastWithin {
-				ask(share[1:], within/2)
+			if left := min(within/2, deadline-n.Clock()); !isCovered && len(share) > 1 && left >= leastWithin {
+				ask(share[1:], left)
 			}
 		})
 		asking.add()

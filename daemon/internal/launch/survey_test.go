@@ -27,6 +27,25 @@ func TestAFrozenDaemonHidesNoOtherFromASurvey(t *testing.T) {
 	}
 }
 
+func TestASurveyThatIsOverdueAsksNobodyElse(t *testing.T) {
+	var names []string
+	for i := range 2*fanOut + 1 {
+		names = append(names, fmt.Sprint("n", i))
+	}
+	c := newCluster(t, names...)
+	c.joinAll(func(*wire.Join) {})
+	c.hosts[1].isFrozen = true
+	c.hosts[0].Status(false, func(*wire.Status) {})
+	c.settle()
+	// The asker gets no processor until its time is up.
+	clock := c.hosts[0].Clock
+	c.hosts[0].Clock = func() time.Duration { return clock() + statusWithin }
+	c.pass(statusWithin)
+	if c.hosts[2].asked > 0 {
+		t.Error("the second node of the share was asked")
+	}
+}
+
 // chain has rank 0 wait for rank 1 in one subgroup, and rank 1 for rank 2 in another.
 func chain(t *testing.T) *cluster {
 	c := newCluster(t, "a", "b", "c")

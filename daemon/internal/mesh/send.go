@@ -48,6 +48,9 @@ type callResult struct {
 // Call takes over a payload, and returns what the node's OnCall makes of it. It fails at once if the node is gone, the
 // link breaks under it or the mesh closes, and then the handler may or may not have run.
 func (m *Mesh) Call(ctx context.Context, to wire.Node, payload []byte) ([]byte, error) {
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
 	waiting := &call{result: make(chan callResult, 1)}
 	l, id, err := m.queue(to, frame{kind: frameCall, payload: payload}, waiting)
 	if err != nil {

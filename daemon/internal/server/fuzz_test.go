@@ -130,8 +130,8 @@ func FuzzPeerCall(f *testing.F) {
 		seeds = append(seeds, question{Launch: q})
 	}
 	fuzzServer(f, func(s *Server, _ *client, input []byte) {
-		ctx, cancel := context.WithCancel(context.Background())
-		cancel()
+		ctx, cancel := context.WithTimeout(context.Background(), 5*time.Millisecond)
+		defer cancel()
 		for _, peer := range peers {
 			s.onCall(ctx, peer, input)
 		}

@@ -142,7 +142,12 @@ func (s *Server) onCall(ctx context.Context, from wire.Node, payload []byte) (en
 		encoded, err = wire.Marshal(s.traces.Receive(from, q.Trace))
 	default:
 		answered := make(chan *launch.Answer, 1)
-		s.locked(func() { s.node.Asked(from, &q.Launch, func(answer *launch.Answer) { answered <- answer }) })
+		s.locked(func() {
+			// A survey leads to further calls, which nobody needs once the asker has given up.
+			if q.Launch.Survey == nil || ctx.Err() == nil {
+				s.node.Asked(from, &q.Launch, func(answer *launch.Answer) { answered <- answer })
+			}
+		})
 		select {
 		case answer := <-answered:
 			encoded, err = s.announcement.encode(answer)
