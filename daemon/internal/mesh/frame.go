@@ -17,7 +17,7 @@ const (
 	frameCancel
 	framePing
 	// From the daemon that accepted it.
-	frameAck // answers whatever arrives, with the id of the last message received
+	frameAck // answers messages and pings, with the id of the last message received
 	frameReply
 	frameRefusal // answers a call with the text of an error
 )

@@ -8,6 +8,7 @@ import (
 	"io"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/ringd/ringd/transport"
 )
@@ -28,8 +29,9 @@ type inbound struct {
 	mesh *Mesh
 	conn *transport.Conn
 	box  *inbox
-	// lastMessage belongs to the reader.
+	// These belong to the reader.
 	lastMessage uint64
+	ackAt       time.Time
 
 	writeMu sync.Mutex
 	calls   map[uint64]context.CancelFunc // guarded by mesh.mu
@@ -46,16 +48,25 @@ func (m *Mesh) serveLink(conn *transport.Conn) {
 	m.mu.Unlock()
 	in.box.connections.Add(1)
 	defer in.box.connections.Add(-1)
-	ack := func() { in.write(frame{kind: frameAck, id: in.lastMessage}) }
-	if err := readFrames(conn, ack, func(f frame) error { return in.receive(ctx, f) }); !errors.Is(err, io.EOF) && ctx.Err() == nil {
+	in.ackAt = time.Now().Add(m.beat() / 2)
+	if err := readFrames(conn, in.ack, func(f frame) error { return in.receive(ctx, f) }); !errors.Is(err, io.EOF) && ctx.Err() == nil {
 		m.config.Log.Debug("a control link broke", "from", hostOf(conn.Peer), "error", err)
+	}
+}
+
+// ack answers messages and pings at once. The sender's pings queue behind a long frame, so it is also told unasked that
+// bytes are still arriving.
+func (in *inbound) ack() {
+	if time.Now().After(in.ackAt) {
+		in.write(frame{kind: frameAck, id: in.lastMessage})
+		in.ackAt = time.Now().Add(in.mesh.beat() / 2)
 	}
 }
 
 func (in *inbound) receive(ctx context.Context, f frame) error {
 	switch f.kind {
 	case frameMessage:
-		in.lastMessage = f.id
+		in.lastMessage, in.ackAt = f.id, time.Time{}
 		in.box.mu.Lock()
 		defer in.box.mu.Unlock()
 		if f.id > in.box.lastID && ctx.Err() == nil {
@@ -71,6 +82,7 @@ func (in *inbound) receive(ctx context.Context, f frame) error {
 			cancel()
 		}
 	case framePing:
+		in.ackAt = time.Time{}
 	default:
 		return fmt.Errorf("unexpected control frame of kind %d", f.kind)
 	}
