@@ -31,9 +31,11 @@ type sender struct {
 // run delivers spans as they come. A batch that cannot be delivered is lost.
 func (s *sender) run() {
 	for hasWarned := false; ; {
+		isLast := false
 		select {
 		case <-time.After(visitEvery):
 		case <-s.closed:
+			isLast = true
 		}
 		s.mu.Lock()
 		for _, t := range s.taps {
@@ -41,7 +43,7 @@ func (s *sender) run() {
 				s.take(t)
 			}
 		}
-		isLast := !s.isOpen
+		isLast = isLast && !s.isOpen
 		s.mu.Unlock()
 		if err := s.flush(isLast); err != nil && !hasWarned {
 			hasWarned = true
