@@ -78,6 +78,17 @@ func TestNoStepStartsAtTheLimitOrWithoutAgreement(t *testing.T) {
 	}
 }
 
+func TestASlotOutsideTheWindowIsRefused(t *testing.T) {
+	l, network := newLane(t)
+	for local, rank := range l.window.Ranks {
+		l.post(local, sum(1<<16)).Slot = uint32(l.window.Slots)
+		rank.Reduced.Store(1)
+	}
+	if l.Advance() || len(network.broken) != 1 || !errors.Is(network.broken[0], shm.ErrScribbled) {
+		t.Fatalf("it reported %v", network.broken)
+	}
+}
+
 // The ranks agree on a step, whatever it says. The lane runs it within the window, or refuses it.
 func FuzzStep(f *testing.F) {
 	for kind := plan.AllReduce; kind < plan.Send; kind++ {
