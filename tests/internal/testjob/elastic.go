@@ -11,7 +11,7 @@ import (
 // AwaitStep waits until each rank of a batch of Train orders has taken a step with exactly these ranks. It returns
 // when the last of them first did so.
 func (b Batch) AwaitStep() (last time.Time) {
-	t := b[0].Rank.crew.t
+	t := b[0].Rank.job.t
 	t.Helper()
 	var ids []int
 	for _, pending := range b {
@@ -41,7 +41,7 @@ func (b Batch) AwaitStep() (last time.Time) {
 
 // Halt ends a batch of Train orders, and checks that all ranks have had the same history.
 func (b Batch) Halt() {
-	t := b[0].Rank.crew.t
+	t := b[0].Rank.job.t
 	t.Helper()
 	b[0].Rank.Do("Halt", puppet.Order{})
 	reports := b.Must()
@@ -54,10 +54,10 @@ func (b Batch) Halt() {
 
 // Rejoin has some new processes of a running elastic job connect and train, and adds them to the batch.
 func (b Batch) Rejoin(newcomers Ranks, train puppet.Order) Batch {
-	b[0].Rank.crew.t.Helper()
+	b[0].Rank.job.t.Helper()
 	// Those that get in first must train, or the others wait for a step that never ends.
 	connecting := newcomers.Start("Connect", puppet.Order{})
-	Eventually(b[0].Rank.crew.t, func() string {
+	Eventually(b[0].Rank.job.t, func() string {
 		for _, pending := range connecting {
 			if pending.Done() {
 				Batch{pending}.Must()

@@ -140,7 +140,7 @@ func (c *Job) Accept(count int) (started Ranks) {
 		c.must(err)
 		var id int32
 		c.must(binary.Read(socket, binary.LittleEndian, &id))
-		rank := &Rank{ID: int(id), crew: c, client: rpc.NewClient(socket)}
+		rank := &Rank{ID: int(id), job: c, client: rpc.NewClient(socket)}
 		rank.Process, err = os.FindProcess(peer.Pid)
 		c.must(err)
 		for len(c.Ranks) <= rank.ID {

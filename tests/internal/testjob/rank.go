@@ -23,7 +23,7 @@ type Rank struct {
 	Daemon *os.Process
 	Socket string
 
-	crew   *Job
+	job    *Job
 	client *rpc.Client
 }
 
@@ -51,7 +51,7 @@ func (r *Rank) Start(method string, order puppet.Order) *Pending {
 
 // Do gives an order and waits for the report.
 func (r *Rank) Do(method string, order puppet.Order) puppet.Report {
-	r.crew.t.Helper()
+	r.job.t.Helper()
 	return r.Start(method, order).Wait()
 }
 
@@ -60,7 +60,7 @@ func (p *Pending) Done() bool { return p.done || len(p.call.Done) > 0 }
 
 // Wait fails the test if the rank hangs, dies, or has taken a wrong result for a success.
 func (p *Pending) Wait() puppet.Report {
-	c := p.Rank.crew
+	c := p.Rank.job
 	c.t.Helper()
 	if !p.done {
 		select {
@@ -82,7 +82,7 @@ func (p *Pending) Wait() puppet.Report {
 
 // meetDaemon asks the daemon for its pid. One on the cluster is out of reach, and ends with the cluster.
 func (r *Rank) meetDaemon(socket string) {
-	c := r.crew
+	c := r.job
 	conn, _, err := attach.Ask(c.t.Context(), socket, wire.Request{Hold: true})
 	if err != nil {
 		return
@@ -135,7 +135,7 @@ func (ranks Ranks) Start(method string, order puppet.Order) (batch Batch) {
 
 // Must gives all an order that has to succeed.
 func (ranks Ranks) Must(method string, order puppet.Order) []puppet.Report {
-	ranks[0].crew.t.Helper()
+	ranks[0].job.t.Helper()
 	return ranks.Start(method, order).Must()
 }
 
@@ -147,7 +147,7 @@ func (b Batch) Without(ids ...int) Batch {
 // Wait returns all reports.
 func (b Batch) Wait() (reports []puppet.Report) {
 	for _, pending := range b {
-		pending.Rank.crew.t.Helper()
+		pending.Rank.job.t.Helper()
 		reports = append(reports, pending.Wait())
 	}
 	return reports
@@ -156,7 +156,7 @@ func (b Batch) Wait() (reports []puppet.Report) {
 // Must fails the test unless all orders succeed.
 func (b Batch) Must() []puppet.Report {
 	for _, pending := range b {
-		t := pending.Rank.crew.t
+		t := pending.Rank.job.t
 		t.Helper()
 		if report := pending.Wait(); report.Error != "" {
 			t.Fatalf("rank %d in %s %+v: %v", pending.Rank.ID, pending.call.ServiceMethod, pending.call.Args, report)
@@ -167,15 +167,15 @@ func (b Batch) Must() []puppet.Report {
 
 // ResetLinks resets all TCP connections of the rank's daemon.
 func (r *Rank) ResetLinks() {
-	r.crew.t.Helper()
+	r.job.t.Helper()
 	r.Sabotage("ResetLinks", 0)
 }
 
 // Sabotage gives an order that changes the sockets of the rank's daemon.
 func (r *Rank) Sabotage(method string, count int) {
-	r.crew.t.Helper()
+	r.job.t.Helper()
 	if r.Do(method, puppet.Order{Count: count}).Steps == 0 && os.Geteuid() != 0 {
-		testbed.Missing(r.crew.t, "the right to trace a daemon, to change its connections")
+		testbed.Missing(r.job.t, "the right to trace a daemon, to change its connections")
 	}
 }
 
@@ -190,9 +190,9 @@ func (c *Job) Limit(p *os.Process, resource int, most uint64) (restore func()) {
 
 // Status is what the rank's daemon says of the job.
 func (r *Rank) Status() *wire.Status {
-	r.crew.t.Helper()
-	conn, reply, err := attach.Ask(r.crew.t.Context(), r.Socket, wire.Request{Status: true})
-	r.crew.must(err)
+	r.job.t.Helper()
+	conn, reply, err := attach.Ask(r.job.t.Context(), r.Socket, wire.Request{Status: true})
+	r.job.must(err)
 	conn.Close()
 	return reply.Status
 }
