@@ -1,7 +1,6 @@
 """Builds the library and the ringd program into the wheel. GOARCH chooses another architecture."""
 
 import os
-import shlex
 import shutil
 import subprocess
 import sys
@@ -29,7 +28,7 @@ class BuildHook(BuildHookInterface[Any]):
         self.folder = tempfile.mkdtemp(prefix="ringd-wheel-")
         environment = {
             **os.environ,
-            "ZIG": shlex.quote(str(Path(ziglang.__file__).with_name("zig"))),
+            "ZIG": str(Path(ziglang.__file__).with_name("zig")),
             "GO_LDFLAGS": f"-s -w -X main.version={self.metadata.version}",
             # With no paths or commit in the build, Go's cache also serves pip's temporary copies.
             "GOFLAGS": f"{os.environ.get('GOFLAGS', '')} -trimpath -buildvcs=false",
