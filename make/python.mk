@@ -5,14 +5,15 @@ CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/ringd
 VENV ?= $(CACHE)/venv
 PYTHON ?= python3
 
-# The newest torch runs all tests. These run the short set: the oldest that is supported, and one that can be watched.
-OLDER_TORCH ?= 2.6 2.11
+# The newest torch runs all tests, and older ones a short set.
+OLDEST_TORCH := 2.6
+MIDDLE_TORCH := 2.11 2.13 2.14
 SHORT_SET := $(addprefix client/python/tests/test_,collectives.py torch_features.py training.py) client/python/tests/test_stalls.py::test_a_mesh_blames_only_the_rank_that_hangs
 # The releases before 2.14 make groups in another way, so one of them runs all tests of watching.
 test-torch-2.11: SHORT_SET += client/python/tests/test_watch.py
 UV_INSTALL = '$(VENV)/bin/uv' pip install -q --python
 
-.PHONY: venv python-test difference older-torch-test middle-torch-test python-lint wheel
+.PHONY: venv python-test difference oldest-torch-test middle-torch-test python-lint wheel
 
 # Copies stand in for time stamps, which differ in each fresh clone. The date brings in each day's new releases.
 venv: ## Install the newest of the tests' Python packages in the cache folder, with this checkout as ringd
@@ -29,19 +30,19 @@ venv-torch-%: venv
 
 # uv compiles no bytecode, so Python must keep its own, or each rank would compile torch again.
 python-test: venv lib bin/ringd ## Test the Python package on the newest torch; PYTEST_FLAGS narrows it
-	PYTHONDONTWRITEBYTECODE= '$(VENV)/bin/python' -m pytest $(PYTEST_FLAGS)
+	PYTHONDONTWRITEBYTECODE= '$(VENV)/bin/python' -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
 
 PROGRAMS ?= 3000
 SEED ?= 1
-DIFFERENCE_TESTS := $(addprefix client/python/tests/,difference test_frameworks.py test_torch_suite.py)
+DIFFERENCE_TESTS := $(addprefix client/python/tests/,difference test_frameworks.py test_spares.py test_torch_suite.py)
 
 difference: venv lib bin/ringd ## Run all stock jobs, and PROGRAMS generated ones from SEED on, plain, replaced and watched
 	DIFFERENCE_PROGRAMS=$(PROGRAMS) DIFFERENCE_SEED=$(SEED) PYTHONDONTWRITEBYTECODE= \
 		'$(VENV)/bin/python' -m pytest -m '' $(DIFFERENCE_TESTS) $(PYTEST_FLAGS)
 
-older-torch-test: $(OLDER_TORCH:%=test-torch-%) ## Run a short set of those tests on each release in OLDER_TORCH
+oldest-torch-test: test-torch-$(OLDEST_TORCH) ## Run a short set of those tests on the oldest torch that is supported
 
-middle-torch-test: test-torch-2.13 test-torch-2.14 ## Run that set on the releases between those and the newest
+middle-torch-test: $(MIDDLE_TORCH:%=test-torch-%) ## Run that set on the releases between the oldest and the newest
 
 test-torch-%: venv-torch-% lib bin/ringd
 	PYTHONDONTWRITEBYTECODE= '$(CACHE)/torch-$*/bin/python' -m pytest $(SHORT_SET) $(PYTEST_FLAGS)

@@ -1,12 +1,13 @@
-.PHONY: test quick test-tools go-test race-test new-slurm-test cuda-test port-test generated-test optional-python-test record lint go-lint shell-lint
+.PHONY: test quick test-tools test-setup race-build go-test package-test job-test rdma-test install-test overload-test race-test \
+	new-slurm-test cuda-test port-test generated-test optional-venv optional-python-test record lint go-lint shell-lint
 
 # $(call with,WHAT,CHECK,COMMAND) runs COMMAND if CHECK succeeds. Otherwise it says what is missing.
 with = if { $(2); } >/dev/null; then $(3); \
 	elif [ "$$RINGD_TEST_ALL" = 1 ]; then echo "$@ needs $(1), and RINGD_TEST_ALL=1 forbids skipping" >&2; exit 1; \
 	else echo "SKIPPED in $@: needs $(1)"; fi
 
-# The fault tests have deadlines, so packages run one at a time. Tests build programs that Go's test cache
-# does not see. gotestsum ends with a list of what was skipped, and why.
+# A target runs one package at a time, so that make alone decides how loaded the machine is. Tests build programs
+# that Go's test cache does not see. gotestsum ends with a list of what was skipped, and why.
 GO_TEST = GORACE=atexit_sleep_ms=0 '$(CACHE)/bin/gotestsum' --format-hide-empty-pkg -- -p 1 -count 1 -vet off
 GO_LINT = '$(CACHE)/bin/golangci-lint' run
 
@@ -15,20 +16,50 @@ CUDA_TESTS = $(call go_folders,grep -rlE '^//go:build (.* )?cuda' --include '*_t
 # ./... leaves these out.
 TESTDATA_PROGRAMS = $(call go_folders,find ./client ./cmd ./daemon ./internal ./tests -path '*/testdata/*' -name '*.go')
 
+PACKAGES = $$(go list ./... | grep -v /tests/)
+JOB_PACKAGES = $$(go list ./tests/... | grep -vE '/tests/(rdma|install)')
+OVERLOAD = TestOverloadIsNoDeath
+
+# Most tests wait for much of their time, so three targets share two cores. The longest start first.
 test: ## Run all tests that this machine allows; RINGD_TEST_ALL=1 forbids skipping
-	@$(MAKE) -j1 --keep-going --no-print-directory go-test race-test cuda-test port-test generated-test optional-python-test
+	@$(MAKE) -j3 --no-print-directory test-setup
+	@status=0; \
+	$(MAKE) -j3 --keep-going --no-print-directory --output-sync=target optional-python-test job-test rdma-test package-test \
+		install-test race-test cuda-test port-test generated-test || status=1; \
+	$(MAKE) --no-print-directory overload-test && exit $$status
 
 quick: test-tools ## Run the packages' own tests and the Python collectives: about three minutes
-	$(GO_TEST) $$(go list ./... | grep -v /tests/)
-	@$(call with,Python 3,command -v python3,$(MAKE) python-test PYTEST_FLAGS=client/python/tests/test_collectives.py)
+	$(GO_TEST) -p 2 $(PACKAGES)
+	@$(call with,Python 3,command -v python3,$(MAKE) python-test PYTEST_FLAGS='-n 0 client/python/tests/test_collectives.py')
 
 test-tools:
 	@scripts/fetch-tool gotestsum
 
-go-test: test-tools ## Run the Go, C, launcher, fault, RDMA and installation tests, with the race detector
+test-setup: optional-venv race-build
+
+optional-venv:
+	@$(call with,Python 3,command -v python3,$(MAKE) venv)
+
+race-build: test-tools
 	@$(call with,Open MPI 5 with MPICH 5 and Apptainer,scripts/fetch-tool ompi5 && scripts/fetch-tool mpich5 && scripts/fetch-tool apptainer,true)
 	go build -race ./...
-	$(GO_TEST) -race ./...
+
+go-test: package-test job-test rdma-test install-test overload-test ## Run all Go tests, with the race detector
+
+package-test: race-build ## Run the Go and C packages' own tests
+	$(GO_TEST) -race $(PACKAGES)
+
+job-test: race-build ## Run whole jobs: under launchers, with faults, and from the manual
+	$(GO_TEST) -race -timeout 20m -skip $(OVERLOAD) $(JOB_PACKAGES)
+
+rdma-test: race-build ## Run jobs over real verbs, in emulated guests
+	$(GO_TEST) -race -timeout 20m ./tests/rdma/...
+
+install-test: race-build ## Use what make install and make dist produce
+	$(GO_TEST) -race -timeout 20m ./tests/install
+
+overload-test: race-build ## Run a job on overloaded processors; no other test can keep its deadlines beside this one
+	$(GO_TEST) -race -run $(OVERLOAD) ./tests/faults
 
 race-test: test-tools ## Strike jobs whose daemons and ranks are built with the race detector
 	$(GO_TEST) ./tests/chaos -race-jobs
@@ -56,7 +87,7 @@ generated-test: ## Check that the assembly and the PTX match their sources
 	@$(call with,micromamba,command -v micromamba || [ -x '$(CACHE)/cuda/bin/nvcc' ],$(MAKE) check-ptx)
 
 optional-python-test:
-	@$(call with,Python 3,command -v python3,$(MAKE) --keep-going python-test older-torch-test)
+	@$(call with,Python 3,command -v python3,$(MAKE) --keep-going python-test oldest-torch-test)
 
 record: ## Write the record that tests/promise compares with, from the commit RELEASE; needs make venv
 	commit=$$(git rev-parse --verify '$(or $(RELEASE),$(error name a commit with RELEASE=))^{commit}') && \

@@ -98,6 +98,7 @@ def _main(function, arguments, environment, report):
     gc.freeze()  # or each collection would copy the pages of torch's objects
     os.environ.clear()
     os.environ.update(environment)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it in what it runs in the background
     torch.set_num_threads(1)
     # Loader workers would inherit the fork server's method, and import torch again.
     multiprocessing.set_start_method("fork", force=True)

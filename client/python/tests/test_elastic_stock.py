@@ -8,22 +8,22 @@ import pytest
 TRAINER = Path(__file__).with_name("stock_elastic_trainer.py")
 
 
-def lose_a_rank(cluster, kind, flags=""):
+def lose_a_rank(cluster, kind, ranks, flags=""):
     """Returns the gradients of all steps that were taken, and the log."""
-    line = f"srun -N3 --ntasks-per-node=1 -K0 ringd run --replace-backend --min-ranks 2 {flags} -- python {TRAINER} {kind}"
+    line = f"srun -N{ranks} --ntasks-per-node=1 -K0 ringd run --replace-backend --min-ranks {ranks - 1} {flags} -- python {TRAINER} {kind}"
     log = cluster.on("head", "sh", "-c", f"{line} 2>&1; echo exit code $?", cwd=cluster.folder())
     return [float(found) for found in re.findall(r"gradient ([\d.]+)", log)], log
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp", "lightning", "trainer"])
-def test_a_loss_raises_a_fault_that_names_the_remedy(cluster, kind):
-    gradients, log = lose_a_rank(cluster, kind)
-    assert gradients == pytest.approx([1] * 9), log
-    assert len(re.findall(r"Fault: .*rank 2.* use ringd.elastic.DistributedDataParallel", log)) == 2, log
+@pytest.mark.parametrize(("kind", "ranks"), [("ddp", 3), ("fsdp", 2), ("lightning", 2), ("trainer", 2)])
+def test_a_loss_raises_a_fault_that_names_the_remedy(cluster, kind, ranks):
+    gradients, log = lose_a_rank(cluster, kind, ranks)
+    assert gradients == pytest.approx([1] * 3 * ranks), log
+    assert len(re.findall(rf"Fault: .*rank {ranks - 1}.* use ringd.elastic.DistributedDataParallel", log)) == ranks - 1, log
     assert "exit code 0" not in log
 
 
 def test_a_newcomer_does_not_hold_the_allocation(cluster):
-    gradients, log = lose_a_rank(cluster, "ddp", "--max-restarts 1")
+    gradients, log = lose_a_rank(cluster, "ddp", 3, "--max-restarts 1")
     assert len(gradients) >= 9 and gradients == pytest.approx([1] * len(gradients)), log
     assert "exit code" in log

@@ -1,6 +1,5 @@
 """Stock scripts that resume from their own checkpoints, under srun and --spares."""
 
-import json
 import re
 import sys
 import time
@@ -8,59 +7,72 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from difference.commands import STOCK, baseline
 from ranks import ROOT
 from test_elastic_slurm import Job
-from test_frameworks import STOCK
+
+MODES = {"fsdp2": "--watch", "lightning": "--replace-backend", "hf": "--replace-backend"}
+# Each strike, and the words in which the log must give it as the cause of a restart.
+CAUSES = {"kill": "rank 1 (node02) was killed", "freeze": "rank 0 (node01) has been stopped", "cut": "node03 takes the place of node01"}
+ALL = "kill freeze cut"
 
 
-def start(cluster, pool, script, mode, strikes):
-    folder = cluster.folder()
-    line = f"STRIKES={strikes} srun -N3 --ntasks-per-node=1 --no-kill -K0 ringd run --spares 1 --dead-after 4s {mode} -- python {script}"
-    return folder, pool.submit(cluster.on, "head", "sh", "-c", f"{line} 2>&1", cwd=folder)
-
-
-def ranks_of(life, folder, job):
-    """Returns the pid and host of each, once both wait for their strike."""
-    paths = [folder / f"life{life}-rank{rank}" for rank in range(2)]
-    while not all(path.exists() and path.read_text().endswith("\n") for path in paths):
+def await_file(path, job):
+    while not (path.exists() and path.read_text()):
         assert not job.done(), job.result()
         time.sleep(0.05)
-    return [path.read_text().split() for path in paths]
+    return path.read_text()
 
 
-def results(folder):
-    return [json.loads((folder / f"result{rank}.json").read_text()) for rank in range(2)]
+def strike(cluster, kind, generation, folder, job):
+    (first, first_host), (second, second_host) = (await_file(folder / f"generation{generation}-rank{rank}", job).split() for rank in (0, 1))
+    assert (first_host, second_host) == ("node01", "node02")
+    # All hosts share their pids.
+    if kind == "kill":
+        cluster.on("head", "kill", "-KILL", second)
+    elif kind == "freeze":
+        cluster.on("head", "kill", "-STOP", first)
+    else:
+        cluster.control("cut", "node01")
+    (folder / f"struck{generation}").touch()
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(("framework", "mode"), [("fsdp2", "--watch"), ("lightning", "--replace-backend"), ("hf", "--replace-backend")])
-def test_a_job_ends_with_the_weights_of_an_undisturbed_one(cluster, framework, mode):
-    script = STOCK / f"resuming_{framework}.py"
+@pytest.mark.parametrize(
+    ("framework", "strikes"),
+    [
+        ("fsdp2", ALL),
+        ("lightning", "cut"),
+        ("hf", "kill"),
+        pytest.param("lightning", ALL, marks=pytest.mark.long),
+        pytest.param("hf", ALL, marks=pytest.mark.long),
+    ],
+)
+def test_a_job_ends_with_the_weights_of_an_undisturbed_one(cluster, framework, strikes):
+    strikes, folder, script = strikes.split(), cluster.folder(), f"resuming_{framework}.py"
+    set_all = "" if framework == "lightning" else "{set_all}"  # only Lightning reads Slurm's variables by itself
+    undisturbed = baseline(cluster, f"srun -N2 --ntasks-per-node=1 {set_all} python {{stock}}/{script} >&2")
+    assert undisturbed.codes == [0], undisturbed.log
+
+    srun = f"STRIKES={len(strikes)} srun -N3 --ntasks-per-node=1 --no-kill -K0"
+    line = f"{srun} ringd run --spares 1 --dead-after 4s {MODES[framework]} -- python {STOCK / script} 2>&1"
     with ThreadPoolExecutor() as pool:
-        calm, job = start(cluster, pool, script, mode, 0)
-        assert "restart " not in job.result()
-        folder, job = start(cluster, pool, script, mode, 3)
+        job = pool.submit(cluster.on, "head", "sh", "-c", line, cwd=folder)
         try:
-            for life, (signal, victim) in enumerate([("-KILL", 1), ("-STOP", 0)]):
-                # All hosts share their pids.
-                cluster.on("head", "kill", signal, ranks_of(life, folder, job)[victim][0])
-                (folder / f"struck{life}").touch()
-            assert [host for _, host in ranks_of(2, folder, job)] == ["node01", "node02"]
-            cluster.control("cut", "node01")
-            (folder / "struck2").touch()
-            while not (folder / "result0.json").exists():
-                assert not job.done(), job.result()
-                time.sleep(0.05)
+            for generation, kind in enumerate(strikes):
+                strike(cluster, kind, generation, folder, job)
+            backend = await_file(folder / "backend0", job)
         finally:
             cluster.control("heal", "node01")
         log = job.result()
-    assert results(folder) == results(calm) and results(calm)[0]["backend"] == ("gloo" if mode == "--watch" else "ringd")
+    for output in "rank0.out", "rank1.out":
+        assert (folder / output).read_text().splitlines() == undisturbed.outputs[output]
+    assert backend == ("gloo" if MODES[framework] == "--watch" else "ringd")
     causes = re.findall(r'msg="restart \d of 10: (.*?)"', log)
-    wanted = ["rank 1 (node02) was killed", "rank 0 (node01) has been stopped", "node03 takes the place of node01"]
-    assert len(causes) == 3 and all(words in cause for words, cause in zip(wanted, causes, strict=True)), log
-    # Each life has gone on from the last checkpoint.
+    assert len(causes) == len(strikes) and all(CAUSES[kind] in cause for kind, cause in zip(strikes, causes, strict=True)), log
+    # Each generation has gone on from the last checkpoint.
     steps = list(map(int, (folder / "steps1").read_text().split()))
-    assert steps.count(0) == 1 and [steps.count(step) for step in (2, 4, 6)] == [2, 2, 2], steps
+    assert steps.count(0) == 1 and all(steps.count(2 + 2 * generation) == 2 for generation in range(len(strikes))), steps
 
 
 def test_the_batch_script_of_the_manual(cluster):

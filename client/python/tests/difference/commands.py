@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 
+from difference.baselines import remembered
 from difference.harness import NAMED, PLAIN, REPLACED, WATCHED, Outcome, require_same
 
 STOCK = Path(__file__).parents[1] / "stock"
@@ -28,7 +29,11 @@ watched_on_request = pytest.mark.parametrize(
 
 
 def require_same_on(cluster, line, **options):
-    require_same(lambda mode: run_line(cluster, line, mode), **options)
+    require_same(lambda mode: baseline(cluster, line) if mode is PLAIN else run_line(cluster, line, mode), **options)
+
+
+def baseline(cluster, line):
+    return remembered(line, lambda: run_line(cluster, line, PLAIN))
 
 
 def run_line(cluster, line, mode):

@@ -1,6 +1,5 @@
 """What the scripts of this folder share. None of them needs a line for ringd."""
 
-import json
 import os
 import socket
 import time
@@ -26,18 +25,19 @@ def record(*values, name=None):
 
 
 def report(numbers):
+    record(dist.get_world_size(), numbers)
     # A replaced backend gives its name as gloo.
     backend = "gloo" if type(dist.group.WORLD._get_backend(torch.device("cpu"))) is dist.ProcessGroupGloo else "ringd"
-    Path(f"result{dist.get_rank()}.json").write_text(json.dumps({"backend": backend, "size": dist.get_world_size(), "numbers": numbers}))
+    Path(f"backend{dist.get_rank()}").write_text(backend)
     dist.barrier()
 
 
 def await_strike(step):
-    """Holds each life at a later step, between two checkpoints, until the test has struck it."""
-    life = int(os.environ["RINGD_RESTART_COUNT"])
-    if step == 3 + 2 * life and life < int(os.environ["STRIKES"]):
-        Path(f"life{life}-rank{dist.get_rank()}").write_text(f"{os.getpid()} {socket.gethostname()}\n")
-        while not Path(f"struck{life}").exists():
+    """Holds each generation at a later step, between two checkpoints, until the test has struck it."""
+    generation = int(os.environ.get("RINGD_RESTART_COUNT", 0))
+    if step == 3 + 2 * generation and generation < int(os.environ.get("STRIKES", 0)):
+        Path(f"generation{generation}-rank{dist.get_rank()}").write_text(f"{os.getpid()} {socket.gethostname()}\n")
+        while not Path(f"struck{generation}").exists():
             time.sleep(0.05)
     with Path(f"steps{dist.get_rank()}").open("a") as steps:
         print(step, file=steps)
