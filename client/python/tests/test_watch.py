@@ -75,7 +75,7 @@ def test_a_call_that_the_backend_refuses_on_one_rank_is_not_counted(rank, size):
     dist.barrier()
 
 
-@watched("2+1", never_logs=COMPLAINT, environment={"RINGD_DEAD_AFTER": "30s"})
+@watched("2+1", never_logs=COMPLAINT)
 def test_a_rank_may_leave_once_it_has_done_its_part(rank, size):
     """Rank 1 is gone before its gather has been compared, and long before rank 2 makes it."""
     time.sleep(SETTLE_SECONDS * (rank == 2))
@@ -85,7 +85,7 @@ def test_a_rank_may_leave_once_it_has_done_its_part(rank, size):
         os._exit(0)
 
 
-@watched("1+1", never_logs=COMPLAINT)
+@watched("1+1", never_logs=COMPLAINT, environment={"RINGD_DEAD_AFTER": "2s"})
 def test_a_receive_may_stand_while_nothing_else_happens(rank, size):
     standing = dist.irecv(word := torch.zeros(1), 0) if rank == 1 else None
     time.sleep(SETTLE_SECONDS)
