@@ -126,9 +126,10 @@ func (s *storm) inject(kind string, ranks testjob.Ranks, victim *testjob.Rank) (
 	case "deadline":
 		return client.Timeout, nil, nil, batch
 	case "reset links":
-		for !slices.ContainsFunc(batch, (*testjob.Pending).Done) {
+		// The links may not be open yet. The pauses grow, because a node whose every probe is reset too is lost.
+		for pause := 50 * time.Millisecond; !slices.ContainsFunc(batch, (*testjob.Pending).Done); pause *= 2 {
 			victim.ResetLinks()
-			time.Sleep(50 * time.Millisecond)
+			time.Sleep(pause)
 		}
 		return client.LinkBroken, nil, nil, batch
 	case "drop flows", "drop large packets":
