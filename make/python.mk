@@ -13,7 +13,7 @@ SHORT_SET := $(addprefix client/python/tests/test_,collectives.py torch_features
 test-torch-2.11: SHORT_SET += client/python/tests/test_watch.py
 UV_INSTALL = '$(VENV)/bin/uv' pip install -q --python
 
-.PHONY: venv python-test difference oldest-torch-test middle-torch-test python-lint wheel
+.PHONY: venv python-test long-python-test difference oldest-torch-test middle-torch-test python-lint wheel
 
 # Copies stand in for time stamps, which differ in each fresh clone. The date brings in each day's new releases.
 venv: ## Install the newest of the tests' Python packages in the cache folder, with this checkout as ringd
@@ -32,9 +32,12 @@ venv-torch-%: venv
 python-test: venv lib bin/ringd ## Test the Python package on the newest torch; PYTEST_FLAGS narrows it
 	PYTHONDONTWRITEBYTECODE= '$(VENV)/bin/python' -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
 
+long-python-test: venv lib bin/ringd ## Run the further frameworks, launchers and strikes that python-test leaves out
+	PYTHONDONTWRITEBYTECODE= '$(VENV)/bin/python' -m pytest -m long $(PYTEST_FLAGS)
+
 PROGRAMS ?= 3000
 SEED ?= 1
-DIFFERENCE_TESTS := $(addprefix client/python/tests/,difference test_frameworks.py test_spares.py test_torch_suite.py)
+DIFFERENCE_TESTS := $(addprefix client/python/tests/,difference test_frameworks.py test_torch_suite.py)
 
 difference: venv lib bin/ringd ## Run all stock jobs, and PROGRAMS generated ones from SEED on, plain, replaced and watched
 	DIFFERENCE_PROGRAMS=$(PROGRAMS) DIFFERENCE_SEED=$(SEED) PYTHONDONTWRITEBYTECODE= \

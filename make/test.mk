@@ -1,5 +1,5 @@
-.PHONY: test quick test-tools test-setup race-build go-test package-test job-test rdma-test install-test overload-test race-test \
-	new-slurm-test cuda-test port-test generated-test optional-venv optional-python-test record lint go-lint shell-lint
+.PHONY: test quick test-tools test-setup launchers race-build go-test package-test job-test beside-job-test rdma-test install-test \
+	overload-test race-test new-slurm-test cuda-test port-test generated-test optional-venv optional-python-test record lint go-lint shell-lint
 
 # $(call with,WHAT,CHECK,COMMAND) runs COMMAND if CHECK succeeds. Otherwise it says what is missing.
 with = if { $(2); } >/dev/null; then $(3); \
@@ -16,20 +16,26 @@ CUDA_TESTS = $(call go_folders,grep -rlE '^//go:build (.* )?cuda' --include '*_t
 # ./... leaves these out.
 TESTDATA_PROGRAMS = $(call go_folders,find ./client ./cmd ./daemon ./internal ./tests -path '*/testdata/*' -name '*.go')
 
-PACKAGES = $$(go list ./... | grep -v /tests/)
-JOB_PACKAGES = $$(go list ./tests/... | grep -vE '/tests/(rdma|install)')
+PACKAGES = $(shell go list ./... | grep -v /tests/)
+# These run long simulations in one goroutine, which the race detector would only make ten times as slow.
+SIMULATIONS = $(shell go list ./ring ./daemon/internal/agree ./daemon/internal/restart)
+JOB_PACKAGES = $(shell go list ./tests/... | grep -vE '/tests/(rdma|install)')
 OVERLOAD = TestOverloadIsNoDeath
 
-# Most tests wait for much of their time, so three targets share two cores. The longest start first.
+# Each round keeps two cores busy. With more at once, ranks that wait for each other waste time and miss their deadlines.
 test: ## Run all tests that this machine allows; RINGD_TEST_ALL=1 forbids skipping
 	@$(MAKE) -j3 --no-print-directory test-setup
-	@status=0; \
-	$(MAKE) -j3 --keep-going --no-print-directory --output-sync=target optional-python-test job-test rdma-test package-test \
-		install-test race-test cuda-test port-test generated-test || status=1; \
-	$(MAKE) --no-print-directory overload-test && exit $$status
+	@status=0; for round in 'job-test beside-job-test' optional-python-test rdma-test overload-test; do \
+		$(MAKE) -j2 --keep-going --no-print-directory $$round || status=1; \
+	done; exit $$status
+
+beside-job-test:
+	@status=0; for target in package-test install-test cuda-test race-test port-test generated-test; do \
+		$(MAKE) $$target || status=1; \
+	done; exit $$status
 
 quick: test-tools ## Run the packages' own tests and the Python collectives: about three minutes
-	$(GO_TEST) -p 2 $(PACKAGES)
+	@$(GO_TEST) -p 2 $(PACKAGES)
 	@$(call with,Python 3,command -v python3,$(MAKE) python-test PYTEST_FLAGS='-n 0 client/python/tests/test_collectives.py')
 
 test-tools:
@@ -40,25 +46,28 @@ test-setup: optional-venv race-build
 optional-venv:
 	@$(call with,Python 3,command -v python3,$(MAKE) venv)
 
-race-build: test-tools
+launchers: test-tools
 	@$(call with,Open MPI 5 with MPICH 5 and Apptainer,scripts/fetch-tool ompi5 && scripts/fetch-tool mpich5 && scripts/fetch-tool apptainer,true)
+
+race-build: launchers
 	go build -race ./...
 
-go-test: package-test job-test rdma-test install-test overload-test ## Run all Go tests, with the race detector
+go-test: package-test job-test rdma-test install-test overload-test ## Run all Go tests
 
-package-test: race-build ## Run the Go and C packages' own tests
-	$(GO_TEST) -race $(PACKAGES)
+package-test: launchers ## Run the Go and C packages' own tests, with the race detector
+	@$(GO_TEST) -race $(filter-out $(SIMULATIONS),$(PACKAGES))
+	@$(GO_TEST) $(SIMULATIONS)
 
-job-test: race-build ## Run whole jobs: under launchers, with faults, and from the manual
-	$(GO_TEST) -race -timeout 20m -skip $(OVERLOAD) $(JOB_PACKAGES)
+job-test: launchers ## Run whole jobs: under launchers, with faults, and from the manual
+	@$(GO_TEST) -race -timeout 20m -skip $(OVERLOAD) $(JOB_PACKAGES)
 
-rdma-test: race-build ## Run jobs over real verbs, in emulated guests
+rdma-test: test-tools ## Run jobs over real verbs, in emulated guests
 	$(GO_TEST) -race -timeout 20m ./tests/rdma/...
 
-install-test: race-build ## Use what make install and make dist produce
+install-test: test-tools ## Use what make install and make dist produce
 	$(GO_TEST) -race -timeout 20m ./tests/install
 
-overload-test: race-build ## Run a job on overloaded processors; no other test can keep its deadlines beside this one
+overload-test: test-tools ## Run a job on overloaded processors; no other test can keep its deadlines beside this one
 	$(GO_TEST) -race -run $(OVERLOAD) ./tests/faults
 
 race-test: test-tools ## Strike jobs whose daemons and ranks are built with the race detector

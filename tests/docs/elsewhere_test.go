@@ -20,7 +20,7 @@ var elsewhere = []excuse{
 	{"make demo", ".ci/run", "demo"},
 	{"make test", ".ci/run", "make test"},
 	{"make quick", "make/test.mk", "quick:"},
-	{"make lint", ".ci/run", "dist lint"},
+	{"make lint", ".ci/run", "make --keep-going lint"},
 	{"scripts/testcluster *", "tests/faults/cluster_test.go", "TestNetwork"},
 
 	{"make install", "tests/install/install_test.go", "TestInstall"},

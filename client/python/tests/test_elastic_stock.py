@@ -15,7 +15,7 @@ def lose_a_rank(cluster, kind, ranks, flags=""):
     return [float(found) for found in re.findall(r"gradient ([\d.]+)", log)], log
 
 
-@pytest.mark.parametrize(("kind", "ranks"), [("ddp", 3), ("fsdp", 2), ("lightning", 2), ("trainer", 2)])
+@pytest.mark.parametrize(("kind", "ranks"), [("ddp", 3), ("fsdp", 2), ("trainer", 2), pytest.param("lightning", 2, marks=pytest.mark.long)])
 def test_a_loss_raises_a_fault_that_names_the_remedy(cluster, kind, ranks):
     gradients, log = lose_a_rank(cluster, kind, ranks)
     assert gradients == pytest.approx([1] * 3 * ranks), log

@@ -28,13 +28,13 @@ def line_in_manual(framework):
     return re.search(rf"^\| {framework}\b.*?\| `(.*? python train.py)` \|", (ROOT / "docs/pytorch.md").read_text(), re.MULTILINE)[1]
 
 
-@pytest.mark.parametrize("framework", ["Hugging Face Trainer", "accelerate", "Lightning"])
+@pytest.mark.parametrize("framework", ["Hugging Face Trainer", "Lightning"])
 def test_a_line_of_the_manual(cluster, framework):
     run_line_in_manual(cluster, framework)
 
 
 @watched_on_request
-@pytest.mark.parametrize("framework", ["DeepSpeed", "FSDP2", "DDP"])
+@pytest.mark.parametrize("framework", ["accelerate", "DeepSpeed", "FSDP2", "DDP"])
 def test_another_line_of_the_manual(cluster, framework, modes):
     run_line_in_manual(cluster, framework, modes=modes)
 

@@ -47,7 +47,7 @@ def test_agents_share_no_home_no_spelling_and_no_slurm_job(cluster):
     assert not list(folder.glob("home*/.ringd"))
 
 
-@pytest.mark.parametrize("own_store", "01")
+@pytest.mark.parametrize("own_store", ["0", pytest.param("1", marks=pytest.mark.long)])
 def test_agents_whose_restart_counts_differ(tmp_path, own_store):
     (tmp_path / "train.py").write_text(CRASHES_ONCE)
     port = free_port()

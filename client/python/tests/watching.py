@@ -15,7 +15,9 @@ def watched(*layouts, environment=None, backend="gloo", logs=(), **options):
     """Is on_ranks for a job that must say that it is watched."""
     # A wait of --dead-after is worth a warning, and on a busy machine a healthy job may have one of seconds.
     patience = {"RINGD_DEAD_AFTER": "30s"} if options.get("never_logs") == COMPLAINT else {}
-    on_job = on_ranks(*layouts, environment=WATCH | patience | (environment or {}), backend=backend, logs=["ringd watches", *logs], **options)
+    on_job = on_ranks(
+        *layouts, environment=WATCH | patience | (environment or {}), backend=backend, logs=["ringd watches", *logs], **options
+    )
     return lambda body: needs_torch("2.10")(on_job(body))
 
 

@@ -22,7 +22,7 @@ STOCK = Path(__file__).parents[1] / "stock"
 WRAPPER = Path(__file__).with_name("set-variables")
 LIMIT_SECONDS = 200
 
-# For slow jobs, which only make difference runs watched too.
+# For slow jobs, which make test runs only replaced.
 watched_on_request = pytest.mark.parametrize(
     "modes", [pytest.param([REPLACED], id="replaced"), pytest.param([WATCHED], id="watched", marks=pytest.mark.long)]
 )
