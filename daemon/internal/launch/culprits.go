@@ -53,8 +53,13 @@ type sharedSurvey struct {
 }
 
 func (l *Launch) answerBehind(ranks []int, reply func(*Answer)) {
-	shared := cmp.Or(l.recent, new(sharedSurvey))
+	shared, deadline := cmp.Or(l.recent, new(sharedSurvey)), l.node.Clock()+behindWithin
 	answer := func() {
+		// Following the waits of a large job for each of its groups could hold the daemon up until it is given up for frozen.
+		if l.node.Clock() > deadline {
+			reply(new(Answer))
+			return
+		}
 		l.locate(shared.job, shared.job.Behind(ranks), func(found wire.Diagnosis) { reply(&Answer{Diagnosis: found}) })
 	}
 	if shared.job != nil {

@@ -46,6 +46,22 @@ func TestASurveyThatIsOverdueAsksNobodyElse(t *testing.T) {
 	}
 }
 
+func TestNobodyIsDiagnosedForAnAskerThatHasGivenUp(t *testing.T) {
+	c := chain(t)
+	c.pass(time.Second)
+	h, culprits := c.hosts[0], []int{}
+	for _, delay := range []time.Duration{0, 2 * behindWithin} {
+		h.Asked(h.self, &Question{Behind: &Behind{"job", []int{1}}}, func(a *Answer) { culprits = append(culprits, len(a.Diagnosis.Culprits)) })
+		// The answers to other groups take this long.
+		clock := h.Clock
+		h.Clock = func() time.Duration { return clock() + delay }
+		c.pass(time.Second)
+	}
+	if !slices.Equal(culprits, []int{1, 0}) {
+		t.Errorf("the answers name %v culprits", culprits)
+	}
+}
+
 // chain has rank 0 wait for rank 1 in one subgroup, and rank 1 for rank 2 in another.
 func chain(t *testing.T) *cluster {
 	c := newCluster(t, "a", "b", "c")

@@ -143,8 +143,8 @@ func (s *Server) onCall(ctx context.Context, from wire.Node, payload []byte) (en
 	default:
 		answered := make(chan *launch.Answer, 1)
 		s.locked(func() {
-			// A survey leads to further calls, which nobody needs once the asker has given up.
-			if q.Launch.Survey == nil || ctx.Err() == nil {
+			// These lead to further calls, which nobody needs once the asker has given up.
+			if (q.Launch.Survey == nil && q.Launch.Behind == nil) || ctx.Err() == nil {
 				s.node.Asked(from, &q.Launch, func(answer *launch.Answer) { answered <- answer })
 			}
 		})
