@@ -88,23 +88,28 @@ func TestOrphansAreReapedButNeitherKilledNorAwaited(t *testing.T) {
 }
 
 func TestARestartKillsEveryDescendantAndNothingElse(t *testing.T) {
-	// The shell leaves ringd run a child, and another that becomes an orphan later.
+	// The shell leaves ringd run a child, and another that becomes an orphan with a session of its own once the ranks run.
 	const bystanders = `setsid sleep 600 >/dev/null 2>&1 & echo bystander $!
-		(sleep 0.3; sleep 600 >/dev/null 2>&1 & echo bystander $!) & exec "$@"`
-	const script = escape + `[ $RINGD_RESTART_COUNT = 0 ] || { echo restarted; exec sleep 600; }
-		trap 'exit 0' USR1; escape; echo rank$RANK $$; while :; do sleep 0.02; done`
-	for name, lastSucceeds := range map[string]bool{"the last rank is ended": false, "the last rank succeeds": true} {
-		t.Run(name, func(t *testing.T) {
-			command := runScript(t, "", "-n 2 --nodes 2 --spares 0", script)
-			command.Args = append([]string{"sh", "-c", bystanders, "sh"}, command.Args...)
+		(until [ -e $BEGUN ]; do sleep 0.02; done; setsid sleep 600 >/dev/null 2>&1 & echo bystander $!) & exec "$@"`
+	const script = `[ $RINGD_RESTART_COUNT = 0 ] || { echo restarted; exec sleep 600; }
+		trap 'exit 0' USR1; escape; touch $BEGUN; echo rank$RANK $$; while :; do sleep 0.02; done`
+	for _, c := range []struct{ HasBystanders, LastSucceeds bool }{{false, false}, {false, true}, {true, false}, {true, true}} {
+		t.Run(fmt.Sprintf("%+v", c), func(t *testing.T) {
+			var shell []string
+			escape, count := escape, 0
+			if c.HasBystanders { // beside which an orphan is known only by its environment
+				shell, escape, count = []string{"sh", "-c", bystanders, "sh"}, strings.Replace(escape, "env -i", "", 1), 2
+			}
+			command := runScript(t, "BEGUN="+filepath.Join(t.TempDir(), "begun"), "-n 2 --nodes 2 --spares 0", escape+script)
+			command.Args = append(shell, command.Args...)
 			job := command.Start(t)
-			orphans, others := awaitPids(t, job, "orphan", 2), awaitPids(t, job, "bystander", 2)
+			orphans, others := awaitPids(t, job, "orphan", 2), awaitPids(t, job, "bystander", count)
 			first, last := awaitPids(t, job, "rank0", 1)[0], awaitPids(t, job, "rank1", 1)[0]
 			job.Signal(syscall.SIGSTOP)
 			awaitState(t, job.Pid, "T")
 			kill(t, first, syscall.SIGKILL)
 			awaitState(t, first, "Z")
-			if lastSucceeds {
+			if c.LastSucceeds {
 				kill(t, last, syscall.SIGUSR1)
 				awaitState(t, last, "Z")
 			}
@@ -172,6 +177,19 @@ func TestNoRankStartsWhileAKilledGrandchildLives(t *testing.T) {
 			t.Error(result)
 		}
 	}
+}
+
+func TestARunWithoutItsDaemonGivesUpOnAGrandchildThatCannotDie(t *testing.T) {
+	job := runScript(t, "", "-n 1 --spares 0 --dead-after 1s", escape+`escape; exec sleep 600`).Start(t)
+	orphan := awaitPids(t, job, "orphan", 1)[0]
+	delayDeath(t, orphan)
+	all, _ := procfs.AllProcs()
+	for _, proc := range all {
+		if argv, _ := proc.CmdLine(); slices.Contains(argv, "--spawned") && statOf(proc.PID).PPID == job.Pid {
+			kill(t, proc.PID, syscall.SIGKILL)
+		}
+	}
+	awaitState(t, job.Pid, "", "Z")
 }
 
 func TestTheDaemonEndsTheDescendantsOfAKilledOrFrozenRun(t *testing.T) {

@@ -33,7 +33,8 @@ type child struct {
 
 // adoptOrphans never fails. A sandbox that refuses one of its calls only leaves the supervisor knowing less.
 func adoptOrphans() *children {
-	c := &children{exited: make(chan os.Signal, 1), ranks: map[int]child{}, tree: tree{exempted: map[identity]bool{}}}
+	c := &children{exited: make(chan os.Signal, 1), ranks: map[int]child{}}
+	c.exempted, c.signalled = map[identity]bool{}, map[identity]bool{}
 	signal.Notify(c.exited, syscall.SIGCHLD)
 	_ = unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 	c.exits, _ = unix.EpollCreate1(unix.EPOLL_CLOEXEC)

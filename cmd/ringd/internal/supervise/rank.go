@@ -1,6 +1,7 @@
 package supervise
 
 import (
+	"bytes"
 	"context"
 	"fmt"
 	"os"
@@ -50,7 +51,7 @@ func (s *supervisor) start(t *task) error {
 		if err != nil {
 			return err
 		}
-		environ = append(renumbered, place.Mark)
+		environ, s.marks = append(renumbered, place.Mark), append(s.marks, place.Mark)
 	} else if t == s.tasks[0] {
 		command.Stdin = os.Stdin
 	}
@@ -89,12 +90,12 @@ func (r *rank) signalGroup(signal syscall.Signal) bool {
 
 // signalAll signals all processes of a rank, and reports whether there were any.
 //
-// An orphan that has also left the rank's process group bears no trace of its rank. It counts as part of the last rank that
+// An orphan that has also left the rank's process group may bear no trace of its rank. It counts as part of the last rank that
 // runs here. That is exact under a launcher, which gives a supervisor one rank. Under -n all ranks of a generation end
 // together, so the orphan is killed with the last of them, and never while its own rank may need it.
 func (s *supervisor) signalAll(r *rank, signal syscall.Signal) bool {
 	found := s.children.signal(signal, func(child procfs.ProcStat) bool {
-		return child.PID == r.pid || r.hasGroup && child.PGRP == r.pid || s.Together && s.running == 1 && mayBeFromRank(child)
+		return child.PID == r.pid || r.hasGroup && child.PGRP == r.pid || s.Together && s.running == 1 && s.isFromRank(child)
 	})
 	// These need no /proc, and the first also reaches a child that is just being forked.
 	r.signalGroup(signal)
@@ -102,5 +103,12 @@ func (s *supervisor) signalAll(r *rank, signal syscall.Signal) bool {
 	return found || !r.hasExited()
 }
 
-// mayBeFromRank is false for an orphan in the supervisor's own process group, which under --spares no rank is in.
-func mayBeFromRank(orphan procfs.ProcStat) bool { return orphan.PGRP != syscall.Getpgrp() }
+// isFromRank is false in case of doubt, since somebody else's process must never be killed.
+func (s *supervisor) isFromRank(orphan procfs.ProcStat) bool {
+	// A process that is dying shows no environment any more.
+	if !s.needsMarks || s.children.signalled[identity{orphan.PID, orphan.Starttime}] {
+		return true
+	}
+	environ, _ := os.ReadFile(fmt.Sprintf("/proc/%d/environ", orphan.PID)) // it is another user's, or has ended
+	return slices.ContainsFunc(s.marks, func(mark string) bool { return bytes.Contains(environ, []byte(mark)) })
+}

@@ -39,6 +39,9 @@ type supervisor struct {
 	unfinished, running int
 	// generation is the only one that may have processes here, under --spares.
 	generation int
+	// marks has a variable of each of its ranks. needsMarks says that an orphan without one may come from no rank.
+	marks      []string
+	needsMarks bool
 	// failures has the exit codes of the tasks that have failed, earliest first.
 	failures []process.ExitCode
 	closing  sync.WaitGroup
@@ -94,10 +97,6 @@ func (s *supervisor) run() error {
 	s.children, s.orders, s.unfinished = adoptOrphans(), make(chan order, len(s.tasks)), len(s.tasks)
 	ticker := time.NewTicker(tickAlone)
 	defer ticker.Stop()
-	if s.Together {
-		ticker.Reset(tickTogether)
-		s.children.exemptPresent()
-	}
 	s.catchOtherSignals()
 	for _, t := range s.tasks {
 		if s.Together {
@@ -105,6 +104,10 @@ func (s *supervisor) run() error {
 		} else {
 			t.next = new(wire.Place)
 		}
+	}
+	if s.Together {
+		ticker.Reset(tickTogether)
+		s.needsMarks = s.children.hasStrangers()
 	}
 	for s.advance(); s.unfinished > 0; s.advance() {
 		s.awaitEvent(ticker.C)

@@ -114,8 +114,9 @@ func (s *supervisor) settle(r *rank) bool {
 		r.reportedAt, exit.Remains = time.Now(), true
 		r.task.daemon.Ended(exit)
 	}
-	// A job that is ending has no next generation to protect, so it gives up on a process that cannot die.
-	givesUp := r.interrupted && time.Since(r.reportedAt) > r.task.settings.DeadAfter
+	// A daemon ends the wait for a process that cannot die, by killing the supervisor. A dead one cannot, and a job that is
+	// ending has no next generation to protect.
+	givesUp := (r.interrupted || r.task.daemonDied) && time.Since(r.reportedAt) > r.task.settings.DeadAfter
 	if r.killed && s.signalAll(r, syscall.SIGKILL) && !givesUp {
 		return false
 	}
@@ -142,9 +143,10 @@ func (s *supervisor) enterGeneration(generation int) bool {
 	for _, t := range s.tasks {
 		t.abandon()
 	}
-	if s.children.signal(syscall.SIGKILL, mayBeFromRank) || s.running > 0 {
+	if s.children.signal(syscall.SIGKILL, s.isFromRank) || s.running > 0 {
 		return false
 	}
-	s.generation = generation
+	s.generation, s.marks = generation, nil
+	clear(s.children.signalled)
 	return true
 }

@@ -2,6 +2,7 @@ package supervise
 
 import (
 	"os"
+	"slices"
 	"syscall"
 
 	"github.com/prometheus/procfs"
@@ -13,8 +14,8 @@ import (
 type tree struct {
 	// byParent is nil until it is needed.
 	byParent map[int][]procfs.ProcStat
-	// exempted has the children that belong to no rank.
-	exempted map[identity]bool
+	// exempted has the daemons, and signalled the processes of this generation that signal has reached.
+	exempted, signalled map[identity]bool
 }
 
 // An identity tells a process from a later one with the same pid.
@@ -59,9 +60,12 @@ func readParents() map[int][]procfs.ProcStat {
 // exempt keeps signals from a child and its descendants.
 func (t *tree) exempt(pid int) { t.exempted[identify(pid)] = true }
 
-// exemptPresent exempts all that there is before the first rank, such as the tee of a shell that has become this process.
-func (t *tree) exemptPresent() {
-	t.walk(t.childrenOf(os.Getpid()), func(p procfs.ProcStat) { t.exempted[identity{p.PID, p.Starttime}] = true })
+func (t *tree) isExempt(p procfs.ProcStat) bool { return t.exempted[identity{p.PID, p.Starttime}] }
+
+// hasStrangers reports, before the first rank starts, whether this process may get orphans that come from no rank. It may
+// as a container's first process, or if it has taken the place of a shell with children.
+func (t *tree) hasStrangers() bool {
+	return os.Getpid() == 1 || slices.ContainsFunc(t.childrenOf(os.Getpid()), func(p procfs.ProcStat) bool { return !t.isExempt(p) })
 }
 
 // walk visits some processes and all their descendants, parents first.
@@ -76,9 +80,9 @@ func (t *tree) walk(roots []procfs.ProcStat, visit func(procfs.ProcStat)) {
 // A zombie counts: it may have left an orphan just after that was passed over. So once this reports none, there is none.
 func (t *tree) signal(signal syscall.Signal, chosen func(child procfs.ProcStat) bool) (found bool) {
 	for _, child := range t.childrenOf(os.Getpid()) {
-		if chosen(child) && !t.exempted[identity{child.PID, child.Starttime}] {
-			found = send(child, signal) || found
-			t.walk(t.childrenOf(child.PID), func(p procfs.ProcStat) { send(p, signal) })
+		if chosen(child) && !t.isExempt(child) {
+			found = t.send(child, signal) || found
+			t.walk(t.childrenOf(child.PID), func(p procfs.ProcStat) { t.send(p, signal) })
 		}
 	}
 	return found
@@ -86,7 +90,8 @@ func (t *tree) signal(signal syscall.Signal, chosen func(child procfs.ProcStat) 
 
 // send signals a process unless it has gone, or is another user's. The handle is opened before the identity is checked, so on a
 // kernel with pidfds the signal cannot reach a later process with the same pid.
-func send(to procfs.ProcStat, signal syscall.Signal) bool {
+func (t *tree) send(to procfs.ProcStat, signal syscall.Signal) bool {
+	t.signalled[identity{to.PID, to.Starttime}] = true
 	handle, err := os.FindProcess(to.PID)
 	if err != nil {
 		return false
