@@ -22,11 +22,7 @@ func retainPrimary(device cu.Device) (cu.CUContext, error) {
 
 // contextForPooledMemory serves memory from cudaMallocAsync or cuMemMap, which belongs to a device
 // and to no context. It takes the primary context, as the CUDA runtime does, or else the thread's.
-func contextForPooledMemory(ordinal int) (cu.CUContext, error) {
-	device, err := cu.GetDevice(ordinal)
-	if err != nil {
-		return cu.CUContext{}, err
-	}
+func contextForPooledMemory(device cu.Device) (cu.CUContext, error) {
 	primary, err := retainPrimary(device)
 	if err != nil {
 		return primary, err

@@ -46,18 +46,15 @@ type Device struct {
 
 // OpenPrimary starts a GPU's primary context, for a program that is its own trainer.
 func OpenPrimary(ordinal int) (*Device, error) {
-	all, err := visibleDevices()
+	all, err := Devices()
 	if err != nil {
 		return nil, err
 	}
 	if ordinal < 0 || ordinal >= len(all) {
 		return nil, fmt.Errorf("%w: there is no GPU %d among the %d that this process sees", ErrUnavailable, ordinal, len(all))
 	}
-	place := Place{Ordinal: ordinal}
-	device, err := cu.GetDevice(ordinal)
-	if err == nil {
-		place.context, err = device.RetainPrimaryCtx()
-	}
+	place, device := Place{Ordinal: ordinal}, cu.Device(all[ordinal].device)
+	place.context, err = device.RetainPrimaryCtx()
 	if err != nil {
 		return nil, failure(all[ordinal], "start a context", err)
 	}
@@ -66,13 +63,9 @@ func OpenPrimary(ordinal int) (*Device, error) {
 }
 
 // Open makes side streams in the context.
-func (p Place) Open() (d *Device, err error) {
-	d = &Device{info: p.Info(), place: p, buffers: map[Ptr]bool{}, imports: map[Ptr]int{}}
-	d.device, err = cu.GetDevice(p.Ordinal)
-	if err == nil {
-		err = d.holdContext()
-	}
-	if err != nil {
+func (p Place) Open() (*Device, error) {
+	d := &Device{info: p.Info(), place: p, device: cu.Device(p.Info().device), buffers: map[Ptr]bool{}, imports: map[Ptr]int{}}
+	if err := d.holdContext(); err != nil {
 		return nil, failure(d.info, "use the trainer's context", err)
 	}
 	if err := d.do("create streams", d.createStreams); err != nil {

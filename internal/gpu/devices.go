@@ -4,7 +4,6 @@ package gpu
 
 import (
 	"fmt"
-	"slices"
 	"sync"
 
 	"gorgonia.org/cu"
@@ -12,45 +11,22 @@ import (
 	"github.com/ringd/ringd/internal/gpu/loader"
 )
 
-// Devices lists the GPUs that this process can see, by ordinal. It creates no context, but it
-// does start the driver, which fixes CUDA_VISIBLE_DEVICES and takes CUDA away from forked
+// Devices lists the GPUs that this process can see, by ordinal. The caller must not change the list. It creates no
+// context, but it does start the driver, which fixes CUDA_VISIBLE_DEVICES and takes CUDA away from forked
 // children: a trainer should not get here before it passes a GPU tensor.
-func Devices() ([]Info, error) {
-	all, err := visibleDevices()
-	return slices.Clone(all), err
-}
+func Devices() ([]Info, error) { return listOnce() }
 
-var visibleDevices = sync.OnceValues(func() ([]Info, error) {
-	if err := loader.Load(); err != nil {
-		return nil, fmt.Errorf("%w: %w", ErrUnavailable, err)
+var listOnce = sync.OnceValues(func() (all []Info, err error) {
+	l, err := openLibrary()
+	if err == nil {
+		loader.Bind(l.handle)
+		all, err = l.list()
 	}
-	count, err := cu.NumDevices()
 	if err != nil {
-		return nil, fmt.Errorf("%w: cannot count the devices: %w", ErrUnavailable, explain(err))
-	}
-	all := make([]Info, count)
-	for ordinal := range all {
-		all[ordinal], err = describeDevice(ordinal)
-		if err != nil {
-			return nil, fmt.Errorf("%w: cannot identify GPU %d: %w", ErrUnavailable, ordinal, explain(err))
-		}
+		return nil, fmt.Errorf("%w: %w", ErrUnavailable, err)
 	}
 	return all, nil
 })
-
-func describeDevice(ordinal int) (Info, error) {
-	info := Info{Ordinal: ordinal}
-	device, err := cu.GetDevice(ordinal)
-	if err != nil {
-		return info, err
-	}
-	info.Name, err = device.Name()
-	if err != nil {
-		return info, err
-	}
-	info.UUID, err = deviceUUID(device)
-	return info, err
-}
 
 // Place is the GPU and context that a tensor lives in. Places are comparable.
 type Place struct {
@@ -60,14 +36,14 @@ type Place struct {
 
 // Info describes the GPU of a place that Locate returned.
 func (p Place) Info() Info {
-	all, _ := visibleDevices() // Locate has had the error
+	all, _ := Devices() // Locate has had the error
 	return all[p.Ordinal]
 }
 
 // Locate finds the size bytes at p, or says why they are not device memory. It creates no
 // context. An empty tensor has no place, and its pointer is often null.
 func Locate(p Ptr, size int) (Place, error) {
-	all, err := visibleDevices()
+	all, err := Devices()
 	if err != nil {
 		return Place{}, err
 	}
@@ -89,7 +65,7 @@ func Locate(p Ptr, size int) (Place, error) {
 		return Place{}, failure(gpu, "use a tensor", fmt.Errorf("%d bytes at %#x run past the end of their allocation", size, p))
 	}
 	if place.context == (cu.CUContext{}) {
-		place.context, err = contextForPooledMemory(place.Ordinal)
+		place.context, err = contextForPooledMemory(cu.Device(gpu.device))
 	}
 	return place, failure(gpu, "find the trainer's context", err)
 }

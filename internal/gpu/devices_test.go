@@ -40,6 +40,23 @@ func TestVisibleDevicesAreNamedByUUID(t *testing.T) {
 	}
 }
 
+func TestSurveyListsTheSameGPUsWithTheirPeers(t *testing.T) {
+	testdriver.SkipIfReal(t)
+	for noPeer, want := range map[string]int{"0": 1, "1": 0} {
+		t.Run(noPeer, func(t *testing.T) {
+			inFreshProcess(t, func() {
+				surveyed, err := gpu.Survey()
+				must(t, err)
+				all, err := gpu.Devices()
+				must(t, err)
+				if len(all) != 2 || !slices.EqualFunc(surveyed, all, func(s gpu.Surveyed, info gpu.Info) bool { return s.Info == info && len(s.Peers) == want }) {
+					t.Errorf("surveyed %+v, and listed %v", surveyed, all)
+				}
+			}, "CUDA_VISIBLE_DEVICES=1,3", "TESTCUDA_NO_PEER="+noPeer)
+		})
+	}
+}
+
 func TestNoVisibleDeviceIsAClearError(t *testing.T) {
 	for name, visible := range map[string]string{"empty": "", "negative": "-1"} {
 		t.Run(name, func(t *testing.T) {

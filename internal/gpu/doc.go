@@ -1,7 +1,7 @@
 // Package gpu moves and reduces CUDA tensors in the trainer's own context, through gorgonia.org/cu.
 //
-// Without the build tag cuda it needs neither cgo nor CUDA, [Devices] returns [ErrUnavailable],
-// and Device does not exist. With the tag, the driver is loaded on first use.
+// Without the build tag cuda it needs neither cgo nor CUDA, and can only [Survey] the GPUs.
+// Either way, the driver is loaded on first use.
 //
 // # A staged call
 //

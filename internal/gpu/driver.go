@@ -61,14 +61,7 @@ import (
 	"unsafe"
 
 	"gorgonia.org/cu"
-
-	"github.com/ringd/ringd/internal/gpu/loader"
 )
-
-// Code is a CUresult. errors.As finds it in any error that came from the driver.
-type Code int
-
-func (c Code) Error() string { return loader.Describe(int(c)) }
 
 func check(result C.CUresult) error {
 	if result == C.CUDA_SUCCESS {
@@ -104,13 +97,6 @@ var _ [3 * unsafe.Sizeof(uintptr(0))]byte = [unsafe.Sizeof(cu.CUContext{}) + uns
 func wrap[H handle](raw uintptr) H { return *(*H)(unsafe.Pointer(&raw)) }
 
 func unwrap[H handle](h H) uintptr { return *(*uintptr)(unsafe.Pointer(&h)) }
-
-// deviceUUID tells MIG instances apart, where cu's call gives the UUID of their parent.
-func deviceUUID(device cu.Device) (UUID, error) {
-	var id UUID
-	err := check(C.cuDeviceGetUuid_v2((*C.CUuuid)(unsafe.Pointer(&id)), C.CUdevice(device)))
-	return id, err
-}
 
 // pointerPlace gives a negative ordinal for anything but device or managed memory.
 func pointerPlace(p Ptr) (Place, error) {

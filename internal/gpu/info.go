@@ -28,6 +28,7 @@ type Info struct {
 	Ordinal int // meaningful in this process only
 	UUID    UUID
 	Name    string
+	device  int32 // its CUdevice
 }
 
 func (i Info) String() string { return fmt.Sprintf("GPU %d (%s, %s)", i.Ordinal, i.Name, i.UUID) }

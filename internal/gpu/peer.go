@@ -101,7 +101,7 @@ func (d *Device) checkPeer(id UUID) error {
 	if id == d.info.UUID {
 		return nil
 	}
-	all, err := visibleDevices()
+	all, err := Devices()
 	if err != nil {
 		return err
 	}
@@ -109,11 +109,7 @@ func (d *Device) checkPeer(id UUID) error {
 	if ordinal < 0 {
 		return fmt.Errorf("%w: it is hidden from this process, as by CUDA_VISIBLE_DEVICES or --gpus-per-task", ErrNoPeerAccess)
 	}
-	peer, err := cu.GetDevice(ordinal)
-	if err != nil {
-		return err
-	}
-	linked, err := d.device.CanAccessPeer(peer)
+	linked, err := d.device.CanAccessPeer(cu.Device(all[ordinal].device))
 	if err == nil && linked == 0 {
 		return fmt.Errorf("%w: the driver has no direct path to it", ErrNoPeerAccess)
 	}

@@ -4,7 +4,6 @@ package device
 
 import (
 	"context"
-	"fmt"
 	"time"
 
 	"github.com/ringd/ringd/client/internal/buffer"
@@ -19,6 +18,6 @@ type Call struct{ buffer.Device }
 
 // Submit says that the build has no GPU support.
 func (*Call) Submit(_ context.Context, _ *comm.Comm, spec *engine.Spec, _ uintptr, _ time.Duration) comm.Request {
-	_, err := gpu.Devices()
-	return comm.Failed(fmt.Errorf("%v: %w: %w", spec.Kind, errs.ErrInvalid, err))
+	return comm.Failed(errs.Invalid(spec.Kind, "%v: this program, or its libringd.so, was built without GPU support. Rebuild it; a Go program needs -tags cuda",
+		gpu.ErrUnavailable))
 }

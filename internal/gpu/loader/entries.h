@@ -162,9 +162,6 @@ ENTRY(cuTexRefSetMipmapLevelBias)
 ENTRY(cuTexRefSetMipmapLevelClamp)
 
 // Called by ringd and missing from cu.
-ENTRY(cuDeviceGetUuid_v2)
-ENTRY(cuGetErrorName)
-ENTRY(cuGetErrorString)
 ENTRY(cuIpcCloseMemHandle)
 ENTRY(cuIpcGetMemHandle)
 ENTRY(cuIpcOpenMemHandle)

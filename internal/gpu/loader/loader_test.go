@@ -86,7 +86,7 @@ func TestJumpKeepsArgumentsAndResult(t *testing.T) {
 			run(t, nil, compiler, "-I", include, "-DDRIVER", "-shared", "-fPIC", "-o", filepath.Join(scratch, "libcuda.so.1"), "testdata/jump.c")
 			run(t, nil, compiler, "-I", include, "-O2", "-o", caller, "testdata/jump.c", "shim.c", "-ldl")
 			got := run(t, []string{"LD_LIBRARY_PATH=" + scratch}, append(emulator, caller)...)
-			if want := "early 3\nload 0\nlaunch 0x1 2 3 4 5 6 7 8 0x9 0xa 0xb\nresult 600\nmissing 801\n"; got != want {
+			if want := "early 3\nlaunch 0x1 2 3 4 5 6 7 8 0x9 0xa 0xb\nresult 600\nmissing 801\n"; got != want {
 				t.Errorf("got %q, want %q", got, want)
 			}
 		})

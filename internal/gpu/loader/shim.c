@@ -4,7 +4,6 @@
 // alone, so it needs no signature; hidden, it cannot capture the calls of PyTorch or NCCL.
 
 #include <dlfcn.h>
-#include <stdio.h>
 
 #include "shim.h"
 
@@ -56,24 +55,15 @@ HIDE(cuLaunchAndSync)
 HIDE(process)
 HIDE(processFn)
 
-// cu calls this from its init, and exits the process if it fails. The real one runs in ringd_load_driver.
+// cu calls this from its init, and exits the process if it fails. Package gpu calls the real one.
 HIDDEN CUresult cuInit(unsigned int flags) {
 	(void)flags;
 	return CUDA_SUCCESS;
 }
 
-int ringd_load_driver(char *why, size_t why_size) {
-	// Never closed: the driver runs threads of its own.
-	void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
-	CUresult (*init)(unsigned int) = driver ? dlsym(driver, "cuInit") : NULL;
-	if (!init) {
-		const char *text = dlerror();
-		snprintf(why, why_size, "%s", text ? text : "libcuda.so.1 has no cuInit");
-		return NO_DRIVER;
-	}
+void ringd_load_slots(uintptr_t driver) {
 	for (size_t i = 0; i < sizeof entries / sizeof entries[0]; i++) {
-		void *function = dlsym(driver, entries[i].symbol);
+		void *function = dlsym((void *)driver, entries[i].symbol);
 		*entries[i].slot = function ? function : (void *)not_in_driver;
 	}
-	return init(0);
 }

@@ -38,7 +38,6 @@ import (
 	"gorgonia.org/cu"
 
 	"github.com/ringd/ringd/internal/gpu"
-	"github.com/ringd/ringd/internal/gpu/loader"
 )
 
 // Trainer does on one GPU what a training program would, with either driver. A CUDA error fails
@@ -92,7 +91,7 @@ func must(t testing.TB, err error) {
 
 func check(result C.CUresult) error {
 	if result != C.CUDA_SUCCESS {
-		return errors.New(loader.Describe(int(result)))
+		return gpu.Code(result)
 	}
 	return nil
 }

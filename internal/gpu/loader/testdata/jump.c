@@ -1,13 +1,12 @@
 // Both sides of a call through the shim: a driver of one function with -DDRIVER, else its caller.
 // cuLaunchKernel has more arguments than there are registers for them.
 
+#include <dlfcn.h>
 #include <stdio.h>
 
 #include "../shim.h"
 
 #ifdef DRIVER
-CUresult cuInit(unsigned int flags) { return flags; }
-
 CUresult cuLaunchKernel(CUfunction f, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
                         unsigned shared, CUstream stream, void **arguments, void **extra) {
 	printf("launch %p %u %u %u %u %u %u %u %p %p %p\n", f, gx, gy, gz, bx, by, bz, shared, stream, arguments, extra);
@@ -19,9 +18,8 @@ static int launch(void) {
 }
 
 int main(void) {
-	char why[256] = "";
 	printf("early %d\n", launch());
-	printf("load %d%s\n", ringd_load_driver(why, sizeof why), why);
+	ringd_load_slots((uintptr_t)dlopen("libcuda.so.1", RTLD_NOW));
 	printf("result %d\n", launch());
 	printf("missing %d\n", cuCtxSynchronize());
 	return 0;
