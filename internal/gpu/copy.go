@@ -9,29 +9,22 @@ import (
 	"gorgonia.org/cu"
 )
 
-// Load queues a copy of len(dst) bytes from the GPU into dst, which must lie in one pinned range.
+// Load queues a copy of len(dst) bytes from the GPU into dst. It blocks unless dst is pinned.
 func (d *Device) Load(dst []byte, src Ptr) error {
 	if len(dst) == 0 {
 		return nil
 	}
 	return d.do("copy to the host", func() error {
-		if err := d.checkPinned(dst); err != nil {
-			return err
-		}
 		return cu.MemcpyDtoHAsync(unsafe.Pointer(&dst[0]), cu.DevicePtr(src), int64(len(dst)), d.queueOn(loads))
 	})
 }
 
-// Store queues a copy of src, which must lie in one pinned range, to the GPU. src must not change
-// until a later ticket is reached.
+// Store is the reverse of Load. src must not change until a later ticket is reached.
 func (d *Device) Store(dst Ptr, src []byte) error {
 	if len(src) == 0 {
 		return nil
 	}
 	return d.do("copy from the host", func() error {
-		if err := d.checkPinned(src); err != nil {
-			return err
-		}
 		return cu.MemcpyHtoDAsync(cu.DevicePtr(dst), unsafe.Pointer(&src[0]), int64(len(src)), d.queueOn(stores))
 	})
 }

@@ -89,18 +89,23 @@ func TestChunkAllocatesNothing(t *testing.T) {
 	}
 }
 
-func TestCopiesNeedPinnedMemory(t *testing.T) {
-	trainer, d := start(t)
-	tensor, window := trainer.Alloc(8192), sharedWindow(t, 8192)
-	wantError(t, d.Load(window, tensor), "GPU 0", "not within one pinned range")
-	wantError(t, d.Pin(window[1:]), "starts on a page")
+func TestOnlyWholeMappingsArePinned(t *testing.T) {
+	_, d := start(t)
+	window := sharedWindow(t, 8192)
+	wantError(t, d.Pin(window[1:]), "GPU 0", "starts on a page")
 	wantError(t, d.Pin(nil), "starts on a page")
 	must(t, d.Pin(window[:4096]))
-	wantError(t, d.Store(tensor, window[4000:4097]), "not within one pinned range")
 	wantError(t, d.Pin(window), "ALREADY_REGISTERED")
-	must(t, d.Unpin(window[:4096]))
-	wantError(t, d.Unpin(window[:4096]), "not pinned")
-	wantError(t, d.Load(window[:8], tensor), "not within one pinned range")
+}
+
+func TestCopiesTakeMemoryThatIsNotPinned(t *testing.T) {
+	trainer, d := start(t)
+	tensor, loaded := trainer.Alloc(8192), make([]byte, 8192)
+	must(t, d.Store(tensor, noise(1, 8192)))
+	drain(t, d)
+	must(t, d.Load(loaded, tensor))
+	drain(t, d)
+	wantBytes(t, "load", loaded, noise(1, 8192))
 	must(t, d.Load(nil, 0))
 	must(t, d.Store(0, nil))
 }

@@ -38,9 +38,9 @@ type Device struct {
 	issued       Ticket
 	events       []cu.Event // all that we made
 	spareEvents  []cu.Event
-	pins         []pin
+	pins         [][]byte
 	buffers      map[Ptr]bool
-	imports      map[Ptr]int // how often each is open
+	imports      map[Ptr]bool
 	launcher     launcher
 }
 
@@ -64,7 +64,7 @@ func OpenPrimary(ordinal int) (*Device, error) {
 
 // Open makes side streams in the context.
 func (p Place) Open() (*Device, error) {
-	d := &Device{info: p.Info(), place: p, device: cu.Device(p.Info().device), buffers: map[Ptr]bool{}, imports: map[Ptr]int{}}
+	d := &Device{info: p.Info(), place: p, device: cu.Device(p.Info().device), buffers: map[Ptr]bool{}, imports: map[Ptr]bool{}}
 	if err := d.holdContext(); err != nil {
 		return nil, failure(d.info, "use the trainer's context", err)
 	}
@@ -109,16 +109,14 @@ func (d *Device) destroy() error {
 		d.closed = true
 		var first error
 		keep := func(err error) { first = cmp.Or(first, err) }
-		for p, opened := range d.imports {
-			for range opened {
-				keep(releaseImport(p))
-			}
+		for p := range d.imports {
+			keep(releaseImport(p))
 		}
 		for p := range d.buffers {
 			keep(cu.MemFree(cu.DevicePtr(p)))
 		}
-		for _, pin := range d.pins {
-			keep(pin.release())
+		for _, host := range d.pins {
+			keep(unpin(host))
 		}
 		keep(d.launcher.unload())
 		for i := range d.events {

@@ -192,7 +192,7 @@ func TestThreadKeepsItsContext(t *testing.T) {
 		d, err := openAt(tensor, 64)
 		must(t, err)
 		must(t, d.Load(pinnedWindow(t, d, 64), tensor))
-		wantError(t, d.Load(make([]byte, 64), tensor), "pinned")
+		wantError(t, d.Pin(nil), "starts on a page")
 		must(t, d.Close(limited(t, patience)))
 		after, err := cu.CurrentContext()
 		if after != before {

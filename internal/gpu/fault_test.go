@@ -32,12 +32,12 @@ func useEverything(t *testing.T, tensor gpu.Ptr) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, d.Close(limited(t, patience))) }()
-	var host []byte
+	host := sharedWindow(t, 64)
 	var staging gpu.Ptr
 	var fence *gpu.Fence
 	for _, step := range []func() error{
 		d.LoadKernels,
-		func() (err error) { host, err = d.AllocHost(64); return err },
+		func() error { return d.Pin(host) },
 		func() (err error) { staging, err = d.Alloc(64); return err },
 		func() (err error) { _, err = d.Export(staging); return err },
 		func() (err error) { fence, err = d.Place().Follow(0); return err },

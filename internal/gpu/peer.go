@@ -66,7 +66,7 @@ func (d *Device) Export(p Ptr) (h Handle, err error) {
 	return h, err
 }
 
-// Import maps a buffer that another process exported, until Release or Close. Any error means
+// Import maps a buffer that another process exported, once, until Release or Close. Any error means
 // that the peer path is closed; d stays usable. Success still calls for a known-answer probe,
 // because some PCIe and IOMMU set-ups deliver wrong data with no error.
 func (d *Device) Import(h Handle) (p Ptr, err error) {
@@ -76,23 +76,20 @@ func (d *Device) Import(h Handle) (p Ptr, err error) {
 		}
 		p, err = importMemory(h.IPC)
 		if err == nil {
-			d.imports[p]++
+			d.imports[p] = true
 		}
 		return err
 	})
 	return p, err
 }
 
-// Release undoes one Import. All work on the buffer must have finished.
+// Release undoes an Import. All work on the buffer must have finished.
 func (d *Device) Release(p Ptr) error {
 	return d.do("unmap a peer's memory", func() error {
-		if d.imports[p] == 0 {
+		if !d.imports[p] {
 			return errors.New("the address did not come from Import")
 		}
-		d.imports[p]--
-		if d.imports[p] == 0 {
-			delete(d.imports, p)
-		}
+		delete(d.imports, p)
 		return releaseImport(p)
 	})
 }

@@ -49,12 +49,7 @@ func openPort(place gpu.Place, host *pins) (*port, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &port{gpu: streams, pins: host}
-	p.unpinned = streams.Pin(host.host)
-	if p.unpinned != nil {
-		streams.AllowUnpinned(host.host)
-	}
-	return p, nil
+	return &port{gpu: streams, pins: host, unpinned: streams.Pin(host.host)}, nil
 }
 
 func (p *port) do(job func() error) {

@@ -86,11 +86,7 @@ func (b *cudaBuffers) allocate(bytes int) (err error) {
 			return err
 		}
 		b.release = append(b.release, func() error { return b.device.Free(m.memory) })
-		m.host, err = b.device.AllocHost(bytes)
-		if err != nil {
-			return err
-		}
-		b.release = append(b.release, func() error { return b.device.Unpin(m.host) })
+		m.host = make([]byte, bytes)
 	}
 	b.all = append(b.all, m)
 	return nil
