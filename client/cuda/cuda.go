@@ -97,7 +97,7 @@ func onRoot[T client.Element](c *client.Comm, root int, given Slice[T]) Slice[T]
 
 func start[T client.Element](ctx context.Context, c *client.Comm, spec engine.Spec, out, in Slice[T], stream Stream) client.Request {
 	const addressSpace = 1 << 57
-	spec.DType = dtypeOf[T]()
+	spec.DType = kernel.DTypeOf[T, client.Float16, client.BFloat16]()
 	for _, given := range [...]Slice[T]{in, out} {
 		if given.Len < 0 || given.Len > plan.MaxCount || (given.Len > 0 && (given.Ptr == 0 || given.Ptr >= addressSpace)) {
 			return client.Request(comm.Failed(errs.Invalid(spec.Kind, "there cannot be %d elements at address %#x", given.Len, given.Ptr)))
@@ -106,8 +106,4 @@ func start[T client.Element](ctx context.Context, c *client.Comm, spec engine.Sp
 	call := new(device.Call)
 	spec.In, spec.Out = buffer.On(call, in.Ptr, in.Len*spec.DType.Size()), buffer.On(call, out.Ptr, out.Len*spec.DType.Size())
 	return client.Request(call.Submit(ctx, (*comm.Comm)(c), &spec, uintptr(stream), engine.Async))
-}
-
-func dtypeOf[T client.Element]() kernel.DType {
-	return kernel.DTypeOf[T, client.Float16, client.BFloat16]()
 }

@@ -73,12 +73,6 @@ func (c *Comm) Contributors() []int {
 	return c.Members()
 }
 
-// Layout returns the present member list and this rank's index in it. The caller must not change it.
-func (c *Comm) Layout() (*wire.Layout, int) {
-	current := c.current.Load()
-	return current.layout, current.rank
-}
-
 // Submit starts a call, and works on it for as long as patience allows. The call's buffers are
 // not the caller's until the request has ended.
 func (c *Comm) Submit(ctx context.Context, spec *engine.Spec, patience time.Duration) Request {
@@ -164,16 +158,16 @@ func (c *Comm) Recover(ctx context.Context) (*Comm, error) {
 
 // Alloc returns memory that the node's other ranks can read in place.
 func (c *Comm) Alloc(bytes int) ([]byte, error) {
-	memory, err := c.session.heap.Alloc(bytes)
+	memory, err := c.session.daemon.heap.Alloc(bytes)
 	if shortage := process.ShortageOf(err); shortage != nil {
-		layout, rank := c.Layout()
-		return nil, fmt.Errorf("cannot allocate %d bytes: %s %w", bytes, layout.Who(rank), shortage)
+		current := c.current.Load()
+		return nil, fmt.Errorf("cannot allocate %d bytes: %s %w", bytes, current.layout.Who(current.rank), shortage)
 	}
 	return memory, err
 }
 
 // Free releases what Alloc returned, on this Comm or on a related one. It works after Close too.
-func (c *Comm) Free(memory []byte) error { return c.session.heap.Free(memory) }
+func (c *Comm) Free(memory []byte) error { return c.session.daemon.heap.Free(memory) }
 
 // Close leaves the group and fails this rank's pending calls. After Recover it does nothing.
 func (c *Comm) Close() error {

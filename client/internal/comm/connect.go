@@ -197,10 +197,8 @@ func race(ctx context.Context, found *session, ask func(context.Context) *sessio
 
 // pause reports whether the context outlasted the time.
 func pause(ctx context.Context, duration time.Duration) bool {
-	timer := time.NewTimer(duration)
-	defer timer.Stop()
 	select {
-	case <-timer.C:
+	case <-time.After(duration):
 		return true
 	case <-ctx.Done():
 		return false

@@ -25,6 +25,8 @@ type daemon struct {
 	conn *wire.Conn
 	// hungUp closes when the connection has ended.
 	hungUp chan struct{}
+	// heap comes with the first epoch, under the first session's lock.
+	heap *heap.Heap
 
 	mu       sync.Mutex
 	sessions map[int]*session
@@ -36,15 +38,15 @@ type daemon struct {
 // newSession takes over a connection on which the daemon has accepted a Join.
 func newSession(conn *wire.Conn, j job.Job, s settings.Settings) *session {
 	d := &daemon{conn: conn, hungUp: make(chan struct{}), sessions: map[int]*session{}}
-	first := d.seat(s, nil)
+	first := d.seat(s)
 	go d.listen(j, s)
 	go d.watch(s.DeadAfter)
 	return first
 }
 
-// seat starts a session. A subgroup brings its parent's heap.
-func (d *daemon) seat(s settings.Settings, shared *heap.Heap) *session {
-	session := &session{daemon: d, settings: s, heap: shared, placed: make(chan *epoch, 1), ended: make(chan struct{}), settled: make(chan struct{}, 1)}
+// seat starts a session.
+func (d *daemon) seat(s settings.Settings) *session {
+	session := &session{daemon: d, settings: s, placed: make(chan *epoch, 1), ended: make(chan struct{}), settled: make(chan struct{}, 1)}
 	session.timeout.Store(int64(s.Timeout))
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -60,8 +62,12 @@ func (d *daemon) unseat(s *session) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	delete(d.sessions, s.seat)
-	if len(d.sessions) == 0 {
-		d.conn.Close()
+	if len(d.sessions) > 0 {
+		return
+	}
+	d.conn.Close()
+	if d.heap != nil {
+		d.heap.Release()
 	}
 }
 

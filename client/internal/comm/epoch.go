@@ -38,7 +38,7 @@ func newEpoch(s *session, given *wire.Epoch, window *os.File) (*epoch, error) {
 	if s.settings.RoundOnce {
 		flags |= plan.RoundOnce
 	}
-	running, err := engine.New(engine.Config{Epoch: given, Window: window, Heap: s.heap, Flags: flags, Timeout: &s.timeout,
+	running, err := engine.New(engine.Config{Epoch: given, Window: window, Heap: s.daemon.heap, Flags: flags, Timeout: &s.timeout,
 		PeerPath: s.settings.GPUPath == "peer", Log: s.settings.Logger(process.Stderr), Keeper: keeper{s, given.Layout.Epoch},
 		Raise: func(fault wire.Fault) { s.send(wire.Request{Epoch: given.Layout.Epoch, Raise: &fault}) }})
 	if err != nil {

@@ -40,7 +40,6 @@ type session struct {
 
 	mu        sync.Mutex
 	current   *epoch
-	heap      *heap.Heap
 	nextFlags plan.Flags
 	err       error
 	closed    bool
@@ -105,11 +104,11 @@ func (s *session) enter(given *wire.Epoch, files []*os.File) error {
 	case s.err != nil || len(s.placed) > 0:
 		wire.CloseFiles(files)
 		return errors.New("the daemon has sent an epoch that nobody asked for")
-	case len(files) == 0 || (s.heap == nil && len(files) == 1):
+	case len(files) == 0 || (s.daemon.heap == nil && len(files) == 1):
 		wire.CloseFiles(files)
 		return unix.EMFILE // the kernel drops the descriptors for which there is no room
-	case s.heap == nil:
-		s.heap = heap.New(files[1], given.HeapRange)
+	case s.daemon.heap == nil:
+		s.daemon.heap = heap.New(files[1], given.HeapRange)
 	default:
 		wire.CloseFiles(files[1:])
 	}
@@ -212,7 +211,7 @@ func (s *session) close() error {
 func (s *session) finish(settle bool) error {
 	s.end(errs.ErrClosed)
 	s.mu.Lock()
-	closed, current, shared := s.closed, s.current, s.heap
+	closed, current := s.closed, s.current
 	s.closed = true
 	s.mu.Unlock()
 	if closed {
@@ -231,8 +230,5 @@ func (s *session) finish(settle bool) error {
 		attach.AwaitSettled(s.settled, s.daemon.hungUp)
 	}
 	s.daemon.unseat(s)
-	if shared != nil {
-		shared.Release()
-	}
 	return err
 }

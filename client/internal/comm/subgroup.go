@@ -52,7 +52,7 @@ func (c *Comm) Subgroup(ctx context.Context, ranks []int, timeout time.Duration)
 	go watchMembers(ctx, parent, places, cancel)
 	request := wire.Join{Job: layout.Job, Rank: own, Size: len(ranks), Timeout: settings.Timeout,
 		Subgroup: &wire.Subgroup{Name: name, IDs: ids, Leader: layout.Nodes[layout.Members[slices.Index(parent.ids, ascending[0])].Node]}}
-	session := c.session.daemon.seat(settings, c.session.heap.Retain())
+	session := c.session.daemon.seat(settings)
 	session.send(wire.Request{Join: &request})
 	first, err := session.await(ctx)
 	if err != nil {

@@ -109,15 +109,14 @@ func (e *Engine) AwaitFault(pick func(wire.Faults) *wire.Fault) *wire.Fault {
 }
 
 func (e *Engine) awaitFault(pick func(wire.Faults) *wire.Fault, within time.Duration) *wire.Fault {
-	expired := time.NewTimer(within)
-	defer expired.Stop()
+	expired := time.After(within)
 	for {
 		if fault := pick(e.View().Faults); fault != nil {
 			return fault
 		}
 		select {
 		case <-e.viewed:
-		case <-expired.C:
+		case <-expired:
 			return nil
 		}
 	}

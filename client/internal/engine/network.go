@@ -26,16 +26,15 @@ func (e *Engine) openNetwork(links *link.Set, given *wire.Epoch) {
 		links.UseRDMA(rdma.Config{RDMA: *given.RDMA, Layout: e.Layout, Node: e.Topology.Self, Local: e.Local, Window: e.Window.Boards(),
 			Sealed: &e.Window.Sealed.Uint64, Counters: &e.Self.Links, Open: verbs.Open})
 	}
-	drivers := given.Drivers
-	e.drivers = drivers
-	for index, driver := range drivers {
+	e.drivers = given.Drivers
+	for index, driver := range e.drivers {
 		if driver == e.Local {
 			l := lane.New(e.Window, e.Topology, index, e.Layout.Mark(), links.Network(index))
 			l.Memory = e.memoryOf
 			e.lanes = append(e.lanes, l)
 		}
 	}
-	e.direct = e.Topology.Locals() == 1 && len(e.lanes) == len(drivers)
+	e.direct = e.Topology.Locals() == 1 && len(e.lanes) == len(e.drivers)
 }
 
 func (p *pipeline) memoryOf(number uint64) ring.Memory {

@@ -20,8 +20,8 @@ type Heap struct {
 	file      *os.File
 	next, end int64
 	buffers   []allocation
-	// users counts the groups that share the heap. The file closes when they and the buffers are gone.
-	users int
+	// The file closes once the heap is released and the buffers are gone.
+	released bool
 }
 
 type allocation struct {
@@ -32,27 +32,19 @@ type allocation struct {
 // New takes over the heap's file, and allocates from one range of it.
 func New(file *os.File, heapRange int) *Heap {
 	start := int64(heapRange) * shm.HeapRangeBytes
-	return &Heap{file: file, next: start, end: start + shm.HeapRangeBytes, users: 1}
+	return &Heap{file: file, next: start, end: start + shm.HeapRangeBytes}
 }
 
-// Retain adds a user, which must call Release.
-func (h *Heap) Retain() *Heap {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	h.users++
-	return h
-}
-
-// Release removes a user. Buffers stay valid until they are freed.
+// Release ends allocation. Buffers stay valid until they are freed.
 func (h *Heap) Release() {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	h.users--
+	h.released = true
 	h.closeIfUnused()
 }
 
 func (h *Heap) closeIfUnused() {
-	if h.users == 0 && len(h.buffers) == 0 {
+	if h.released && len(h.buffers) == 0 {
 		_ = h.file.Close() // nothing to flush
 	}
 }
@@ -63,7 +55,7 @@ func (h *Heap) Alloc(bytes int) ([]byte, error) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	switch {
-	case h.users == 0:
+	case h.released:
 		return nil, errs.ErrClosed
 	case bytes < 0 || int64(bytes) > h.end-h.next:
 		return nil, errs.Invalid("alloc", "cannot allocate %d bytes", bytes)

@@ -50,8 +50,7 @@ func TestBuffersOutliveTheirGroupsAndAreFreedOnce(t *testing.T) {
 			t.Errorf("%d bytes: %v", bytes, err)
 		}
 	}
-	memory, _ := h.Retain().Alloc(8)
-	h.Release()
+	memory, _ := h.Alloc(8)
 	h.Release()
 	if _, err := h.Alloc(8); !errors.Is(err, errs.ErrClosed) {
 		t.Errorf("after the last group: %v", err)

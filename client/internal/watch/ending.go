@@ -112,7 +112,7 @@ func (w *watcher) run(s settings.Settings) {
 // loss returns the fault for which the job is lost, if it is, and whether a backend holds the program up.
 func (w *watcher) loss(orders []*Order) (fault *wire.Fault, isStuck bool) {
 	fault = w.launchedMismatch.Load()
-	hasShrunk := len(orders) > 0 && orders[0].hasShrunk()
+	hasShrunk := len(orders) > 0 && len(orders[0].view().Left) > 0
 	hasCrashed := slices.ContainsFunc(orders, (*Order).hasCrashed)
 	for _, o := range orders {
 		own, isHeld := o.loss(hasShrunk, hasCrashed)
@@ -124,18 +124,14 @@ func (w *watcher) loss(orders []*Order) (fault *wire.Fault, isStuck bool) {
 	return fault, isStuck
 }
 
-func (o *Order) hasShrunk() bool {
+func (o *Order) view() *wire.View {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	return len(o.comm.Engine().View().Left) > 0
+	return o.comm.Engine().View()
 }
 
 // hasCrashed reports whether a rank has ended by a signal or an error.
-func (o *Order) hasCrashed() bool {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	return slices.ContainsFunc(o.comm.Engine().View().Faults, wire.IsCrash)
-}
+func (o *Order) hasCrashed() bool { return slices.ContainsFunc(o.view().Faults, wire.IsCrash) }
 
 // loss returns the group's fault, unless the program may outlive it. Some programs catch a timeout and go on: their
 // job is lost only once a rank has crashed, or has left one that waits. Nor is a rank lost that has gone on to make

@@ -5,6 +5,7 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -46,16 +47,10 @@ func Build() (string, error) {
 // readSources returns the files to compile, and a digest of everything that goes into the library.
 func readSources(gpu string) (sources []string, digest string, err error) {
 	contents := []byte(strings.Join(compilerFlags, " "))
-	for _, folder := range []string{"testdriver/src", "kernels"} {
-		entries, err := os.ReadDir(filepath.Join(gpu, folder))
-		if err != nil {
-			return nil, "", err
-		}
-		for _, entry := range entries {
-			path := filepath.Join(gpu, folder, entry.Name())
-			if !slices.Contains([]string{".cc", ".h", ".cu", ".cuh"}, filepath.Ext(path)) {
-				continue
-			}
+	for _, pattern := range []string{"testdriver/src/*", "kernels/*.cu*"} {
+		names, _ := fs.Glob(os.DirFS(gpu), pattern) // fails only on a bad pattern
+		for _, name := range names {
+			path := filepath.Join(gpu, name)
 			text, err := os.ReadFile(path)
 			if err != nil {
 				return nil, "", err
