@@ -135,16 +135,13 @@ class Handle:
         self._check_open()
         if timeout_ms or stream is not None or listed:
             _run(self._waiting[name], (*arguments, self.comm), _Slot(SLICE_MS, timeout_ms, stream, listed), self.comm)
-        else:
-            slot = self._spare_slot()
-            _run(self._waiting[name], (*arguments, self.comm), slot, self.comm)
-            self._spare_slots.append(slot)
-
-    def _spare_slot(self) -> _Slot:
+            return
         try:
-            return self._spare_slots.pop()
+            slot = self._spare_slots.pop()
         except IndexError:
-            return _Slot(SLICE_MS)
+            slot = _Slot(SLICE_MS)
+        _run(self._waiting[name], (*arguments, self.comm), slot, self.comm)
+        self._spare_slots.append(slot)
 
     def all_reduce(self, address: int, count: int, dtype: int, op: int) -> None:
         """Is ``call`` for the commonest call, in place. Each helper, and each conversion by ctypes, would add a tenth to a small one."""

@@ -18,10 +18,6 @@ def stream_for(device: torch.device) -> int | None:
     raise Refusal(f"ringd takes CPU and CUDA tensors, not one on {device}")
 
 
-def new_future(device: torch.device) -> "torch.futures.Future[None]":
-    return torch.futures.Future(devices=[device] if device.type == "cuda" else None)
-
-
 def is_dense(tensor: torch.Tensor) -> bool:
     """Says whether the library can use a tensor's memory as it is."""
     return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())

@@ -171,7 +171,7 @@ class Work(dist.Work):
             self._future = torch.futures.Future()
             self._future.set_result(result)
             return self._future
-        ended = devices.new_future(device)
+        ended: torch.futures.Future[None] = torch.futures.Future(devices=[device] if device.type == "cuda" else None)
 
         def outcome(_: object = None) -> list[torch.Tensor]:
             for request in requests:
