@@ -109,9 +109,9 @@ def test_a_group_that_is_smaller_than_the_job_is_told():
 
 def test_a_job_that_makes_no_group_gets_its_nodes_ranks_and_is_told():
     script = "import os, torch; os.write(1, '{RANK}/{GROUP_RANK} '.format(**os.environ).encode())"
-    done = finish(*ringd_run("--layout", "2,1", "--replace-backend"), "-c", script)
-    assert sorted(done.stdout.split()) == ["0/0", "1/0", "2/1"], done.stderr
-    assert (done.returncode, done.stderr.count("the job ran as 3 separate copies")) == (0, 1), done.stderr
+    done = finish(*ringd_run("-n", "4", "--nodes", "2", "--replace-backend"), "-c", script)
+    assert sorted(done.stdout.split()) == ["0/0", "1/0", "2/1", "3/1"], done.stderr
+    assert (done.returncode, done.stderr.count("the job ran as 4 separate copies")) == (0, 1), done.stderr
 
 
 def test_an_accelerator_that_was_made_too_early_is_named(cluster):
