@@ -105,6 +105,8 @@ record: ## Write the record that tests/promise compares with, from the commit RE
 
 lint: go-lint shell-lint python-lint ## Run golangci-lint, shellcheck, ruff and mypy
 
+# With -trimpath, Go's cache could give the linter cgo output that names the files of another checkout.
+go-lint: GOFLAGS := $(filter-out -trimpath,$(GOFLAGS))
 go-lint:
 	@scripts/fetch-tool golangci-lint
 	$(GO_LINT) ./...
