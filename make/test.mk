@@ -105,7 +105,8 @@ record: ## Write the record that tests/promise compares with, from the commit RE
 
 lint: go-lint shell-lint python-lint ## Run golangci-lint, shellcheck, ruff and mypy
 
-# With -trimpath, Go's cache could give the linter cgo output that names the files of another checkout.
+# A shared cache would give the linter the paths of another checkout: its own always, and Go's with -trimpath.
+go-lint: export GOLANGCI_LINT_CACHE = $(CURDIR)/build/lint
 go-lint: GOFLAGS := $(filter-out -trimpath,$(GOFLAGS))
 go-lint:
 	@scripts/fetch-tool golangci-lint
