@@ -143,6 +143,20 @@ func (l *Launch) faulted(g *Group, fault *wire.Fault) {
 
 func (l *Launch) recovered() { l.fault = nil }
 
+// firstFault also counts a crash that no rank has reported yet. A rank fails at once over a crash, and its wrapper's
+// word of its exit may overtake its own report.
+func (l *Launch) firstFault() *wire.Fault {
+	for _, g := range l.groups {
+		if l.fault == nil && g.Layout.Name == "" {
+			faults := g.Machine.State().Faults
+			if crash := slices.IndexFunc(faults, wire.IsCrash); crash >= 0 {
+				return &faults[crash]
+			}
+		}
+	}
+	return l.fault
+}
+
 func (l *Launch) closed(g *Group) {
 	delete(l.groups, g.Layout.Group)
 	if len(l.groups)+l.opening == 0 {

@@ -165,6 +165,24 @@ func TestWhichFaultsEndAGeneration(t *testing.T) {
 	}
 }
 
+func TestARestartBlamesACrashAlthoughItsVictimsExitIsHeardFirst(t *testing.T) {
+	c := newCluster(t, "a", "b", "c")
+	wrappers := c.enrolAll()
+	var ranks []*Seat
+	for rank, h := range c.hosts[:2] {
+		ranks = append(ranks, h.join(wire.Join{Job: job.Launch("job", 1), Rank: rank, Size: 2, LocalSize: 1, Timeout: startTimeout}))
+	}
+	c.hosts[0].leave(ranks[0], Departure{Fate: "was killed"})
+	c.pass(tickEvery)
+	c.hosts[1].exit(wrappers[1], wire.Exit{}, 1)
+	c.pass(tickEvery)
+	c.hosts[0].exit(wrappers[0], wire.Exit{Ordered: true}, 137)
+	c.pass(deadAfter)
+	if history := c.hosts[0].status(true).Restarts.History; len(history) != 1 || !strings.Contains(history[0], "rank 0 (a) was killed") {
+		t.Errorf("the restarts were %q", history)
+	}
+}
+
 func TestARestartedRankLearnsThatItsJobHasEnded(t *testing.T) {
 	c := newCluster(t, "a", "b")
 	a, b := c.hosts[0], c.hosts[1]

@@ -134,7 +134,7 @@ func (r *restarter) exited(seat *Seat, exit Exit) {
 // rankFailed blames a rank only if no fault has come before, which its end would follow from.
 func (r *restarter) rankFailed(rank, code int, fate string) {
 	failure := restart.Failure{Certainty: restart.Witnessed, Node: r.machine.Node, Message: fmt.Sprintf("rank %d (%s) %s", rank, r.node.Host, fate)}
-	if fault := r.launch().fault; fault != nil && (fault.Cause != wire.RankLost || !slices.Contains(fault.Ranks, rank)) {
+	if fault := r.launch().firstFault(); fault != nil && (fault.Cause != wire.RankLost || !slices.Contains(fault.Ranks, rank)) {
 		failure = r.failureOf(fault)
 	}
 	failure.Code = code
