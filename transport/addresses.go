@@ -22,6 +22,7 @@ const (
 type addressBook struct {
 	self         wire.Node
 	local        map[netip.Addr]bool
+	subnets      []netip.Prefix
 	loopbackOnly bool
 	anyNetwork   bool
 
@@ -47,7 +48,7 @@ func newAddressBook(self wire.Node, anyNetwork bool) (*addressBook, error) {
 	book := &addressBook{self: self, anyNetwork: anyNetwork, local: map[netip.Addr]bool{}, records: map[uint64]record{}}
 	for _, addr := range addrs {
 		if prefix, err := netip.ParsePrefix(addr.String()); err == nil {
-			book.local[prefix.Addr().Unmap()] = true
+			book.local[prefix.Addr().Unmap()], book.subnets = true, append(book.subnets, prefix)
 		}
 	}
 	book.loopbackOnly = !slices.ContainsFunc(parseAddrs(self.Addrs), func(a netip.AddrPort) bool { return !a.Addr().IsLoopback() })

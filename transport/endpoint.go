@@ -14,17 +14,20 @@ import (
 	"math/big"
 	"net"
 	"strings"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/ringd/ringd/internal/settings"
 	"github.com/ringd/ringd/internal/wire"
 )
 
 // Config says who a daemon is and what it demands of its peers.
 type Config struct {
-	JobID   string
-	Secret  []byte
-	Encrypt bool
+	JobID  string
+	Secret []byte
+	// Encrypt that is unset covers the connections that may leave the site.
+	Encrypt settings.Switch
 	Self    wire.Node
 	// AnyNetwork lets a dial also try the address from which a peer was heard, after those that it offers.
 	AnyNetwork bool
@@ -37,8 +40,9 @@ type Endpoint struct {
 	config Config
 	key    []byte
 	jobTag [16]byte
-	tls    *tls.Config // nil without Encrypt
-	book   *addressBook
+	// tls is made when a connection first needs it.
+	tls  func() (*tls.Config, error)
+	book *addressBook
 }
 
 // Conn is a connection whose other end has proved the job's key.
@@ -47,6 +51,12 @@ type Conn struct {
 	Peer wire.Node
 	// Greeting is what the dialling side passed to Dial.
 	Greeting []byte
+}
+
+// IsEncrypted reports whether either end has asked for TLS.
+func (c *Conn) IsEncrypted() bool {
+	_, secure := c.Conn.(*tls.Conn)
+	return secure
 }
 
 // Close leaves out TLS's closing alert, which can block on a frozen peer.
@@ -72,12 +82,7 @@ func NewEndpoint(config Config) (*Endpoint, error) {
 	}
 	jobHash := sha256.Sum256([]byte("ringd job " + config.JobID))
 	e := &Endpoint{config: config, key: keys[:sha256.Size], jobTag: [16]byte(jobHash[:]), book: book}
-	if config.Encrypt {
-		e.tls, err = newTLSConfig(ed25519.NewKeyFromSeed(keys[sha256.Size:]))
-		if err != nil {
-			return nil, fmt.Errorf("cannot make the job's certificate: %w", err)
-		}
-	}
+	e.tls = sync.OnceValues(func() (*tls.Config, error) { return newTLSConfig(ed25519.NewKeyFromSeed(keys[sha256.Size:])) })
 	return e, nil
 }
 
@@ -88,7 +93,7 @@ func newTLSConfig(key ed25519.PrivateKey) (*tls.Config, error) {
 	template := &x509.Certificate{SerialNumber: big.NewInt(1)}
 	certificate, err := x509.CreateCertificate(rand.Reader, template, template, public, key)
 	if err != nil {
-		return nil, err
+		return nil, fmt.Errorf("cannot make the job's certificate: %w", err)
 	}
 	return &tls.Config{
 		MinVersion:                  tls.VersionTLS13,

@@ -11,6 +11,8 @@ import (
 	"net"
 	"slices"
 
+	"github.com/ringd/ringd/internal/netaddr"
+	"github.com/ringd/ringd/internal/settings"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -20,7 +22,7 @@ import (
 //	      ← hello
 //	proof →                  an HMAC of the role and both hellos
 //	      ← proof            zeros if the caller's was wrong, so a stranger has nothing to guess against
-//	      TLS, with Encrypt
+//	      TLS, if either hello asks for it
 //	      ← introduction
 //	introduction →           only on the connection that won the race between addresses
 //
@@ -34,19 +36,37 @@ const (
 
 type hello struct {
 	Version uint16
-	Encrypt bool
+	Encrypt encryption
 	JobTag  [16]byte
 	Boot    uint64
 	Nonce   [32]byte
 }
+
+// encryption is what one end asks for. The proofs cover it, so nobody between the ends can turn it down.
+type encryption uint8
+
+const (
+	noEncryption encryption = iota
+	// encryptAll is --encrypt, which all daemons must agree on.
+	encryptAll
+	// encryptThis is for a connection that may leave the site. Behind a NAT, only one end can tell.
+	encryptThis
+)
 
 type introduction struct {
 	Node     wire.Node `msgpack:"node"`
 	Greeting []byte    `msgpack:"greeting"`
 }
 
-func (e *Endpoint) newHello() hello {
-	h := hello{Version: wire.Version, Encrypt: e.config.Encrypt, JobTag: e.jobTag, Boot: e.config.Self.Boot}
+func (e *Endpoint) newHello(remote net.Addr) hello {
+	h := hello{Version: wire.Version, JobTag: e.jobTag, Boot: e.config.Self.Boot}
+	peer, isTCP := remote.(*net.TCPAddr)
+	switch {
+	case e.config.Encrypt == settings.On:
+		h.Encrypt = encryptAll
+	case e.config.Encrypt == settings.Unset && isTCP && netaddr.MayLeaveSite(peer.AddrPort().Addr(), e.book.subnets):
+		h.Encrypt = encryptThis
+	}
 	rand.Read(h.Nonce[:])
 	return h
 }
@@ -75,9 +95,9 @@ func compareHellos(ours, theirs hello) error {
 		return errOtherJob
 	case theirs.Version != ours.Version:
 		return &Rejection{fmt.Sprintf("it speaks protocol version %d and this daemon %d; install the same ringd on every node", theirs.Version, ours.Version), true}
-	case theirs.Encrypt && !ours.Encrypt:
+	case theirs.Encrypt == encryptAll && ours.Encrypt != encryptAll:
 		return &Rejection{"it runs with --encrypt and this daemon without; set it alike on every node", true}
-	case ours.Encrypt && !theirs.Encrypt:
+	case ours.Encrypt == encryptAll && theirs.Encrypt != encryptAll:
 		return &Rejection{"it runs without --encrypt and this daemon with it; set it alike on every node", true}
 	}
 	return nil
@@ -102,7 +122,7 @@ func readProof(stream io.Reader, want []byte) error {
 
 // call runs the caller's side, all but its introduction. A boot id of zero accepts any other daemon.
 func (e *Endpoint) call(socket net.Conn, boot uint64) (*Conn, error) {
-	ours := e.newHello()
+	ours := e.newHello(socket.RemoteAddr())
 	if _, err := socket.Write(ours.encode()); err != nil {
 		return nil, err
 	}
@@ -122,8 +142,9 @@ func (e *Endpoint) call(socket net.Conn, boot uint64) (*Conn, error) {
 	if err := readProof(socket, e.proof(roleListener, ours, theirs)); err != nil {
 		return nil, err
 	}
-	if e.tls != nil {
-		socket = tls.Client(socket, e.tls)
+	socket, err = e.secure(socket, tls.Client, ours, theirs)
+	if err != nil {
+		return nil, err
 	}
 	return readIntroduction(socket, theirs.Boot)
 }
@@ -134,7 +155,7 @@ func (e *Endpoint) answer(socket net.Conn, proved func() error) (*Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	ours := e.newHello()
+	ours := e.newHello(socket.RemoteAddr())
 	if _, err := socket.Write(ours.encode()); err != nil {
 		return nil, err
 	}
@@ -151,13 +172,25 @@ func (e *Endpoint) answer(socket net.Conn, proved func() error) (*Conn, error) {
 	if _, err := socket.Write(e.proof(roleListener, theirs, ours)); err != nil {
 		return nil, err
 	}
-	if e.tls != nil {
-		socket = tls.Server(socket, e.tls)
+	socket, err = e.secure(socket, tls.Server, ours, theirs)
+	if err != nil {
+		return nil, err
 	}
 	if err := e.introduce(socket, nil); err != nil {
 		return nil, err
 	}
 	return readIntroduction(socket, theirs.Boot)
+}
+
+func (e *Endpoint) secure(socket net.Conn, side func(net.Conn, *tls.Config) *tls.Conn, ours, theirs hello) (net.Conn, error) {
+	if ours.Encrypt == noEncryption && theirs.Encrypt == noEncryption {
+		return socket, nil
+	}
+	config, err := e.tls()
+	if err != nil {
+		return nil, err
+	}
+	return side(socket, config), nil
 }
 
 func (e *Endpoint) introduce(stream io.Writer, greeting []byte) error {

@@ -2,16 +2,19 @@ package transport
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"io"
 	"math/rand/v2"
 	"net"
+	"net/netip"
 	"os"
 	"strings"
 	"testing"
 	"time"
 
+	"github.com/ringd/ringd/internal/settings"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -55,7 +58,7 @@ func start(t testing.TB, change func(*Config)) *daemon {
 	return d
 }
 
-func encrypted(c *Config) { c.Encrypt = true }
+func encrypted(c *Config) { c.Encrypt = settings.On }
 
 func receive[T any](t *testing.T, channel <-chan T) T {
 	t.Helper()
@@ -133,7 +136,7 @@ func TestBothEndsNameADisagreement(t *testing.T) {
 
 func TestImpostors(t *testing.T) {
 	a := start(t, nil)
-	right := a.newHello()
+	right := a.newHello(nil)
 	right.Boot = 7
 	newer := right
 	newer.Version++
@@ -143,7 +146,7 @@ func TestImpostors(t *testing.T) {
 	}{
 		{[]byte("SSH-2.0\r\n"), "not a ringd daemon"},
 		{newer.encode(), "protocol version"},
-		{a.newHello().encode(), "another daemon"},
+		{a.newHello(nil).encode(), "another daemon"},
 		{append(right.encode(), bytes.Repeat([]byte{1}, 32)...), "wrong secret"},
 	} {
 		_, err := a.dial(t, wire.Node{Boot: 7, Addrs: []string{impostor(t, c.answer)}})
@@ -152,7 +155,7 @@ func TestImpostors(t *testing.T) {
 }
 
 func TestTLSPinsTheJobsKey(t *testing.T) {
-	other := start(t, func(c *Config) { c.Encrypt, c.Secret = true, []byte("other") })
+	other := start(t, func(c *Config) { c.Encrypt, c.Secret = settings.On, []byte("other") })
 	caller := start(t, encrypted)
 	caller.tls = other.tls
 	_, err := caller.dial(t, start(t, encrypted).node)
@@ -162,15 +165,19 @@ func TestTLSPinsTheJobsKey(t *testing.T) {
 type recorder struct {
 	net.Conn
 	written bytes.Buffer
+	// remote, if set, is where the other end seems to be.
+	remote net.Addr
 }
+
+func (r *recorder) RemoteAddr() net.Addr { return cmp.Or(r.remote, r.Conn.RemoteAddr()) }
 
 func (r *recorder) Write(p []byte) (int, error) {
 	r.written.Write(p)
 	return r.Conn.Write(p)
 }
 
-func recordHandshake(t *testing.T, a, b *daemon) []byte {
-	socket := &recorder{Conn: must(net.Dial("tcp", b.node.Addrs[0]))}
+func recordHandshake(t *testing.T, a, b *daemon, remote net.Addr) []byte {
+	socket := &recorder{Conn: must(net.Dial("tcp", b.node.Addrs[0])), remote: remote}
 	defer discard(socket)
 	if err := a.introduce(must(a.call(socket, b.node.Boot)), []byte("gradients")); err != nil {
 		t.Fatal(err)
@@ -179,18 +186,38 @@ func recordHandshake(t *testing.T, a, b *daemon) []byte {
 	return socket.written.Bytes()
 }
 
-func TestOnlyEncryptHidesTraffic(t *testing.T) {
-	if !bytes.Contains(recordHandshake(t, start(t, nil), start(t, nil)), []byte("gradients")) {
+func TestEncryptHidesTraffic(t *testing.T) {
+	if !bytes.Contains(recordHandshake(t, start(t, nil), start(t, nil), nil), []byte("gradients")) {
 		t.Error("the recorder misses plain text")
 	}
-	if bytes.Contains(recordHandshake(t, start(t, encrypted), start(t, encrypted)), []byte("gradients")) {
+	if bytes.Contains(recordHandshake(t, start(t, encrypted), start(t, encrypted), nil), []byte("gradients")) {
 		t.Error("plain text crossed an encrypted connection")
+	}
+}
+
+// The listener sees a caller on loopback, as it would see a private one from behind a NAT.
+func TestWhatMayLeaveTheSiteIsEncryptedUnlessTheUserSaysNo(t *testing.T) {
+	for _, c := range []struct {
+		peer    string
+		setting settings.Switch
+		hidden  bool
+	}{
+		{"203.0.113.9", settings.Unset, true}, {"2001:db8:2::9", settings.Unset, true}, {"::ffff:203.0.113.9", settings.Unset, true},
+		{"203.0.113.9", settings.Off, false}, {"198.51.100.9", settings.Unset, false}, {"2001:db8:1::9", settings.Unset, false},
+		{"10.9.9.9", settings.Unset, false}, {"100.64.9.9", settings.Unset, false}, {"fd00::9", settings.Unset, false},
+	} {
+		caller := start(t, func(config *Config) { config.Encrypt = c.setting })
+		caller.book.subnets = []netip.Prefix{netip.MustParsePrefix("198.51.100.1/24"), netip.MustParsePrefix("2001:db8:1::1/64")}
+		sent := recordHandshake(t, caller, start(t, nil), &net.TCPAddr{IP: net.ParseIP(c.peer)})
+		if bytes.Contains(sent, []byte("gradients")) == c.hidden {
+			t.Errorf("%+v does not hold", c)
+		}
 	}
 }
 
 func TestAHandshakeIsGoodOnlyOnce(t *testing.T) {
 	b := start(t, nil)
-	recorded := recordHandshake(t, start(t, nil), b)
+	recorded := recordHandshake(t, start(t, nil), b, nil)
 	socket := must(net.Dial("tcp", b.node.Addrs[0]))
 	defer discard(socket)
 	must(socket.Write(recorded))
@@ -225,12 +252,13 @@ type script struct {
 	input io.Reader
 }
 
+func (s script) RemoteAddr() net.Addr        { return nil }
 func (s script) Read(p []byte) (int, error)  { return s.input.Read(p) }
 func (s script) Write(p []byte) (int, error) { return len(p), nil }
 
 func FuzzHandshake(f *testing.F) {
 	e := must(NewEndpoint(Config{JobID: "job", Secret: []byte("secret"), Self: wire.Node{Boot: 1}}))
-	f.Add(append(e.newHello().encode(), make([]byte, 64)...))
+	f.Add(append(e.newHello(nil).encode(), make([]byte, 64)...))
 	f.Add(must(wire.Frame(introduction{Node: wire.Node{Boot: 1, Addrs: []string{"127.0.0.1:1"}}})))
 	f.Add([]byte("\xff\xff\xff\xffGET / HTTP/1.1"))
 	f.Fuzz(func(t *testing.T, input []byte) {

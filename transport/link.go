@@ -44,6 +44,9 @@ func NewLink(conn net.Conn) (*Link, error) {
 	return l, nil
 }
 
+// HasTunnel reports whether the link is under TLS.
+func (l *Link) HasTunnel() bool { return l.tunnel != nil }
+
 // WithTCP lends the socket that faces the network.
 func (l *Link) WithTCP(use func(fd int)) {
 	if l.tunnel == nil {

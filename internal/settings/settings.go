@@ -28,7 +28,7 @@ type Settings struct {
 	Join             string        `msgpack:"join"`
 	Job              string        `msgpack:"job"`
 	NodeName         string        `msgpack:"node_name"`
-	Encrypt          bool          `msgpack:"encrypt"`
+	Encrypt          Switch        `msgpack:"encrypt"`
 	RoundOnce        bool          `msgpack:"round_once"`
 	MinRanks         int           `msgpack:"min_ranks"`
 	Streams          int           `msgpack:"streams"`
@@ -101,7 +101,7 @@ func (s Settings) Validate() error {
 			problems = append(problems, row.blame(Variable(row.name), row.value.String(), err))
 		}
 	}
-	if s.Encrypt && s.Transport == "rdma" {
+	if s.Encrypt == On && s.Transport == "rdma" {
 		problems = append(problems, errors.New("--encrypt means TCP, so it cannot go with --transport rdma"))
 	}
 	return errors.Join(problems...)

@@ -27,7 +27,7 @@ func lookupIn(environ ...string) func(string) (string, bool) {
 var everything = Settings{
 	DeadAfter: time.Second, Timeout: 90 * time.Second, StartTimeout: 1500 * time.Millisecond, Interface: "^docker0",
 	PortRange: PortRange{5000, 5010}, Secret: "a=b c", SecretFile: "/key", Join: "[::1]:7", Job: "j", NodeName: "n",
-	Encrypt: true, RoundOnce: true, MinRanks: 2, Streams: 8, LogLevel: "debug", LogFormat: "json", Trace: "t.json",
+	Encrypt: Off, RoundOnce: true, MinRanks: 2, Streams: 8, LogLevel: "debug", LogFormat: "json", Trace: "t.json",
 	Metrics: ":9400", Binary: "/bin/ringd", GPUPath: "peer", Devices: "1,3", ReplaceBackend: true, CallSites: true,
 	Transport: "tcp", RDMADevice: "^mlx5_0", RDMAGIDIndex: 3, RDMATrafficClass: 104, Watch: true, WatchCompare: "before",
 }
@@ -54,7 +54,7 @@ func TestDefaults(t *testing.T) {
 	if err != nil || s != want || s.Validate() != nil || len(s.Environ()) != 0 {
 		t.Errorf("got %+v, %v", s, err)
 	}
-	s.Encrypt, s.Transport = true, "rdma"
+	s.Encrypt, s.Transport = On, "rdma"
 	if s.Validate() == nil {
 		t.Error("RDMA with encryption passed validation")
 	}
@@ -90,7 +90,7 @@ func TestFlagsBeatVariablesAlsoInAChild(t *testing.T) {
 	if err := FillFlags(flags, lookupIn(environ...)); err != nil {
 		t.Fatal(err)
 	}
-	if s.Timeout != 30*time.Minute || s.Streams != 2 || !s.Encrypt || *sizes != "8,4K" || *size != 0 {
+	if s.Timeout != 30*time.Minute || s.Streams != 2 || s.Encrypt != On || *sizes != "8,4K" || *size != 0 {
 		t.Errorf("got %+v, sizes %q, size %d", s, *sizes, *size)
 	}
 	if child, err := Load(lookupIn(s.ReplaceIn(environ)...)); err != nil || child != s {

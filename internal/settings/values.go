@@ -76,6 +76,23 @@ func boolean(target *bool) value {
 	return field[bool]{target, false, "bool", strconv.ParseBool, func(bool) error { return nil }}
 }
 
+// Switch is a setting that ringd decides unless the user has.
+type Switch string
+
+const (
+	Unset Switch = ""
+	On    Switch = "true"
+	Off   Switch = "false"
+)
+
+func optional(target *Switch) value {
+	parse := func(text string) (Switch, error) {
+		on, err := strconv.ParseBool(text)
+		return Switch(strconv.FormatBool(on)), err
+	}
+	return field[Switch]{target, Unset, "bool", parse, func(Switch) error { return nil }}
+}
+
 func count(target *int, limit int) value { return number(target, 0, limit) }
 
 // number takes a value in a range, whose lowest is the default.

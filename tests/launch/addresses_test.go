@@ -137,3 +137,17 @@ func TestStrangerOnTheDerivedPort(t *testing.T) {
 		Start(t).AwaitOutput("listening", 1)
 	hostsOf(t, merged(t, byHand(t, uneven, job+"rank sum")...), "sum", 3, 1)
 }
+
+func TestTensorsThatLeaveTheSiteAreEncrypted(t *testing.T) {
+	// Each host is the other's router.
+	newPair(t, "eth0", `ip addr add 203.0.113.$n/32 dev eth0; ip addr add 10.78.0.$n/24 dev eth0
+		ip route add 203.0.113.$((3 - n)) via 10.78.0.$((3 - n)) src 203.0.113.$n`, "203.0.113.1")
+	for flags, lines := range map[string]int{"203.0.113.0/24": 1, "203.0.113.0/24 --encrypt=false": 0, "10.78.0.0/24": 0} {
+		script := "ringd run --job " + rand.Text() + " --interface " + flags + " -- rank sum"
+		result := merged(t, onPair(t, 1, script), onPair(t, 2, script))
+		hostsOf(t, result, "sum", 2, 1)
+		if strings.Count(result.Stderr, "ringd encrypts its links to host") != lines {
+			t.Errorf("--interface %s: %v", flags, result)
+		}
+	}
+}

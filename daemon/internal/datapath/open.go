@@ -177,7 +177,8 @@ func (p *Path) open(k key, node, number int, conn net.Conn) {
 		c := &connection{key: k, path: p, node: node, number: number, link: kept}
 		c.address, _, _ = net.SplitHostPort(conn.RemoteAddr().String()) // it is only shown
 		c.before = c.traffic()
-		state.connections, p.Pool.connections[c] = append(state.connections, c), true
+		state.connections = append(state.connections, c)
+		p.Pool.add(c)
 		for _, other := range state.connections {
 			if other.number < state.opened-1 || p.sealed || (p.departed[k.owner] && k.id.Lane == wire.Mail) {
 				other.shutDown()

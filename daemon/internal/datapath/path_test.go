@@ -46,7 +46,7 @@ func newEnds(t *testing.T, nodes, most int) (ends []*end) {
 	var dialling sync.Mutex
 	layout := fixture.Layout(slices.Repeat([]int{1}, nodes)...)
 	for node := range nodes {
-		e, pool := new(end), NewPool(false)
+		e, pool := new(end), NewPool()
 		e.links, pool.most = link.NewSet(e), most
 		dial := func(_ context.Context, to int, label Label) (net.Conn, error) {
 			dialling.Lock()

@@ -69,18 +69,21 @@ func (c *connection) delivered() bool {
 type Pool struct {
 	mu          sync.Mutex
 	connections map[*connection]bool
-	// most is how many the daemon keeps open.
-	most  int
-	ports map[string]portState
+	// most is how many the daemon keeps open. It falls once, when the first of them has a tunnel.
+	most       int
+	hasTunnels bool
+	ports      map[string]portState
 }
 
-// NewPool is told whether connections have a tunnel, which costs the daemon two more descriptors.
-func NewPool(encrypted bool) *Pool {
-	p := &Pool{connections: map[*connection]bool{}, most: descriptorLimit(0) / 4, ports: map[string]portState{}}
-	if encrypted {
-		p.most /= 3
+func NewPool() *Pool {
+	return &Pool{connections: map[*connection]bool{}, most: descriptorLimit(0) / 4, ports: map[string]portState{}}
+}
+
+func (p *Pool) add(c *connection) {
+	p.connections[c] = true
+	if c.link.HasTunnel() && !p.hasTunnels {
+		p.most, p.hasTunnels = p.most/3, true // a tunnel takes two more descriptors
 	}
-	return p
 }
 
 // descriptorLimit is a process's soft limit. Pid 0 is this one, which also stands in for one that cannot be asked.

@@ -10,6 +10,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/ringd/ringd/internal/settings"
 )
 
 var daemons = flag.Int("daemons", 16, "how many processes TestManyProcessesFindTheLeader starts")
@@ -136,7 +138,7 @@ func TestStrangersOnTheDerivedPorts(t *testing.T) {
 func TestFindSaysWhatWentWrong(t *testing.T) {
 	for want, change := range map[string]func(*Config){
 		"wrong secret": func(c *Config) { c.Secret = []byte("other") },
-		"--encrypt":    func(c *Config) { c.Encrypt = true },
+		"--encrypt":    func(c *Config) { c.Encrypt = settings.On },
 	} {
 		job := newJob()
 		leader := open(t, job)

@@ -17,6 +17,7 @@ import (
 	"github.com/hashicorp/memberlist"
 
 	"github.com/ringd/ringd/daemon/internal/liveness"
+	"github.com/ringd/ringd/internal/settings"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -37,7 +38,7 @@ func wantNumbers(t *testing.T, messages <-chan string, count int) {
 }
 
 func TestMessagesCallsAndStreams(t *testing.T) {
-	for _, encrypt := range []bool{false, true} {
+	for _, encrypt := range []settings.Switch{settings.Unset, settings.On} {
 		job := newJob()
 		job.Encrypt = encrypt
 		job.OnStream = func(_ wire.Node, label []byte, conn net.Conn) {

@@ -20,6 +20,7 @@ import (
 
 	"github.com/ringd/ringd/daemon/internal/liveness"
 	"github.com/ringd/ringd/internal/netaddr"
+	"github.com/ringd/ringd/internal/settings"
 	"github.com/ringd/ringd/internal/wire"
 	"github.com/ringd/ringd/transport"
 )
@@ -53,7 +54,8 @@ type Config struct {
 	Seeds             []string
 	Host, Interface   string
 	PortLow, PortHigh int
-	Encrypt, RDMA     bool
+	Encrypt           settings.Switch
+	RDMA              bool
 	DeadAfter         time.Duration
 	// Nodes scales the gossip timers; 0 if unknown.
 	Nodes int
@@ -81,6 +83,8 @@ type Mesh struct {
 	seeker    *seeker
 	troubles  troubles
 	opened    time.Time
+	// sayEncrypted gives a daemon one line about it, however many links there are.
+	sayEncrypted sync.Once
 
 	ctx       context.Context // ends in Close
 	cancel    context.CancelFunc
@@ -208,6 +212,12 @@ func (m *Mesh) Stream(ctx context.Context, to wire.Node, rail int, label []byte)
 	conn, err := m.reach(ctx, to, append([]byte{purposeStream}, label...)...)
 	if err != nil {
 		return nil, err
+	}
+	if conn.IsEncrypted() && m.config.Encrypt != settings.On {
+		m.sayEncrypted.Do(func() {
+			m.config.Log.Warn(fmt.Sprintf("ringd encrypts its links to %s (%v), since they pass a router at a public address; "+
+				"--encrypt=false is faster on a network that you trust", hostOf(to), conn.RemoteAddr()))
+		})
 	}
 	return conn, nil
 }

@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ringd/ringd/internal/data/rdma"
+	"github.com/ringd/ringd/internal/settings"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -22,7 +23,7 @@ type fabric struct {
 
 // offersRDMA is true also where it cannot work but must, so that the other nodes hear why.
 func (s *Server) offersRDMA() bool {
-	return s.settings.Transport == "rdma" || (s.settings.Transport == "auto" && !s.settings.Encrypt && rdma.System.HasDevice())
+	return s.settings.Transport == "rdma" || (s.settings.Transport == "auto" && s.settings.Encrypt != settings.On && rdma.System.HasDevice())
 }
 
 // ports looks again for each epoch, except that subgroups which are made together share one look.

@@ -84,7 +84,7 @@ func New(j job.Job, s settings.Settings, standing bool) *Server {
 		calls: map[*launch.Call]context.CancelFunc{}, heaps: map[string]*heap{}}
 	server.node = launch.New(launch.Config{Daemon: facts{server}, Host: host, Job: j.ID, Hosts: j.Hosts, Standing: standing,
 		SharesSecret: j.SharesSecret, DeadAfter: s.DeadAfter, Timeout: s.Timeout, Clock: process.SinceBoot})
-	server.pool, server.fabric.said = datapath.NewPool(s.Encrypt), map[string]bool{}
+	server.pool, server.fabric.said = datapath.NewPool(), map[string]bool{}
 	var logTo io.Writer = &server.logRelay
 	if standing {
 		logTo = os.Stderr

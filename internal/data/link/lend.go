@@ -33,7 +33,8 @@ type lender struct {
 
 // Lend implements ring.Lender.
 func (l *Link) Lend(header, data []byte) (int, error) {
-	if l.writer == nil || l.writer.copies || (l.piped == 0 && !l.takePipe()) {
+	// Nothing that was lent to a tunnel could be recalled.
+	if l.writer == nil || (l.piped == 0 && (l.encrypted || !l.takePipe())) {
 		return l.Send([][]byte{header, data})
 	}
 	sent := 0

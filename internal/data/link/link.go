@@ -32,6 +32,8 @@ type Link struct {
 	// writer is the newest connection, unless that takes no more. known counts the connections so far.
 	writer       *connection
 	known, asked int
+	// encrypted is set once a connection has been the near end of a TLS tunnel.
+	encrypted bool
 	// stash holds what was left in connections that have ended.
 	stash          []byte
 	sent, received uint64
@@ -50,8 +52,6 @@ type Link struct {
 type connection struct {
 	Socket
 	number int
-	// copies is set for the near end of a TLS tunnel, from which nothing that was lent could be recalled.
-	copies bool
 	// opening is the sender's count, of which got bytes have arrived. The first connection has none.
 	opening [8]byte
 	got     int
@@ -59,7 +59,8 @@ type connection struct {
 
 func (l *Link) adopt(number, fd int) {
 	domain, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_DOMAIN) // what is no socket fails in its first use
-	c := &connection{Socket: Socket{Fd: fd}, number: number, copies: domain == unix.AF_UNIX}
+	c := &connection{Socket: Socket{Fd: fd}, number: number}
+	l.encrypted = l.encrypted || domain == unix.AF_UNIX
 	index, _ := slices.BinarySearchFunc(l.unread, number, func(c *connection, number int) int { return c.number - number })
 	l.unread, l.quiet = slices.Insert(l.unread, index, c), false
 	if number == 0 {
@@ -76,6 +77,9 @@ func (l *Link) adopt(number, fd int) {
 		}
 	}
 }
+
+// IsEncrypted implements rdma.TCP.
+func (l *Link) IsEncrypted() bool { return l.encrypted }
 
 // ask asks for the next connection, once.
 func (l *Link) ask() {

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math"
 	"math/rand/v2"
+	"net/netip"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -323,6 +324,10 @@ func TestALinkFallsBackBeforeAnyData(t *testing.T) {
 			adjust: func(config *rdma.Config) { config.DeadAfter = 50 * time.Millisecond }},
 		"no port":     {adjust: func(config *rdma.Config) { config.Ports, config.Lack = nil, "has none" }, want: "node1 has none"},
 		"other layer": {adjust: func(config *rdma.Config) { config.Ports = []wire.Port{{InfiniBand: true}} }, want: "has InfiniBand or IPv4 where"},
+		// The links of these tests are socket pairs, as a tunnel's are.
+		"another site": {want: "only --encrypt=false allows", adjust: func(config *rdma.Config) {
+			config.Ports = []wire.Port{{Device: "a1", Subnet: "far", GID: netip.MustParseAddr("2001:db8::1").As16()}}
+		}},
 		"no memory": {want: "node1 lacks it", spoil: func(c *cluster) {
 			c.Refuse = func(device string, bytes int) error {
 				if device == "a1" && bytes == 1<<20 {

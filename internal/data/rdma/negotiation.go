@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 
 	"github.com/ringd/ringd/internal/wire"
 	"github.com/ringd/ringd/ring"
@@ -47,6 +48,13 @@ type offer struct {
 	Challenge uint64 `msgpack:"challenge"`
 }
 
+// TCP is the stream that a link starts with.
+type TCP interface {
+	ring.Link
+	// IsEncrypted is known once anything has been received.
+	IsEncrypted() bool
+}
+
 // Negotiation settles with the other end of a link whether it takes RDMA. It reads nothing from TCP beyond its own messages.
 type Negotiation struct {
 	// Stream is nil for a link that takes TCP. It and Route are set once Advance reports the end.
@@ -54,7 +62,7 @@ type Negotiation struct {
 	Route  wire.LinkRoute
 
 	adapter *Adapter
-	tcp     ring.Link
+	tcp     TCP
 	peer    int
 	round   int
 	done    bool
@@ -71,7 +79,7 @@ type Negotiation struct {
 }
 
 // Negotiate starts with a link whose TCP stream has carried nothing yet.
-func (a *Adapter) Negotiate(id wire.LinkID, tcp ring.Link) *Negotiation {
+func (a *Adapter) Negotiate(id wire.LinkID, tcp TCP) *Negotiation {
 	n := &Negotiation{Route: wire.LinkRoute{ID: id}, adapter: a, tcp: tcp, peer: id.Peer}
 	if id.Lane == wire.Mail {
 		n.peer = a.Layout.Members[id.Peer].Node
@@ -215,10 +223,7 @@ func (n *Negotiation) endRound() error {
 	case theirs.Failure != "":
 		n.abandon(n.host(n.peer)+" "+theirs.Failure, theirs.Final)
 	case n.round == roundHello:
-		n.pairs, n.round = choose(ours, theirs, a.Node < n.peer, n.Route.ID.Lane), roundOffer
-		if len(n.pairs) == 0 {
-			n.abandon(fmt.Sprintf("one of %s and %s has InfiniBand or IPv4 where the other has not", n.host(a.Node), n.host(n.peer)), true)
-		}
+		n.choosePairs(ours, theirs)
 	case n.round == roundOffer && theirs.Offer == nil:
 		return errors.New("the other end has left out its offer of RDMA")
 	case n.round == roundOffer:
@@ -231,6 +236,19 @@ func (n *Negotiation) endRound() error {
 		n.Stream, n.done, a.proved = &n.candidate.Stream, true, a.proved+1
 	}
 	return nil
+}
+
+func (n *Negotiation) choosePairs(ours, theirs *message) {
+	self := n.adapter.Node
+	n.pairs, n.round = choose(ours, theirs, self < n.peer, n.Route.ID.Lane), roundOffer
+	why := "one of %s and %s has InfiniBand or IPv4 where the other has not"
+	if n.tcp.IsEncrypted() && len(n.pairs) > 0 {
+		n.pairs = slices.DeleteFunc(n.pairs, pair.mayLeaveSite)
+		why = "RoCE between %s and %s would pass a router at a public address in the clear, which only --encrypt=false allows"
+	}
+	if len(n.pairs) == 0 {
+		n.abandon(fmt.Sprintf(why, n.host(self), n.host(n.peer)), true)
+	}
 }
 
 // abandon gives the present pair of ports up. The best pair's reason is the one that counts.

@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/ringd/ringd/internal/netaddr"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -20,6 +21,11 @@ type pair struct {
 func (p pair) gigabits() int { return min(p.ours.Gigabits, p.theirs.Gigabits) }
 
 func (p pair) direct() bool { return p.ours.Subnet == p.theirs.Subnet }
+
+func (p pair) mayLeaveSite() bool {
+	isPublic := func(port wire.Port) bool { return netaddr.MayLeaveSite(netip.AddrFrom16(port.GID), nil) }
+	return !p.ours.InfiniBand && !p.direct() && (isPublic(p.ours) || isPublic(p.theirs))
+}
 
 func (p pair) nearEnds() int { return count(p.ours.Near) + count(p.theirs.Near) }
 

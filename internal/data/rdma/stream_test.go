@@ -18,6 +18,8 @@ import (
 // pipe stands in for TCP, and moves a few bytes at a time.
 type pipe struct{ in, out *bytes.Buffer }
 
+func (pipe) IsEncrypted() bool { return false }
+
 func (p pipe) Send(buffers [][]byte) (int, error) {
 	return p.out.Write(buffers[0][:min(len(buffers[0]), 50)])
 }

@@ -75,7 +75,7 @@ func (f *Facts) findAddresses(s settings.Settings) {
 }
 
 func (f *Facts) findPorts(s settings.Settings) {
-	if s.Transport == "tcp" || s.Encrypt {
+	if s.Transport == "tcp" || s.Encrypt == settings.On {
 		f.NoRDMA = "is set to TCP"
 		return
 	}
