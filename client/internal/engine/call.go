@@ -7,6 +7,7 @@ import (
 
 	"github.com/ringd/ringd/client/internal/buffer"
 	"github.com/ringd/ringd/client/internal/mail"
+	"github.com/ringd/ringd/client/internal/queue"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/data/shm"
 )
@@ -25,6 +26,9 @@ type Call struct {
 	loan     shm.Loan
 	transfer mail.Transfer
 	digest   uint64
+	// place is a send's or receive's among the engine's messages, while isPending.
+	place     queue.Place[*Call]
+	isPending bool
 
 	ctx context.Context
 	// waited is for how long the checks of deadlines have seen the call make no progress.

@@ -2,7 +2,6 @@ package engine
 
 import (
 	"runtime"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -28,7 +27,7 @@ var sleepers atomic.Int64
 // ThreadsPerSleeper is what a driver blocks that waits for a bell and for links.
 const ThreadsPerSleeper = 2
 
-func (e *Engine) busy() bool { return e.calls.Len() > 0 || len(e.messages) > 0 }
+func (e *Engine) busy() bool { return e.calls.Len() > 0 || e.messages.Len() > 0 }
 
 // drive works until a request has ended, or with none until there is no work. It reports the request's success.
 func (e *Engine) drive(until *Request, patience time.Duration) bool {
@@ -138,11 +137,13 @@ func (e *Engine) advanceMail() bool {
 		e.end(fault)
 		return true
 	case moved:
-		e.messages = slices.DeleteFunc(e.messages, e.retireMessage)
+		for t := e.post.Finished(); t != nil; t = e.post.Finished() {
+			e.retireMessage(t.Name.(*Call))
+		}
 		return true
 	}
 	// Collectives from before a fault finish first, as they do on the other ranks.
-	if len(e.view.Faults) == 0 || len(e.messages) == 0 || (e.calls.Len() > 0 && e.finished < e.limit) {
+	if len(e.view.Faults) == 0 || e.messages.Len() == 0 || (e.calls.Len() > 0 && e.finished < e.limit) {
 		return false
 	}
 	if ending := e.view.Faults.Ending(); ending != nil {
@@ -152,10 +153,9 @@ func (e *Engine) advanceMail() bool {
 	return e.failure != nil
 }
 
-func (e *Engine) retireMessage(c *Call) bool {
-	if !c.transfer.Done() {
-		return false
-	}
+func (e *Engine) retireMessage(c *Call) {
+	e.messages.Remove(&c.place)
+	c.isPending = false
 	if c.Source != nil {
 		*c.Source = c.transfer.Partner
 		if e.Layout.MinRanks > 0 {
@@ -163,7 +163,6 @@ func (e *Engine) retireMessage(c *Call) bool {
 		}
 	}
 	e.succeed(c)
-	return true
 }
 
 // attend takes over what other goroutines have left under the lock.
@@ -201,7 +200,8 @@ func (e *Engine) accept(c *Call) {
 		e.failCalls([]*Call{c}, e.failure)
 		return
 	case c.Kind >= plan.Send:
-		e.messages = append(e.messages, c)
+		e.messages.Push(&c.place, c)
+		c.isPending = true
 		e.end(e.post.Start(c.message()))
 	default:
 		e.sign(&c.Signature, &c.Spec, int(c.Signature.Count), e.numbered)
@@ -210,8 +210,8 @@ func (e *Engine) accept(c *Call) {
 		e.calls.Push(c)
 	}
 	e.comparesBehind = e.comparesBehind || (c.Watched && c.Patient)
-	if c.ctx.Err() != nil {
-		e.checkDeadlines()
+	if err := c.ctx.Err(); err != nil && e.failure == nil {
+		e.giveUp(c, err)
 	}
 }
 

@@ -16,6 +16,7 @@ import (
 
 	"github.com/ringd/ringd/client/internal/heap"
 	"github.com/ringd/ringd/client/internal/mail"
+	"github.com/ringd/ringd/client/internal/queue"
 	"github.com/ringd/ringd/internal/data/link"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/data/shm"
@@ -85,13 +86,15 @@ type Engine struct {
 	accepted []*Call
 	pipeline
 	// messages holds the unfinished sends and receives.
-	messages []*Call
+	messages queue.List[*Call]
 	network
 	backoff   shm.Backoff
 	ownCore   bool
 	lastCheck time.Duration
 	// lastMoves is how far the oldest collective had got at that check.
 	lastMoves uint64
+	// unscanned is the time that the checks have counted since they last looked at all calls.
+	unscanned time.Duration
 	// comparesBehind says that the engine compares watched calls after their launch. The program does not wait for that.
 	comparesBehind bool
 }

@@ -219,3 +219,46 @@ func TestTheShortPathMeetsThePipeline(t *testing.T) {
 		}
 	}
 }
+
+// countingContext counts how often it is looked at.
+type countingContext struct {
+	context.Context
+	looks atomic.Int64
+}
+
+func (c *countingContext) Err() error {
+	c.looks.Add(1)
+	return c.Context.Err()
+}
+
+func TestALongQueueIsSeldomLookedThrough(t *testing.T) {
+	const calls = 20_000
+	n, ctx, start := newNode(t, 2), &countingContext{Context: t.Context()}, time.Now()
+	var last Request
+	for _, e := range n.ranks {
+		for range calls {
+			last = e.Submit(ctx, &Spec{Kind: plan.Barrier}, Async)
+		}
+	}
+	wantCause(t, last, "")
+	// Each rank has the allowance of its scans, and a few looks for each call.
+	if looks, most := ctx.looks.Load(), 2*(int64(time.Since(start)/scanPace)+8*calls); looks > most {
+		t.Errorf("%d looks at contexts, and not at most %d", looks, most)
+	}
+}
+
+func TestACallDeepInAQueueCanBeCanceledOrTimeOut(t *testing.T) {
+	for cause, timeout := range map[wire.Cause]time.Duration{wire.Canceled: 0, wire.Timeout: time.Millisecond} {
+		e := newNode(t, 2).ranks[0]
+		ctx, cancel := context.WithCancel(t.Context())
+		for range 5000 {
+			e.Submit(t.Context(), &Spec{Kind: plan.Receive, DType: kernel.Uint8, Root: 1}, Async)
+		}
+		request := e.Submit(ctx, &Spec{Kind: plan.Receive, DType: kernel.Uint8, Root: 1, Timeout: timeout}, Async)
+		if cause == wire.Canceled {
+			cancel()
+		}
+		wantCause(t, request, cause)
+		cancel()
+	}
+}

@@ -19,6 +19,8 @@ const (
 	explainWithin, traceWithin = 800 * time.Millisecond, 1500 * time.Millisecond
 	// longestGap caps what one check adds to a call's wait, so that a suspended job does not time out.
 	longestGap = 2 * longestNap
+	// scanPace, for each pending call, passes between two looks at all of them. So those take a fixed share of the time.
+	scanPace = 2 * time.Microsecond
 	// settleWithin bounds the wait for a failed call's device copies. Only a hung GPU needs that long.
 	settleWithin = 2 * time.Second
 )
@@ -28,6 +30,7 @@ const (
 func (e *Engine) checkDeadlines() {
 	now, moves := shm.Now(), e.released
 	elapsed := min(now-e.lastCheck, longestGap)
+	e.lastCheck, e.unscanned = now, e.unscanned+elapsed
 	if e.calls.Len() > 0 {
 		oldest := e.calls.All()[0]
 		if oldest.Plan.Mailed {
@@ -36,19 +39,32 @@ func (e *Engine) checkDeadlines() {
 		if moves != e.lastMoves {
 			oldest.waited, oldest.checked = 0, false
 		}
+		e.check(oldest, elapsed)
 	}
-	e.lastCheck, e.lastMoves = now, moves
-	for _, calls := range [...][]*Call{e.calls.All(), e.messages} {
-		for i, c := range calls {
-			if c.checked && !c.Patient && (i == 0 || c.Kind >= plan.Send) {
-				c.waited += elapsed
-			}
-			c.checked = true
-			if err := c.ctx.Err(); err != nil || c.waited > cmp.Or(c.Timeout, time.Duration(e.timeout.Load())) {
-				e.giveUp(c, err)
-				return
-			}
-		}
+	e.lastMoves = moves
+	if e.unscanned < scanPace*time.Duration(e.calls.Len()+e.messages.Len()) {
+		return
+	}
+	for _, c := range e.calls.All() {
+		e.check(c, 0)
+	}
+	for c := range e.messages.All {
+		e.check(c, e.unscanned)
+	}
+	e.unscanned = 0
+}
+
+// check counts some more time against a call, unless it is new.
+func (e *Engine) check(c *Call, elapsed time.Duration) {
+	if e.failure != nil {
+		return
+	}
+	if c.checked && !c.Patient {
+		c.waited += elapsed
+	}
+	c.checked = true
+	if err := c.ctx.Err(); err != nil || c.waited > cmp.Or(c.Timeout, time.Duration(e.timeout.Load())) {
+		e.giveUp(c, err)
 	}
 }
 
@@ -137,8 +153,8 @@ func (e *Engine) fail(err error) {
 		return
 	}
 	e.Self.Withdrawn.Store(1)
-	pending := slices.Concat(e.calls.All(), e.messages)
-	e.calls, e.begun, e.messages = queue.Queue[*Call]{}, 0, nil
+	pending := slices.AppendSeq(slices.Clone(e.calls.All()), e.messages.All)
+	e.calls, e.begun, e.messages = queue.Queue[*Call]{}, 0, queue.List[*Call]{}
 	e.issued, e.posted, e.reduced, e.collected = e.released, e.released, e.released, e.released
 	e.recallLoans(pending)
 	e.links.EndRDMA()

@@ -1,8 +1,6 @@
 package engine
 
 import (
-	"slices"
-
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/data/shm"
 	"github.com/ringd/ringd/internal/wire"
@@ -36,7 +34,7 @@ func (e *Engine) showWait(until *Request, onDevice bool) {
 	case until == nil:
 	case until.call.uses == until.uses && until.call.Kind < plan.Send:
 		awaits = wire.AwaitsCollective
-	case until.call.uses == until.uses && slices.Contains(e.messages, until.call):
+	case until.call.uses == until.uses && until.call.isPending:
 		awaits = wire.AwaitsMail
 		e.post.Show(&until.call.transfer)
 	default: // several callers wait, and the last to ask is done

@@ -2,6 +2,7 @@ package mail
 
 import (
 	"bytes"
+	"fmt"
 	"math/rand/v2"
 	"os"
 	"reflect"
@@ -242,5 +243,89 @@ func (g *group) mustSettle(t *testing.T, ranks ...int) {
 	t.Helper()
 	if fault := g.settle(ranks...); fault != nil {
 		t.Fatal(fault)
+	}
+}
+
+func TestManySendsMayComeBeforeTheirReceives(t *testing.T) {
+	const sends = 20_000
+	g, data := newGroup(t), make([]byte, sends+eagerBytes)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(data)
+	g.start(1, plan.Receive, 0, -1, nil)
+	for i := range sends {
+		g.start(0, plan.Send, 1, int64(i), data[i:][:eagerBytes])
+	}
+	g.mustSettle(t, 0, 1)
+	if kept := g.posts[1].matcher.keptBytes; kept != mostKept {
+		t.Errorf("it keeps %d bytes", kept)
+	}
+	got := make([]byte, eagerBytes)
+	for i := sends - 1; i >= 0; i-- {
+		receive := g.start(1, plan.Receive, []int{0, AnySource}[i%2], int64(i), got)
+		g.mustSettle(t, 0, 1)
+		if g.posts[1].Finished() != receive || g.posts[0].Finished().Tag != int64(i) || !bytes.Equal(got, data[i:][:eagerBytes]) {
+			t.Fatalf("send %d has not arrived", i)
+		}
+	}
+	if left := len(g.posts[0].named) + len(g.posts[1].named) + len(g.posts[1].matcher.offers) + g.posts[1].matcher.keptBytes; left > 0 {
+		t.Error("finished transfers are remembered")
+	}
+}
+
+func TestAnOfferGoesToTheOldestReceiveThatWantsIt(t *testing.T) {
+	for _, partners := range [][]int{{0, AnySource, 0}, {AnySource, 0, AnySource}} {
+		g, got := newGroup(t), make([]byte, 3)
+		for i, partner := range partners {
+			g.start(1, plan.Receive, partner, 0, got[i:i+1])
+			g.start(0, plan.Send, 1, 0, []byte{byte(i + 1)})
+		}
+		g.mustSettle(t, 0, 1)
+		if !bytes.Equal(got, []byte{1, 2, 3}) {
+			t.Errorf("%v got %v", partners, got)
+		}
+	}
+}
+
+func TestTransfersAtTheGateKeepTheirOrderAndHoldNoOthersUp(t *testing.T) {
+	const held, free = 1000, 1000
+	g, polls, isReady, got := newGroup(t), 0, false, make([]byte, 2)
+	ready := func() (bool, error) { polls++; return isReady, nil }
+	for tag := range int64(held) {
+		_ = g.posts[0].Start(&Transfer{Kind: plan.Send, DType: kernel.Uint8, Partner: 1, Tag: tag, Data: buffer.Host([]byte{1}), Ready: ready})
+	}
+	g.start(0, plan.Send, 1, 0, []byte{2})
+	g.start(1, plan.Receive, 0, 0, got[:1])
+	g.start(1, plan.Receive, 0, 0, got[1:])
+	var last *Transfer
+	for range free {
+		g.start(0, plan.Send, 0, -1, nil)
+		last = g.start(0, plan.Receive, 0, -1, nil)
+	}
+	g.mustSettle(t, 0, 1)
+	if !last.Done() || got[0] != 0 || polls > 20*held {
+		t.Errorf("done: %v; got %v, after %d polls", last.Done(), got, polls)
+	}
+	isReady = true
+	g.mustSettle(t, 0, 1)
+	if !bytes.Equal(got, []byte{1, 2}) {
+		t.Errorf("got %v", got)
+	}
+}
+
+// BenchmarkPendingSends should take as long for each send, however many there are.
+func BenchmarkPendingSends(b *testing.B) {
+	for _, sends := range []int{1, 2000, 20_000} {
+		b.Run(fmt.Sprint(sends), func(b *testing.B) {
+			g := newGroup(b)
+			for b.Loop() {
+				for tag := range int64(sends) {
+					g.start(0, plan.Send, 1, tag, nil)
+					g.start(1, plan.Receive, 0, int64(sends)-1-tag, nil)
+				}
+				_ = g.settle(0, 1)
+				for g.posts[0].Finished() != nil || g.posts[1].Finished() != nil {
+				}
+			}
+			b.ReportMetric(float64(b.Elapsed())/float64(b.N*sends), "ns/send")
+		})
 	}
 }

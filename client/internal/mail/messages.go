@@ -18,8 +18,6 @@ const (
 	AnySource = -1
 	// eagerBytes travel with the offer, which saves a round trip.
 	eagerBytes = 4096
-	// maxOffers bounds the sends that may wait for one rank's receives.
-	maxOffers = 1 << 14
 )
 
 // Fit says which sends a receive takes. Any other is a mismatch.
@@ -34,47 +32,28 @@ const (
 	FewerBytes
 )
 
-type offer struct {
-	packet shm.Packet
-	data   []byte
+// name is how packets refer to a send, or to a receive that has been matched.
+type name struct {
+	kind    plan.Kind
+	partner int
+	id      uint64
 }
 
-// Start takes a send or receive. One on a device stays behind a gate until its stream is ready, so that no packet
-// ever waits for a stream and holds up the others.
+func (t *Transfer) name() name { return name{t.Kind, t.Partner, t.id} }
+
+// Start takes a send or receive.
 func (p *Post) Start(t *Transfer) *wire.Fault {
-	t.id, t.state = 0, gated
-	waits := t.Ready != nil || (p.gated > 0 && slices.ContainsFunc(p.messages, t.queuesBehind))
-	p.messages = append(p.messages, t)
+	p.started++
+	t.id, t.state, t.order = 0, gated, p.started
+	p.messages.Push(&t.byAge, t)
+	p.pendingWith[t.Partner]++
 	p.showOldest()
-	if waits {
-		p.gated++
-		return nil
+	if t.Ready == nil && !p.gate.blocks(t) {
+		return p.begin(t)
 	}
-	return p.begin(t)
-}
-
-func (t *Transfer) queuesBehind(older *Transfer) bool {
-	return older.state == gated && older.Kind == t.Kind && older.Tag == t.Tag &&
-		(older.Partner == t.Partner || older.Partner == AnySource || t.Partner == AnySource)
-}
-
-// openGate begins the oldest transfer that need not wait any longer.
-func (p *Post) openGate() (bool, *wire.Fault) {
-	for i, t := range p.messages {
-		if t.state != gated || slices.ContainsFunc(p.messages[:i], t.queuesBehind) {
-			continue
-		}
-		if t.Ready != nil {
-			if ready, err := t.Ready(); err != nil {
-				return false, p.failed(nil, t, err)
-			} else if !ready {
-				continue
-			}
-		}
-		p.gated--
-		return true, p.begin(t)
-	}
-	return false, nil
+	p.gate.Push(&t.inLine, t)
+	p.gate.block(t)
+	return nil
 }
 
 func (p *Post) begin(t *Transfer) *wire.Fault {
@@ -83,8 +62,8 @@ func (p *Post) begin(t *Transfer) *wire.Fault {
 		return nil
 	}
 	if t.Kind == plan.Send {
-		p.sends++
-		t.id = p.sends
+		t.id = t.order
+		p.named[t.name()] = t
 		var eager buffer.Buffer
 		if t.Data.Len() <= eagerBytes && !t.Data.OnDevice() && !t.Watched {
 			eager = t.Data
@@ -92,13 +71,10 @@ func (p *Post) begin(t *Transfer) *wire.Fault {
 		p.enqueue(t, t.Partner, shm.Packet{Kind: shm.Offer, Tag: t.Tag, ID: t.id, Total: uint64(t.Data.Len())}, eager)
 		return nil
 	}
-	index := slices.IndexFunc(p.offers, func(o offer) bool { return t.wants(&o.packet) })
-	if index < 0 {
-		return nil
+	if early := p.matcher.offerFor(t); early != nil {
+		return p.match(t, &early.packet, early.data)
 	}
-	early := p.offers[index]
-	p.offers = slices.Delete(p.offers, index, index+1)
-	return p.match(t, &early.packet, early.data)
+	return nil
 }
 
 func (t *Transfer) fits(offer *shm.Packet) bool {
@@ -106,26 +82,24 @@ func (t *Transfer) fits(offer *shm.Packet) bool {
 	return (offer.Total == room || (offer.Total < room && t.Fit == FewerBytes)) && (offer.DType == t.DType || t.Fit != SameElements)
 }
 
-func (t *Transfer) wants(offer *shm.Packet) bool {
-	return t.Kind == plan.Receive && t.state == unmatched && t.Tag == offer.Tag && (t.Partner == AnySource || t.Partner == int(offer.From))
-}
-
 func (p *Post) offered(packet *shm.Packet, eager []byte) *wire.Fault {
-	for _, t := range p.messages {
-		if t.wants(packet) {
-			return p.match(t, packet, eager)
-		}
+	if t := p.matcher.receiveFor(packet); t != nil {
+		return p.match(t, packet, eager)
 	}
-	if len(p.offers) == maxOffers {
+	if p.matcher.offerCount == maxOffers {
 		return new(p.layout.Blame(int(packet.From), wire.Mismatch, "sent to %s, which has %d sends that it has not received",
-			p.layout.Who(p.rank), len(p.offers)))
+			p.layout.Who(p.rank), maxOffers))
 	}
-	p.offers = append(p.offers, offer{*packet, slices.Clone(eager)})
+	p.matcher.keep(packet, eager)
 	return nil
 }
 
 func (p *Post) match(t *Transfer, offer *shm.Packet, eager []byte) *wire.Fault {
-	t.Partner = int(offer.From)
+	if t.Partner == AnySource {
+		t.Partner = int(offer.From)
+		p.pendingWith[AnySource]--
+		p.pendingWith[t.Partner]++
+	}
 	if !t.fits(offer) {
 		return p.mismatch(fmt.Sprintf("send with tag %d", t.Tag), offer, t.Data.Len(), t.DType)
 	}
@@ -136,16 +110,15 @@ func (p *Post) match(t *Transfer, offer *shm.Packet, eager []byte) *wire.Fault {
 	}
 	// A device can copy only from a mailbox, so it asks for eager data again.
 	t.state, t.id, t.missing = matched, offer.ID, t.Data.Len()-copy(t.Data.Bytes(), eager)
+	p.named[t.name()] = t
 	p.enqueue(t, t.Partner, shm.Packet{Kind: shm.Accept, ID: t.id, Total: uint64(t.missing)}, buffer.Buffer{})
 	return nil
 }
 
 // find returns the transfer that a packet belongs to, or nil.
 func (p *Post) find(kind plan.Kind, state state, packet *shm.Packet) *Transfer {
-	for _, t := range p.messages {
-		if t.Kind == kind && t.state == state && t.id == packet.ID && t.Partner == int(packet.From) {
-			return t
-		}
+	if t := p.named[name{kind, int(packet.From), packet.ID}]; t != nil && t.state == state {
+		return t
 	}
 	return nil
 }
@@ -159,6 +132,7 @@ func (p *Post) accepted(packet *shm.Packet) {
 	if packet.Total > 0 {
 		p.enqueue(t, t.Partner, shm.Packet{Kind: shm.Data, ID: t.id, Total: uint64(t.Data.Len())}, t.Data)
 	}
+	p.retire(t)
 }
 
 func (p *Post) takeData(from *partner, packet *shm.Packet) (bool, *wire.Fault) {
@@ -169,13 +143,32 @@ func (p *Post) takeData(from *partner, packet *shm.Packet) (bool, *wire.Fault) {
 	return p.fill(from, packet, t, t.Data)
 }
 
+// retire must follow whatever may have made a transfer Done.
+func (p *Post) retire(t *Transfer) {
+	if t.Kind >= plan.Send && t.Done() {
+		delete(p.named, t.name())
+		p.pendingWith[t.Partner]--
+		p.messages.Remove(&t.byAge)
+		p.finished.Push(&t.byAge, t)
+	}
+}
+
+// Finished returns each send and receive once, after it has become Done, and otherwise nil.
+func (p *Post) Finished() *Transfer {
+	t := p.finished.First()
+	if t != nil {
+		p.finished.Remove(&t.byAge)
+	}
+	return t
+}
+
 // showOldest tells the daemon what the rank waits for.
 func (p *Post) showOldest() {
-	if len(p.messages) == 0 {
+	if p.messages.Len() == 0 {
 		p.progress.MailKind.Store(0)
 		return
 	}
-	p.Show(p.messages[0])
+	p.Show(p.messages.First())
 }
 
 // Show puts a send or receive in the place of the oldest, until any mail moves.
@@ -187,9 +180,13 @@ func (p *Post) Show(t *Transfer) {
 
 // Orphaned returns a fault if a send or receive waits for a rank that has left, and whose mail has all been taken.
 func (p *Post) Orphaned(view *wire.View) *wire.Fault {
-	for _, t := range p.messages {
+	allLeft := len(view.Left) > 0 && len(view.Left) == p.topology.Size()-1
+	if !slices.ContainsFunc(view.Left, func(rank int) bool { return p.pendingWith[rank] > 0 }) && (!allLeft || p.pendingWith[AnySource] == 0) {
+		return nil
+	}
+	for t := range p.messages.All {
 		other := t.Partner
-		if other == AnySource && len(view.Left) > 0 && len(view.Left) == p.topology.Size()-1 {
+		if other == AnySource && allLeft {
 			other = view.Left[0]
 		}
 		if !slices.Contains(view.Left, other) || !p.drained(t.Partner) {

@@ -20,7 +20,7 @@ import (
 
 // Transfer is the mail of one call. Its owner sets the exported fields, and leaves it alone until it is Done.
 type Transfer struct {
-	// Kind, DType and Name are the call's. Name is used only in faults.
+	// Kind, DType and Name are the call's. Name is the call itself, which the post only prints.
 	Kind  plan.Kind
 	DType kernel.DType
 	Name  fmt.Stringer
@@ -46,6 +46,9 @@ type Transfer struct {
 	state state
 	// unsent counts parcels, and missing counts bytes. loans counts the receipts and confirmations that are still to come.
 	unsent, missing, loans int
+	// order numbers the sends and receives as they start. inLine is a place at the gate, and then among the receives.
+	order         uint64
+	byAge, inLine queue.Place[*Transfer]
 }
 
 type state uint8
@@ -95,11 +98,14 @@ type Post struct {
 	links         *link.Set
 	loads, stores staging
 
-	// messages holds the unfinished sends and receives, oldest first, and offers the sends that came before their receive.
-	messages []*Transfer
-	offers   []offer
-	sends    uint64
-	gated    int
+	// messages holds the unfinished sends and receives, and finished those that Finished has yet to return.
+	messages, finished queue.List[*Transfer]
+	started            uint64
+	// pendingWith counts the messages by their Partner.
+	pendingWith map[int]int
+	named       map[name]*Transfer
+	gate        gate
+	matcher     matcher
 	// exchanges holds those that have been announced, and are not done.
 	exchanges []*Transfer
 	halted    bool
@@ -110,7 +116,8 @@ type Post struct {
 func New(layout *wire.Layout, topology *plan.Topology, rank int, window *shm.Window, links *link.Set) *Post {
 	own := topology.LocalOf[rank]
 	p := &Post{layout: layout, topology: topology, rank: rank, progress: &window.Ranks[own].Progress, links: links,
-		byRank: map[int]*partner{}, loads: staging{memory: window.Staging(own, 0)}, stores: staging{memory: window.Staging(own, 1)}}
+		byRank: map[int]*partner{}, loads: staging{memory: window.Staging(own, 0)}, stores: staging{memory: window.Staging(own, 1)},
+		pendingWith: map[int]int{}, named: map[name]*Transfer{}, gate: gate{routes: map[route]bool{}}, matcher: newMatcher()}
 	for local, other := range topology.Ranks[topology.Self] {
 		p.add(other, &mailboxes{in: window.Mailbox(local, own), out: window.Mailbox(own, local), bell: &window.RankBell,
 			partner: shm.Sleeper(local), maxPayload: window.MaxPayload()})
@@ -132,7 +139,7 @@ func (p *Post) followLinks() {
 
 // Busy reports whether any transfer needs Advance.
 func (p *Post) Busy() bool {
-	return len(p.messages) > 0 || (len(p.exchanges) > 0 && p.exchanges[0].state != gated)
+	return p.messages.Len() > 0 || (len(p.exchanges) > 0 && p.exchanges[0].state != gated)
 }
 
 // Halt starts no further send or receive, since the epoch has ended.
@@ -141,7 +148,9 @@ func (p *Post) Halt() { p.halted = true }
 // Advance moves at most a packet each way per channel, so that sending and receiving take turns. After a fault the
 // Post must not be used again.
 func (p *Post) Advance() (moved bool, fault *wire.Fault) {
-	if p.gated > 0 {
+	// A look at the gate costs as much as it holds, so while packets move it gets only one turn in that many.
+	p.gate.passed++
+	if held := p.gate.Len(); held > 0 && p.gate.passed >= held {
 		moved, fault = p.openGate()
 	}
 	p.followLinks()
@@ -152,10 +161,12 @@ func (p *Post) Advance() (moved bool, fault *wire.Fault) {
 		p.links.PollMail()
 		fault = p.each(p.take, &moved)
 	}
+	if !moved && fault == nil && p.gate.Len() > 0 && p.gate.passed > 0 {
+		moved, fault = p.openGate()
+	}
 	if moved && fault == nil {
 		p.progress.Packets.Add(1)
 		p.exchanges = slices.DeleteFunc(p.exchanges, (*Transfer).Done)
-		p.messages = slices.DeleteFunc(p.messages, (*Transfer).Done)
 		p.showOldest()
 	}
 	return moved, fault
@@ -209,6 +220,7 @@ func (p *Post) put(out *partner) (bool, *wire.Fault) {
 		if next.packet.Lent {
 			next.transfer.loans++
 		}
+		p.retire(next.transfer)
 		out.putting.Pop()
 	}
 	out.putting = nil
@@ -263,6 +275,7 @@ func (p *Post) fill(from *partner, packet *shm.Packet, t *Transfer, whole buffer
 		t.loans++
 		p.enqueue(t, from.rank, shm.Packet{Kind: shm.Receipt, ID: t.id, Tag: int64(packet.Kind)}, buffer.Buffer{})
 	}
+	p.retire(t)
 	return true, nil
 }
 
@@ -279,6 +292,7 @@ func (p *Post) settleLoan(packet *shm.Packet) *wire.Fault {
 	if packet.Kind == shm.Receipt {
 		p.enqueue(t, int(packet.From), shm.Packet{Kind: shm.Confirmation, ID: t.id, Tag: packet.Tag}, buffer.Buffer{})
 	}
+	p.retire(t)
 	return nil
 }
 

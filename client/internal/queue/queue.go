@@ -1,4 +1,4 @@
-// Package queue has a first-in, first-out queue that stops allocating once it has been as long as it gets.
+// Package queue has first-in, first-out queues that stop allocating once they have been as long as they get.
 package queue
 
 // Queue is empty at first.
