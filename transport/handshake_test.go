@@ -228,6 +228,9 @@ func TestAHandshakeIsGoodOnlyOnce(t *testing.T) {
 
 func TestHalfOpenConnectionsCannotStarvePeers(t *testing.T) {
 	a, b := start(t, nil), start(t, nil)
+	proved := must(net.Dial("tcp", b.node.Addrs[0]))
+	defer discard(proved)
+	unintroduced := must(a.call(proved, b.node.Boot))
 	var idle []net.Conn
 	for range maxUnproved + 50 {
 		socket := must(net.Dial("tcp", b.node.Addrs[0]))
@@ -235,6 +238,10 @@ func TestHalfOpenConnectionsCannotStarvePeers(t *testing.T) {
 		idle = append(idle, socket)
 	}
 	must(a.dial(t, b.node))
+	receive(t, b.accepted)
+	if err := a.introduce(unintroduced, nil); err != nil {
+		t.Fatal(err)
+	}
 	receive(t, b.accepted)
 	for i, wantOpen := range map[int]bool{0: false, 49: false, len(idle) - 1: true} {
 		if err := idle[i].SetDeadline(time.Now().Add(200 * time.Millisecond)); err != nil {

@@ -62,12 +62,16 @@ func (l *Link) WithTCP(use func(fd int)) {
 // Close delivers what was sent, and blocks until the peer closes too or linger has passed. It reads
 // and drops what still arrives, since closing over unread data would reset the connection.
 func (l *Link) Close(linger time.Duration) {
-	deadline, scratch := time.Now().Add(linger), make([]byte, 64<<10)
+	const shortestPause, longestPause = 50 * time.Microsecond, 10 * time.Millisecond
+	deadline, scratch, pause := time.Now().Add(linger), make([]byte, 64<<10), shortestPause
 	for isOpen := unix.Shutdown(l.Fd, unix.SHUT_WR) == nil; isOpen; {
 		n, _, err := unix.Recvfrom(l.Fd, scratch, unix.MSG_DONTWAIT)
 		left := time.Until(deadline)
 		if err == unix.EAGAIN && left > 0 {
-			_, _ = unix.Poll([]unix.PollFd{{Fd: int32(l.Fd), Events: unix.POLLIN}}, int(left.Milliseconds())+1) // the next read tells
+			time.Sleep(pause) // thousands may close at once, and a poll would take a thread for each
+			pause = min(2*pause, longestPause)
+		} else {
+			pause = shortestPause
 		}
 		isOpen = left > 0 && (n > 0 || err == unix.EAGAIN || err == unix.EINTR)
 	}

@@ -9,7 +9,7 @@ import (
 )
 
 const (
-	// maxUnproved bounds the connections in mid-handshake. A newcomer evicts the oldest, so a flood
+	// maxUnproved bounds the connections that have not proved the key. A newcomer evicts the oldest, so a flood
 	// must open this many within one round trip to displace a real peer, which then redials.
 	maxUnproved = 512
 	// proofTimeout is how long a caller may take to prove the key.
@@ -35,7 +35,7 @@ func (e *Endpoint) Serve(listener net.Listener, accept func(*Conn)) {
 		waiting.evictDownTo(maxUnproved - 1)
 		seat := waiting.enter(socket)
 		go func() {
-			conn, err := e.admit(socket)
+			conn, err := e.admit(socket, func() { waiting.leave(seat) })
 			waiting.leave(seat)
 			if err != nil {
 				discard(socket)
@@ -49,15 +49,18 @@ func (e *Endpoint) Serve(listener net.Listener, accept func(*Conn)) {
 	}
 }
 
-func (e *Endpoint) admit(socket net.Conn) (*Conn, error) {
+func (e *Endpoint) admit(socket net.Conn, leaveLobby func()) (*Conn, error) {
 	if err := socket.SetDeadline(time.Now().Add(proofTimeout)); err != nil {
 		return nil, err
 	}
-	// After its proof the caller counts on the connection, even if the job is suspended just then.
-	return e.answer(socket, func() error { return socket.SetDeadline(time.Time{}) })
+	// After its proof the caller counts on the connection, even if the job is suspended just then, or many others call.
+	return e.answer(socket, func() error {
+		leaveLobby()
+		return socket.SetDeadline(time.Time{})
+	})
 }
 
-// lobby holds the connections in mid-handshake, oldest first.
+// lobby holds the connections that have not proved the key, oldest first.
 type lobby struct {
 	mu      sync.Mutex
 	sockets list.List

@@ -123,7 +123,8 @@ func withLink(s *Survey, report wire.LinkReport) *Survey {
 
 func TestAStandstillIsAFaultOnlyIfNothingElseExplainsIt(t *testing.T) {
 	calling, onDevice, quiet := in(plan.Barrier, 3), in(plan.Barrier, 3), wire.LinkReport{Quiet: time.Minute}
-	onDevice.Awaits = wire.AwaitsDevice
+	asking := calling
+	onDevice.Awaits, asking.Awaits = wire.AwaitsDevice, wire.AwaitsConnection
 	for name, c := range map[string]struct {
 		survey *Survey
 		fault  bool
@@ -131,6 +132,7 @@ func TestAStandstillIsAFaultOnlyIfNothingElseExplainsIt(t *testing.T) {
 		"all in the call":   {withLink(survey(2, reports{calling, calling}), quiet), true},
 		"a late rank":       {survey(2, reports{calling, {Finished: 3}}), false},
 		"a slow link":       {withLink(survey(2, reports{calling, calling}), wire.LinkReport{}), false},
+		"a busy daemon":     {survey(2, reports{calling, asking}), false},
 		"a busy GPU":        {survey(2, reports{onDevice, onDevice}), false},
 		"a rank that moves": {survey(2, reports{calling, {Finished: 3, Pending: calling.Pending}}), false},
 	} {

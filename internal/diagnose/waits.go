@@ -175,7 +175,7 @@ func (s *Survey) Standstill(limit time.Duration) *wire.Fault {
 		return nil
 	}
 	if s.where(func(r *wire.RankReport) bool {
-		return (r.Pending != nil || r.Mail != nil) && (r.Stalled < limit || lags(r))
+		return (r.Pending != nil || r.Mail != nil) && (r.Stalled < limit || lags(r) || r.Awaits&wire.AwaitsConnection != 0)
 	}) != nil {
 		return nil
 	}

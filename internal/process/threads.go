@@ -30,9 +30,12 @@ var threads struct {
 	sleepers atomic.Int64
 }
 
+// HasThreads reports whether so many have been reserved.
+func HasThreads(sleepers int) bool { return threads.sleepers.Load() > int64(sleepers) }
+
 // ReserveThreads makes sure that so many goroutines can block in the kernel at once.
 func ReserveThreads(sleepers int) *Shortage {
-	if threads.sleepers.Load() > int64(sleepers) {
+	if HasThreads(sleepers) {
 		return nil
 	}
 	threads.Lock()

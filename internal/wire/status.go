@@ -88,6 +88,8 @@ const (
 	AwaitsMail
 	// AwaitsDevice is set while a call cannot go on until the rank's GPU has caught up.
 	AwaitsDevice
+	// AwaitsConnection is set while the rank has asked its daemon for one.
+	AwaitsConnection
 )
 
 // LinkReport counts what has passed between the reporting node and a peer in this epoch.

@@ -160,6 +160,12 @@ func TestSpareStandingDaemonsEndWell(t *testing.T) {
 	daemons.awaitGone(t)
 }
 
+func TestMoreBusySubgroupsThanDescriptorsOrThreads(t *testing.T) {
+	for _, nodes := range []string{"1", "2"} {
+		hostsOf(t, shell(t, "prlimit --nofile=256 ringd run -n 2 --nodes $1 -- rank subgroups=400", nodes).MustRun(t), "subgroups", 2, 1)
+	}
+}
+
 func TestLowLimits(t *testing.T) {
 	hostsOf(t, shell(t, "prlimit --fsize=107374182400 ringd run -n 2 --nodes 2 --min-ranks 1 -- rank sum").MustRun(t), "sum", 2, 1)
 	for limit, script := range map[string]string{

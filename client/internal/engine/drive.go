@@ -2,30 +2,15 @@ package engine
 
 import (
 	"runtime"
-	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/ringd/ringd/client/internal/errs"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/data/shm"
-	"github.com/ringd/ringd/internal/process"
 )
 
-const (
-	// nap is how late a sleeping call may notice that its context has ended. A long wait's naps grow to longestNap.
-	nap, longestNap = 20 * time.Millisecond, 100 * time.Millisecond
-	// deviceNap replaces it while a device copy is pending, since a device rings no bell.
-	deviceNap = 100 * time.Microsecond
-	// checkEvery is how many moves a busy driver makes between looks at contexts and clocks.
-	checkEvery = 64
-)
-
-// sleepers counts the threads that the background drivers of all groups are blocking.
-var sleepers atomic.Int64
-
-// ThreadsPerSleeper is what a driver blocks that waits for a bell and for links.
-const ThreadsPerSleeper = 2
+// checkEvery is how many moves a busy driver makes between looks at contexts and clocks.
+const checkEvery = 64
 
 func (e *Engine) busy() bool { return e.calls.Len() > 0 || e.messages.Len() > 0 }
 
@@ -43,8 +28,9 @@ func (e *Engine) drive(until *Request, patience time.Duration) bool {
 			e.waitEnded()
 			moves++
 		} else if e.busy() {
-			// In the background, the comparison of watched calls sleeps at once. The program needs the core more.
-			if e.backoff.Pause() && (until != nil || !e.comparesBehind) {
+			// In the background, the comparison of watched calls sleeps at once, and so does one driver among many. The
+			// program, and the drivers that can move, need the core more.
+			if e.backoff.Pause() && (until != nil || (!e.comparesBehind && background.Load() <= mostSleepers)) {
 				if e.backoff.Outlasts(patience) {
 					return false
 				}
@@ -80,44 +66,6 @@ func (e *Engine) drive(until *Request, patience time.Duration) bool {
 func (e *Engine) waitEnded() {
 	if waited := e.backoff.Reset(); waited > 0 && !e.comparesBehind {
 		e.Self.Waited.Add(uint64(waited))
-	}
-}
-
-func (e *Engine) sleep(until *Request) {
-	bell, self := &e.Window.RankBell, shm.Sleeper(e.Local)
-	rings := bell.Arm(self)
-	e.links.Rearm()
-	if e.attention.Load() || e.advance() || !e.busy() {
-		e.waitEnded()
-		return
-	}
-	limit := min(max(nap, e.backoff.Waited()/4), longestNap)
-	onDevice := e.Pins != nil && e.Pins.Polled()
-	if onDevice {
-		limit = deviceNap
-	}
-	e.showWait(until, onDevice)
-	if until == nil {
-		defer sleepers.Add(-ThreadsPerSleeper)
-		if shortage := process.ReserveThreads(int(sleepers.Add(ThreadsPerSleeper))); shortage != nil {
-			e.end(e.Layout.RanOut(e.Rank, "wait in one more group at once", shortage))
-			return
-		}
-	}
-	switch {
-	case !e.links.Blocked():
-		bell.Sleep(self, rings, limit)
-	case e.direct || (!e.post.Busy() && len(e.lanes) == len(e.drivers)):
-		e.links.Wait(limit) // the oldest step is on this rank's links, and depends on nothing more from this node
-	default:
-		var relaying sync.WaitGroup
-		relaying.Go(func() {
-			bell.Sleep(self, rings, limit)
-			e.links.Interrupt()
-		})
-		e.links.Wait(limit)
-		bell.Ring(self)
-		relaying.Wait()
 	}
 }
 

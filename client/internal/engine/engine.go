@@ -52,8 +52,9 @@ type Engine struct {
 	sites [shm.History]atomic.Pointer[string]
 	// attention tells the driver that something under mu has changed.
 	attention atomic.Bool
-	// work wakes the background goroutine. viewed wakes a driver that waits for a fault's explanation.
-	work, viewed chan struct{}
+	// work wakes the background goroutine. viewed wakes a driver that waits for a fault's explanation, and woken one
+	// that the lookout polls for.
+	work, viewed, woken chan struct{}
 
 	// mu guards the fields down to failure.
 	mu sync.Mutex
@@ -121,7 +122,7 @@ func New(config Config) (*Engine, error) {
 		window.Claim(local)
 	}
 	e := &Engine{flags: config.Flags, timeout: config.Timeout, raise: config.Raise, work: make(chan struct{}, 1),
-		viewed: make(chan struct{}, 1), latest: &wire.View{}, limit: math.MaxUint64}
+		viewed: make(chan struct{}, 1), woken: make(chan struct{}, 1), latest: &wire.View{}, limit: math.MaxUint64}
 	e.Member = Member{Layout: layout, Topology: topology, Window: window, Self: window.Ranks[local], Rank: rank, Local: local,
 		OneNode: topology.Nodes() == 1, PeerPath: config.PeerPath, Log: config.Log, View: e.latestView,
 		post: mail.New(layout, topology, rank, window, links), borrower: heap.Borrower{Heap: config.Heap}, sources: make([][]byte, topology.Locals())}
@@ -139,7 +140,9 @@ func New(config Config) (*Engine, error) {
 		for range e.work {
 			// The caller goes on computing, so the core is not this goroutine's own.
 			e.backoff.OwnCore = false
+			background.Add(1)
 			e.drive(nil, Forever)
+			background.Add(-1)
 			e.backoff.OwnCore = e.ownCore
 			e.handOver()
 		}
@@ -222,6 +225,7 @@ func (e *Engine) wakeDriverLocked() {
 	if e.driving {
 		e.Window.RankBell.Ring(shm.Sleeper(e.Local))
 		e.links.Interrupt()
+		signal(e.woken)
 	} else if !e.closed {
 		e.driving, e.parked = true, false
 		e.work <- struct{}{}
@@ -294,10 +298,7 @@ func (e *Engine) Update(view *wire.View) {
 	e.latest = view
 	e.wakeDriverLocked()
 	e.mu.Unlock()
-	select {
-	case e.viewed <- struct{}{}:
-	default:
-	}
+	signal(e.viewed)
 }
 
 func (e *Engine) latestView() *wire.View {
@@ -308,6 +309,7 @@ func (e *Engine) latestView() *wire.View {
 
 // Lend passes on the daemon's news of a link, and takes over its socket.
 func (e *Engine) Lend(news wire.LinkNews, socket *os.File) {
+	link.AwaitTending()
 	e.links.Give(news, socket)
 	e.mu.Lock()
 	defer e.mu.Unlock()

@@ -19,8 +19,8 @@ func (e *Engine) noteSite(c *Call) {
 func (e *Engine) Site(seq uint64) *string { return e.sites[seq%shm.History].Load() }
 
 // showWait tells the daemon that the driver is alive, and which call holds the program up.
-// until is the request that the driver itself waits for, or nil in the background.
-func (e *Engine) showWait(until *Request, onDevice bool) {
+// until is the request that the driver itself waits for, or nil in the background. It reports whether any caller waits.
+func (e *Engine) showWait(until *Request, onDevice bool) (isAwaited bool) {
 	if until == nil {
 		e.mu.Lock()
 		if e.asked || e.waiters > 0 {
@@ -43,6 +43,10 @@ func (e *Engine) showWait(until *Request, onDevice bool) {
 	if onDevice {
 		awaits |= wire.AwaitsDevice
 	}
+	if e.links.AwaitsConnection() {
+		awaits |= wire.AwaitsConnection
+	}
 	e.Self.Awaits.Store(uint64(awaits))
 	e.Self.Naps.Add(1)
+	return until != nil
 }

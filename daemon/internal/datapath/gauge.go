@@ -124,7 +124,10 @@ func (p *Path) Links() []wire.LinkReport {
 	defer p.gauge.mu.Unlock()
 	p.Pool.mu.Lock()
 	defer p.Pool.mu.Unlock()
-	totals := maps.Clone(p.ended)
+	totals := map[int]traffic{}
+	for peer, ended := range p.ended {
+		totals[peer], to(peer).Quiet = ended.traffic, min(to(peer).Quiet, time.Since(ended.heard))
+	}
 	for c := range p.connections {
 		totals[c.node] = totals[c.node].plus(c.traffic())
 	}

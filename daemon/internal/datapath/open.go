@@ -92,14 +92,13 @@ func (p *Path) Ask(owner int, request wire.LinkRequest) {
 	if !isLane {
 		label.From, label.To = p.Topology.Ranks[self][owner], request.ID.Peer
 	}
-	d := &dialling{node: node}
-	p.dials[d] = true
+	d := p.startDial(node)
 	p.running.Go(func() { p.dial(k, d, label) })
 }
 
 func (p *Path) dial(k key, d *dialling, label Label) {
 	node := d.node
-	p.Pool.makeRoom(p.ctx)
+	defer p.Pool.takeTurn(p.ctx, d)()
 	answer := []byte{0}
 	conn, err := p.Dial(p.ctx, node, label)
 	if err == nil {
@@ -111,11 +110,12 @@ func (p *Path) dial(k key, d *dialling, label Label) {
 	}
 	p.Pool.mu.Lock()
 	defer p.Pool.mu.Unlock()
-	delete(p.dials, d)
+	p.endDial(d)
 	news := wire.LinkNews{ID: k.id, Number: label.Number, State: wire.LinkFailed}
 	switch {
 	case answer[0] == accepted:
 		p.dialled = true
+		d.peer.opened++
 		p.open(k, node, label.Number, conn)
 	case answer[0] == superseded || label.Number < p.state(k).opened:
 	case answer[0] == partnerLeft:

@@ -60,15 +60,15 @@ type Path struct {
 	// dialled is set when any connection has opened, until the next Watch.
 	dialled bool
 	sealed  bool
-	// ended counts what has passed over connections that are closed, by peer.
-	ended map[int]traffic
+	// ended is by peer.
+	ended map[int]history
 	gauge gauge
 }
 
 // Start runs a path until Close. The window must stay mapped until then.
 func Start(config Config) *Path {
 	p := &Path{Config: config, lanes: map[int]*ownLane{}, links: map[key]*linkState{}, dials: map[*dialling]bool{},
-		departed: map[int]bool{}, expelled: map[int]bool{}, ended: map[int]traffic{}}
+		departed: map[int]bool{}, expelled: map[int]bool{}, ended: map[int]history{}}
 	p.ctx, p.stop = context.WithCancel(context.Background())
 	for index, driver := range p.Drivers {
 		if driver == wire.Daemon {

@@ -56,7 +56,7 @@ func newEnds(t *testing.T, nodes, most int) (ends []*end) {
 			go ends[to].Accept(node, label, far)
 			return near, errors.Join(dialErr, acceptErr)
 		}
-		e.Path = Start(Config{Topology: fixture.Topology(t, layout, node), Pool: pool, Drivers: []int{0}, Dial: dial,
+		e.Path = Start(Config{Layout: layout, Topology: fixture.Topology(t, layout, node), Pool: pool, Drivers: []int{0}, Dial: dial,
 			Borrowers: []Borrower{{Pid: os.Getpid(), Lend: e.links.Give}}})
 		t.Cleanup(func() {
 			e.Close(0)

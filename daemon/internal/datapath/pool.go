@@ -2,10 +2,10 @@ package datapath
 
 import (
 	"cmp"
-	"context"
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -32,6 +32,12 @@ type connection struct {
 }
 
 type traffic struct{ sent, received uint64 }
+
+// history is what has passed over a peer's connections that are closed, and when data last came in.
+type history struct {
+	traffic
+	heard time.Time
+}
 
 func (t traffic) plus(more traffic) traffic {
 	return traffic{t.sent + more.sent, t.received + more.received}
@@ -67,16 +73,23 @@ func (c *connection) delivered() bool {
 
 // Pool is the connections of all of a daemon's paths. It ends the idlest when a process has too many.
 type Pool struct {
+	// Unsent counts the descriptors that wait in the daemon for their borrowers to read on.
+	Unsent atomic.Int64
+
 	mu          sync.Mutex
 	connections map[*connection]bool
 	// most is how many the daemon keeps open. It falls once, when the first of them has a tunnel.
 	most       int
 	hasTunnels bool
-	ports      map[string]portState
+	// untrimmed counts the connections that have opened since the last trim.
+	untrimmed int
+	// peers holds the daemons that are being dialled, by boot id.
+	peers map[uint64]*peerDials
+	ports map[string]portState
 }
 
 func NewPool() *Pool {
-	return &Pool{connections: map[*connection]bool{}, most: descriptorLimit(0) / 4, ports: map[string]portState{}}
+	return &Pool{connections: map[*connection]bool{}, most: descriptorLimit(0) / 4, ports: map[string]portState{}, peers: map[uint64]*peerDials{}}
 }
 
 func (p *Pool) add(c *connection) {
@@ -125,7 +138,12 @@ func (p *Pool) sweep() {
 
 func (p *Pool) close(c *connection) {
 	path := c.path
-	path.ended[c.node] = path.ended[c.node].plus(c.traffic())
+	ended := path.ended[c.node]
+	ended.traffic = ended.plus(c.traffic())
+	if heard := time.Now().Add(-time.Duration(c.info().Last_data_recv) * time.Millisecond); heard.After(ended.heard) {
+		ended.heard = heard
+	}
+	path.ended[c.node] = ended
 	state := path.links[c.key]
 	state.connections = slices.DeleteFunc(state.connections, func(other *connection) bool { return other == c })
 	delete(p.connections, c)
@@ -143,9 +161,13 @@ const fewConnections = 8
 
 // trim keeps the daemon, and each borrower, within a quarter of its descriptors.
 func (p *Pool) trim() {
-	if len(p.connections) <= fewConnections {
+	// It looks at all connections, so it lets their number grow by a small share in between.
+	const share = 32
+	p.untrimmed++
+	if len(p.connections) <= fewConnections || p.untrimmed*share < len(p.connections) {
 		return
 	}
+	p.untrimmed = 0
 	byPid := map[int][]*connection{}
 	var open []*connection
 	for c := range p.connections {
@@ -181,21 +203,5 @@ func endIdlest(open []*connection, most int) {
 	slices.SortFunc(open, func(a, b *connection) int { return cmp.Compare(idle[a], idle[b]) })
 	for _, c := range open[most*3/4:] {
 		c.shutDown()
-	}
-}
-
-// makeRoom holds a dial back while many connections wait for their peers to end them too.
-func (p *Pool) makeRoom(ctx context.Context) {
-	const patience = time.Second
-	for start := time.Now(); ctx.Err() == nil && time.Since(start) < patience; time.Sleep(time.Millisecond) {
-		p.mu.Lock()
-		crowded := len(p.connections) > max(p.most, fewConnections)*3/2
-		if crowded {
-			p.sweep()
-		}
-		p.mu.Unlock()
-		if !crowded {
-			return
-		}
 	}
 }

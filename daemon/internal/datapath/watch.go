@@ -18,12 +18,6 @@ type progress struct {
 	windowSeen bool
 }
 
-// dialling is a connection that is being opened.
-type dialling struct {
-	node  int
-	since time.Duration
-}
-
 // Stuck is a link that has made no progress.
 type Stuck struct {
 	Node int
@@ -53,8 +47,9 @@ func (p *Path) Watch(now, limit time.Duration) (stuck []Stuck) {
 	p.Pool.mu.Lock()
 	defer p.Pool.mu.Unlock()
 	for d := range p.dials {
-		if d.since == 0 || p.dialled { // an all-to-all may open thousands, one after the other
-			d.since = now
+		// An all-to-all, or many groups, may open thousands one after the other.
+		if d.since == 0 || p.dialled || (!d.hasTurn.Load() && d.opened != d.peer.opened) {
+			d.since, d.opened = now, d.peer.opened
 		}
 		if now-d.since >= limit*time.Duration(min((p.Topology.Nodes()-1)/nodesPerLimit+1, mostLimits)) {
 			stuck, d.since = append(stuck, Stuck{Node: d.node, Opening: true}), now

@@ -75,7 +75,7 @@ func newCluster(t testing.TB, seed uint64, minRanks int, ranksPerNode ...int) *c
 		for local := range locals {
 			c.ranks = append(c.ranks, &rank{node: n, id: first + local, local: local})
 		}
-		n.Machine = New(Config{Layout: c.layout, Topology: fixture.Topology(t, c.layout, index), DeadAfter: deadAfter,
+		n.Machine = New(Config{Layout: c.layout, Topology: fixture.Topology(t, c.layout, index), DeadAfter: deadAfter, MayWarn: func() bool { return true },
 			Progress: func(local int) Progress { return c.ranks[first+local].progress }}, 0, slices.Repeat([]bool{true}, locals))
 		c.nodes = append(c.nodes, n)
 	}

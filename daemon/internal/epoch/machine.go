@@ -46,6 +46,8 @@ type Config struct {
 	Label, Role string
 	// Progress is asked only while some local rank is present.
 	Progress func(local int) Progress
+	// MayWarn is asked before each warning of a stall.
+	MayWarn func() bool
 }
 
 // Machine is one node's part in one epoch. It is not safe for concurrent use.

@@ -141,7 +141,7 @@ func (m *Machine) judgeStall(survey *diagnose.Survey) {
 		const mostWarnings = 4
 		warned := 0
 		for _, wait := range survey.Waits() {
-			if wait.For >= m.DeadAfter && !wait.Harmless && warned < mostWarnings {
+			if wait.For >= m.DeadAfter && !wait.Harmless && warned < mostWarnings && m.MayWarn() {
 				m.diagnose(wait, func(found *wire.Diagnosis) { m.do(Warn{wire.Printable(wait.Text + diagnose.Summary(found))}) })
 				warned++
 			}

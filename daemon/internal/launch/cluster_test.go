@@ -49,11 +49,11 @@ type host struct {
 	isDead, isFrozen bool
 	cancels          map[*Call]func(*Answer)
 	watches          map[any]Watch
-	// asked counts the surveys that this node was asked for.
-	asked    int
-	warnings []string
-	faults   []*wire.Fault
-	closed   []string
+	// asked counts the surveys of launches that this node was asked for, and askedOfGroups those of single groups.
+	asked, askedOfGroups int
+	warnings             []string
+	faults               []*wire.Fault
+	closed               []string
 }
 
 func (h *host) Self() wire.Node    { return h.self }
@@ -214,6 +214,8 @@ func (h *host) call(a *Call) {
 		to.after(0, func() {
 			if a.Question.Survey != nil && a.Question.Survey.Launch {
 				to.asked++
+			} else if a.Question.Survey != nil {
+				to.askedOfGroups++
 			}
 			to.Asked(h.self, &a.Question, finish)
 		})

@@ -95,7 +95,7 @@ func (n *Node) forgiveNewcomers(layout *wire.Layout, old *Group) {
 // begin follows Open.
 func (g *Group) begin(failure *wire.Fault) {
 	n := g.launch.node
-	config := epoch.Config{Layout: g.Layout, Topology: g.Topology, DeadAfter: n.DeadAfter, Failure: failure,
+	config := epoch.Config{Layout: g.Layout, Topology: g.Topology, DeadAfter: n.DeadAfter, Failure: failure, MayWarn: g.mayWarn,
 		Progress: func(local int) epoch.Progress { return n.Daemon.Progress(g, local) }}
 	present := make([]bool, len(g.Seats))
 	for local, seat := range g.Seats {

@@ -73,6 +73,7 @@ type Node struct {
 	// groups has the present epoch of each group, by the id that other nodes use.
 	groups map[uint64]*Group
 	past   history
+	ration ration
 	// restarter is nil unless the wrappers have --spares.
 	restarter *restarter
 	// finished describes the first rank of the daemon's own elastic job that has ended here for good.
@@ -116,6 +117,7 @@ func (n *Node) Tick(now time.Duration) {
 	for _, l := range n.launches {
 		l.tick()
 	}
+	n.ration.tick()
 	n.restarter.tick()
 	for len(n.launches) > maxLaunches {
 		oldest := slices.IndexFunc(n.launches, (*Launch).isIdle)

@@ -89,6 +89,14 @@ func (n *Node) answerSurvey(base *epoch.Machine, order SurveyOrder, reply func(*
 }
 
 func (g *Group) survey(a epoch.Survey) {
+	if r := &g.launch.node.ration; a.OfStall && g.Layout.Name != "" {
+		r.surveys = append(r.surveys, queuedSurvey{min(len(g.Layout.Nodes)-1, fanOut), func() { g.surveyNow(a) }})
+	} else {
+		g.surveyNow(a)
+	}
+}
+
+func (g *Group) surveyNow(a epoch.Survey) {
 	order := SurveyOrder{Nodes: g.Machine.Others(), Within: a.Within}
 	if a.OfStall {
 		order.Watcher = g.Topology.Self + 1

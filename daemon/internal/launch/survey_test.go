@@ -102,3 +102,22 @@ func TestGroupsThatHangTogetherShareOneSurvey(t *testing.T) {
 		t.Errorf("the launch was surveyed %d times", asked)
 	}
 }
+
+func TestManyStalledSubgroupsTakeTurns(t *testing.T) {
+	const groups, span = 500, deadAfter + 3*time.Second
+	c := newCluster(t, "a", "b")
+	c.joinAll(func(*wire.Join) {})
+	for i := range groups {
+		pair := wire.Join{Job: "job", Size: 2, Timeout: startTimeout, Subgroup: &wire.Subgroup{Name: fmt.Sprint(i), IDs: []int{0, 1}, Leader: c.hosts[0].self}}
+		c.inBarrier[c.hosts[0].join(pair)] = true
+		pair.Rank = 1
+		c.hosts[1].join(pair)
+	}
+	c.pass(span)
+	if asked := c.hosts[1].askedOfGroups; asked < 2*groups || asked > int(span/tickEvery)*callsPerTick {
+		t.Errorf("the other node was asked %d times", asked)
+	}
+	if warnings := c.hosts[0].warnings; len(warnings) != mostWarnings+1 {
+		t.Errorf("%d warnings", len(warnings))
+	}
+}

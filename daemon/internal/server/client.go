@@ -140,7 +140,7 @@ func (s *Server) converse(conn *wire.Conn, join *wire.Join) {
 
 // admit returns nil if the daemon is leaving. The client then starts a new one.
 func (s *Server) admit(conn *wire.Conn, join *wire.Join) *connection {
-	c := &connection{conn: conn, outbox: outbox{conn: conn}, isWrapper: join == nil, seats: map[int]*client{}, kills: process.CountKills(conn.Pid)}
+	c := &connection{conn: conn, outbox: outbox{conn: conn, unsent: &s.pool.Unsent}, isWrapper: join == nil, seats: map[int]*client{}, kills: process.CountKills(conn.Pid)}
 	_ = unix.SchedGetaffinity(conn.Pid, &c.cpus) // the daemon's own processors count in any case
 	s.mu.Lock()
 	defer s.mu.Unlock()

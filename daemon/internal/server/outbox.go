@@ -3,6 +3,7 @@ package server
 import (
 	"os"
 	"sync"
+	"sync/atomic"
 
 	"github.com/ringd/ringd/internal/wire"
 )
@@ -13,6 +14,8 @@ const maxQueuedLogs = 64
 // outbox queues replies, so that a frozen client holds up nobody.
 type outbox struct {
 	conn *wire.Conn
+	// unsent counts the files in all outboxes.
+	unsent *atomic.Int64
 
 	mu      sync.Mutex
 	queue   []outgoing
@@ -36,6 +39,7 @@ func (o *outbox) push(reply wire.Reply, files ...*os.File) {
 		o.queue[last].reply = reply
 	default:
 		o.queue = append(o.queue, outgoing{reply, files})
+		o.unsent.Add(int64(len(files)))
 	}
 	if !o.writing {
 		o.writing = true
@@ -58,5 +62,6 @@ func (o *outbox) write() {
 			o.conn.StopReading()
 		}
 		wire.CloseFiles(next.files)
+		o.unsent.Add(-int64(len(next.files)))
 	}
 }

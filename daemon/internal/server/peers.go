@@ -183,6 +183,7 @@ func (a *announcement) encode(answer *launch.Answer) ([]byte, error) {
 
 // onStream waits for the stream's epoch, which the dialling node may have got first.
 func (s *Server) onStream(from wire.Node, encoded []byte, conn net.Conn) {
+	s.pool.MakeRoom(context.Background())
 	var label streamLabel
 	waiting := wire.Unmarshal(encoded, &label) == nil
 	for start := time.Now(); waiting && time.Since(start) < s.settings.Timeout; time.Sleep(min(time.Since(start)/4+time.Millisecond, tickEvery)) {

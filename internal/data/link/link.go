@@ -12,10 +12,12 @@ import (
 	"errors"
 	"io"
 	"slices"
+	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/ringd/ringd/internal/data/rdma"
+	"github.com/ringd/ringd/internal/data/shm"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -32,6 +34,8 @@ type Link struct {
 	// writer is the newest connection, unless that takes no more. known counts the connections so far.
 	writer       *connection
 	known, asked int
+	// redialAt is when a link that only waits for data may next ask for a connection.
+	redialAt, redialPause time.Duration
 	// encrypted is set once a connection has been the near end of a TLS tunnel.
 	encrypted bool
 	// stash holds what was left in connections that have ended.
@@ -123,14 +127,28 @@ func (l *Link) wrote(n int, err error) (int, error) {
 // Receive implements ring.Link. It returns an error only once all that came before it has been read.
 func (l *Link) Receive(buffers [][]byte) (int, error) {
 	if n := l.take(buffers); n > 0 {
+		l.redialPause, l.redialAt = 0, 0
 		return n, nil
 	}
 	l.events |= unix.POLLIN
-	// A lane's data must come. If the connection has ended for a worse reason, asking for another finds that out.
 	if len(l.unread) == 0 && l.ID.Lane != wire.Mail {
-		l.ask()
+		l.askToReceive()
 	}
 	return 0, l.err
+}
+
+// askToReceive finds out whether a connection has ended for a worse reason than to save descriptors, since a lane's data
+// must come. A sender asks by itself. So this gets ever rarer, or more waiting links than a daemon keeps open would push
+// each other out without end.
+func (l *Link) askToReceive() {
+	const shortestPause, longestPause = 500 * time.Millisecond, 16 * time.Second
+	if l.isAsking() {
+		return
+	}
+	if now := shm.Now(); now >= l.redialAt {
+		l.redialAt, l.redialPause = now+l.redialPause, min(max(2*l.redialPause, shortestPause), longestPause)
+		l.ask()
+	}
 }
 
 func (l *Link) take(buffers [][]byte) (n int) {

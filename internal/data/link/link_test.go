@@ -6,6 +6,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/ringd/ringd/internal/testbed/fixture"
 	"github.com/ringd/ringd/internal/wire"
 )
@@ -78,5 +80,25 @@ func TestAWaitEndsOnDataOrAnInterrupt(t *testing.T) {
 		}
 		time.AfterFunc(time.Millisecond, end)
 		set.Wait(time.Hour)
+	}
+}
+
+func TestALinkThatOnlyWaitsAsksEverMoreRarely(t *testing.T) {
+	var asked requests
+	l := NewSet(&asked).Link(wire.LinkID{})
+	defer l.set.Close()
+	start := time.Now()
+	for range 100 {
+		_, _ = l.Receive([][]byte{{0}})
+		if l.set.AwaitsConnection() {
+			_ = unix.Shutdown(int(connect(t, l, l.known).Fd()), unix.SHUT_WR)
+		}
+	}
+	if most := 2 + int(time.Since(start)/(500*time.Millisecond)); len(asked) < 2 || len(asked) > most {
+		t.Errorf("it has asked %d times", len(asked))
+	}
+	_, _ = l.Send([][]byte{{1}})
+	if !l.set.AwaitsConnection() {
+		t.Error("a sender has not asked")
 	}
 }

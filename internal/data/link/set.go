@@ -118,6 +118,7 @@ func (s *Set) Give(news wire.LinkNews, socket *os.File) {
 	if !s.closed {
 		s.news = append(s.news, delivery{news, fd, err})
 		s.hasNews.Store(true)
+		untended.Add(1)
 	} else if err == nil {
 		_ = unix.Close(fd)
 	}
@@ -153,6 +154,18 @@ func (s *Set) Tend() {
 			s.asking--
 		}
 	}
+	untended.Add(-int64(len(news)))
+}
+
+// untended counts the news that all sets have been given and have not taken in.
+var untended atomic.Int64
+
+// AwaitTending holds a giver back for a moment while the owners lag, since they close the connections that have ended.
+func AwaitTending() {
+	const most, tries = 16, 5
+	for try := 0; try < tries && untended.Load() > most; try++ {
+		time.Sleep(time.Millisecond)
+	}
 }
 
 // PollMail saves a system call for each link that has no mail, where there are several.
@@ -169,8 +182,7 @@ func (s *Set) PollMail() {
 	if len(s.polled) == 0 {
 		return
 	}
-	_, _, errno := unix.RawSyscall6(unix.SYS_PPOLL, uintptr(unsafe.Pointer(unsafe.SliceData(s.polled))), uintptr(len(s.polled)),
-		uintptr(unsafe.Pointer(new(unix.Timespec))), 0, 0, 0)
+	_, errno := s.poll()
 	found := s.polled
 	for _, l := range s.Mail {
 		if l.readable() && l.rdma == nil {
@@ -178,6 +190,16 @@ func (s *Set) PollMail() {
 		}
 	}
 }
+
+// poll does not wait.
+func (s *Set) poll() (ready uintptr, errno unix.Errno) {
+	ready, _, errno = unix.RawSyscall6(unix.SYS_PPOLL, uintptr(unsafe.Pointer(unsafe.SliceData(s.polled))), uintptr(len(s.polled)),
+		uintptr(unsafe.Pointer(new(unix.Timespec))), 0, 0, 0)
+	return ready, errno
+}
+
+// AwaitsConnection reports whether the keeper has yet to answer a request.
+func (s *Set) AwaitsConnection() bool { return s.asking > 0 }
 
 // Rearm forgets what the links have lacked, and any Interrupt. Call it before the last try that precedes a Wait.
 func (s *Set) Rearm() {
@@ -208,6 +230,21 @@ func (s *Set) Blocked() bool {
 		s.polled = s.adapter.Awaited(s.polled)
 	}
 	return len(s.polled) > 0
+}
+
+// Ready reports whether Wait would return at once. It stands in for Wait, where the owner polls.
+func (s *Set) Ready() bool {
+	if s.listen(0) {
+		return true
+	}
+	if len(s.polled) == 0 {
+		return false
+	}
+	ready, _ := s.poll() // every error means "look again"
+	if s.adapter != nil {
+		s.adapter.Woke(s.polled)
+	}
+	return ready != 0
 }
 
 // events holds spare eventfds, so that a set has one only while it sleeps.

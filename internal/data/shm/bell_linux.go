@@ -36,6 +36,9 @@ func (b *Bell) Arm(who Sleepers) uint32 {
 // Armed reports whether Ring might wake anybody.
 func (b *Bell) Armed(who Sleepers) bool { return b.armed.Load()&uint32(who) != 0 }
 
+// HasRung takes what Arm has returned. It is for a sleeper that polls.
+func (b *Bell) HasRung(rings uint32) bool { return b.rings.Load() != rings }
+
 // Sleep returns when the bell has rung since Arm, after the limit, or for no reason.
 func (b *Bell) Sleep(who Sleepers, rings uint32, limit time.Duration) {
 	var now unix.Timespec

@@ -72,6 +72,8 @@ func (r rank) do(name, argument string) error {
 		}
 	case "until":
 		return r.sumUntil(argument)
+	case "subgroups":
+		return r.sumInSubgroups(number)
 	case "admit":
 		return r.admitOne()
 	case "sit":
@@ -120,6 +122,39 @@ func (r rank) sum(count int) error {
 		}
 	}
 	return nil
+}
+
+// sumInSubgroups has a call pending in each at once, and rank 1 comes late. It also checks that they share a few threads.
+func (r rank) sumInSubgroups(count int) error {
+	const mostThreads = 64
+	ctx, groups := context.Background(), make([]*client.Comm, count)
+	for i := range groups {
+		var err error
+		groups[i], err = r.Subgroup(ctx, r.Members())
+		if err != nil {
+			return err
+		}
+	}
+	if r.Rank() == 1 {
+		time.Sleep(500 * time.Millisecond)
+	}
+	sums, requests := make([]int32, count), make([]client.Request, count)
+	for i, group := range groups {
+		requests[i] = client.StartAllReduce(ctx, group, sums[i:i+1], []int32{int32(i)}, client.Sum)
+	}
+	for i, request := range requests {
+		if err := request.Wait(); err != nil {
+			return err
+		}
+		if sums[i] != int32(i*r.Size()) {
+			return fmt.Errorf("subgroup %d has the sum %d", i, sums[i])
+		}
+	}
+	threads, err := os.ReadDir("/proc/self/task")
+	if len(threads) > mostThreads {
+		return fmt.Errorf("the rank has %d threads", len(threads))
+	}
+	return err
 }
 
 // sumUntil ends when some rank has seen a file.
