@@ -175,3 +175,18 @@ func TestAJoinNeedsTheWholeAllocationOnlyIfItsHostsAreUnknown(t *testing.T) {
 		}
 	}
 }
+
+func TestTheDefaultStartTimeoutGrowsWithTheJob(t *testing.T) {
+	chosen := settings.Default()
+	chosen.StartTimeout = time.Second
+	for want, join := range map[time.Duration]wire.Join{
+		time.Minute:     JoinRequest(job.Job{Size: 512, LocalSize: 8}, settings.Default()),
+		3 * time.Minute: JoinRequest(job.Job{Size: 2048, Hosts: make([]string, 256)}, settings.Default()),
+		9 * time.Minute: JoinRequest(job.Job{Size: 1024}, settings.Default()),
+		time.Second:     JoinRequest(job.Job{Size: 1024}, chosen),
+	} {
+		if join.Timeout != want {
+			t.Errorf("%d ranks get %v, not %v", join.Size, join.Timeout, want)
+		}
+	}
+}

@@ -3,6 +3,7 @@
 package job
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"encoding/hex"
 	"fmt"
@@ -34,6 +35,11 @@ type Job struct {
 	LocalSize int `msgpack:"local_size"`
 	// Generation counts from 1 where all ranks restart together, and is zero elsewhere.
 	Generation int `msgpack:"generation"`
+}
+
+// CountNodes guesses how many run a job's ranks. With nothing to go by, each rank counts as one.
+func CountNodes(hosts []string, size, localSize int) int {
+	return cmp.Or(len(hosts), size/max(localSize, 1))
 }
 
 // Launch is the name under which the groups of one generation of a job form. Each has its own, so that they cannot meet.

@@ -116,8 +116,9 @@ func (l *session) exchange(ctx context.Context, open opener, id env.Identity, s 
 	if open == nil {
 		return answer{}, errors.New("the launcher's variables for PMI and PMIx are gone")
 	}
-	ctx, cancel := context.WithTimeoutCause(ctx, s.StartTimeout, fmt.Errorf(
-		"no answer in %v: every rank must reach ringd's start-up; if some are slow, raise --start-timeout", s.StartTimeout))
+	limit := s.StartWithin(CountNodes(id.Hosts, id.Size, id.LocalSize))
+	ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf(
+		"no answer in %v: every rank must reach ringd's start-up; if some are slow, raise --start-timeout", limit))
 	defer cancel()
 	select {
 	case l.turn <- struct{}{}:

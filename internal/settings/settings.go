@@ -56,6 +56,15 @@ func (s Settings) Host() string {
 	return cmp.Or(s.NodeName, host)
 }
 
+// StartWithin is how long the start-up of a job on so many nodes may take. The default grows with the job.
+func (s Settings) StartWithin(nodes int) time.Duration {
+	const nodesPerMinute = 128
+	if s.StartTimeout != defaultStartTimeout {
+		return s.StartTimeout
+	}
+	return defaultStartTimeout + time.Duration(nodes/nodesPerMinute)*time.Minute
+}
+
 // Default returns the settings of a job that sets nothing.
 func Default() Settings {
 	var s Settings

@@ -10,6 +10,8 @@ const (
 	MaxStreams = 8
 	// MaxRanks bounds the size of a job.
 	MaxRanks = 1 << 20
+
+	defaultStartTimeout = time.Minute
 )
 
 type row struct {
@@ -27,8 +29,8 @@ func (s *Settings) table() []row {
 			usage: "how long a stopped process or a silent node is given before it counts as dead"},
 		{name: "timeout", value: duration(&s.Timeout, 30*time.Minute),
 			usage: "how long a call waits for a live rank that is late"},
-		{name: "start-timeout", value: duration(&s.StartTimeout, time.Minute),
-			usage: "how long start-up waits for the launcher and for every rank"},
+		{name: "start-timeout", value: duration(&s.StartTimeout, defaultStartTimeout),
+			usage: "how long start-up waits for the launcher and for every rank; the default grows by a minute for every 128 nodes"},
 		{name: "interface", value: text(&s.Interface, nil),
 			usage: "`list` of the interfaces or CIDRs to use; ^ excludes"},
 		{name: "port-range", value: portRange(&s.PortRange),

@@ -215,3 +215,19 @@ func TestAJobThatEndsLeavesNoFaultAndNoMachine(t *testing.T) {
 		}
 	}
 }
+
+func TestLaterNodesOfALargeJobLeaveASlowFirstCallAloneForLonger(t *testing.T) {
+	for finished, isSurveyed := range []bool{false, true} {
+		c := newCluster(t, 1, 0, slices.Repeat([]int{1}, 128)...)
+		last := c.ranks[127]
+		last.progress = Progress{Started: uint64(finished + 1), Finished: uint64(finished)}
+		c.run(4 * time.Second)
+		if (c.surveys > 0) != isSurveyed {
+			t.Errorf("%d surveys after %d calls", c.surveys, finished)
+		}
+		c.run(4 * time.Second)
+		if c.surveys == 0 {
+			t.Error("the stall is never surveyed")
+		}
+	}
+}

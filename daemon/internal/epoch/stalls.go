@@ -23,6 +23,8 @@ type stalls struct {
 	followedUntil time.Duration
 	// stillSince is when the surveys began to show a standstill, or zero.
 	stillSince time.Duration
+	// hasFinishedCall is set once a local rank has finished a collective.
+	hasFinishedCall bool
 }
 
 func (m *Machine) surveyPeriod() time.Duration {
@@ -31,7 +33,13 @@ func (m *Machine) surveyPeriod() time.Duration {
 
 // holdBack gives a lower node's survey time to arrive. If that is slow, others step in a few at a time, and not all at once.
 func (m *Machine) holdBack() time.Duration {
-	return m.surveyPeriod() / 2 * time.Duration(bits.Len(uint(m.self)))
+	// The first call of a large job is slow, since it opens the links. Each survey would open as many again.
+	const nodesPerStretch = 64
+	steps := bits.Len(uint(m.self))
+	if !m.hasFinishedCall {
+		steps *= 1 + len(m.Layout.Nodes)/nodesPerStretch
+	}
+	return m.surveyPeriod() / 2 * time.Duration(steps)
 }
 
 // WarnInterval doubles the time between warnings, up to a few minutes.
@@ -46,6 +54,7 @@ func (m *Machine) observe(local int) (stalled time.Duration) {
 	if p.Moves != r.moves || !waiting || p.Stopped {
 		r.moves, r.stalledSince = p.Moves, m.now
 	}
+	m.hasFinishedCall = m.hasFinishedCall || p.Finished > 0
 	if p.Naps != r.naps {
 		r.naps, r.nappedAt = p.Naps, m.now
 	}

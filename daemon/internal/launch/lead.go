@@ -24,6 +24,9 @@ type leading struct {
 	heard   map[uint64]time.Duration
 	held    map[uint64]func()
 	endedAt time.Duration
+	// progress is what was last said, at progressAt.
+	progress   *roster.Progress
+	progressAt time.Duration
 	// before is the attempt before, whose outcome some nodes may not have yet.
 	before *leading
 }
@@ -54,7 +57,7 @@ func (n *Node) registered(from wire.Node, r *roster.Registration, reply func(*An
 			delete(gathered.heard, from.Boot)
 			reply(&Answer{Layout: gathered.Layout, Failure: gathered.Failure, Odd: gathered.Odd})
 		} else {
-			reply(&Answer{Progress: new(gathered.Progress()), SecretsDiffer: n.secretsDiffer()})
+			reply(&Answer{Progress: n.progressOf(gathered, r), SecretsDiffer: n.secretsDiffer()})
 		}
 	}
 	// A standing daemon's first answer is prompt, so that a rank soon knows which daemons to stay with.
@@ -63,6 +66,19 @@ func (n *Node) registered(from wire.Node, r *roster.Registration, reply func(*An
 	} else {
 		gathered.held[from.Boot] = n.hold(HoldFor, answer)
 	}
+}
+
+// progressOf looks through a large group only once a tick, however many nodes ask.
+func (n *Node) progressOf(gathered *leading, r *roster.Registration) *roster.Progress {
+	const fewRanks = 64
+	if gathered.progress == nil || gathered.progressAt != n.now || r.Size <= fewRanks {
+		var hosts []string
+		if f := n.find(r.Job).formations[r.Name]; f != nil {
+			hosts = f.join.Hosts
+		}
+		gathered.progress, gathered.progressAt = new(gathered.Progress(hosts)), n.now
+	}
+	return gathered.progress
 }
 
 func (n *Node) rosterFor(from wire.Node, r *roster.Registration) *leading {

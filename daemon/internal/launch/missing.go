@@ -53,7 +53,7 @@ func (f *formation) known() *roster.Progress {
 	default:
 		alone := roster.New()
 		alone.Register(f.node.Daemon.Self(), f.registration())
-		progress = alone.Progress()
+		progress = alone.Progress(nil)
 	}
 	if f.join.Subgroup != nil {
 		ids, ranks := slices.Sorted(slices.Values(f.join.Subgroup.IDs)), progress.Missing
@@ -71,7 +71,7 @@ func (f *formation) describe() string {
 	case f.applied:
 		return "the job is running, and has not admitted this rank; its ranks must call admit, as ringd.elastic does"
 	case f.progress != nil:
-		text = f.known().Describe(f.join.Size, f.join.Hosts)
+		text = f.known().Describe(f.join.Size)
 	case f.asking != nil:
 		text = fmt.Sprintf("%s has not reached the daemon of rank 0", f.node.Host)
 		if len(f.join.Hosts) > 0 {
@@ -81,7 +81,7 @@ func (f *formation) describe() string {
 			return text + ": " + f.trouble
 		}
 	default:
-		return f.known().Describe(f.join.Size, nil)
+		return f.known().Describe(f.join.Size)
 	}
 	if network := f.node.Daemon.Network(); network != nil && network.Trouble() != "" {
 		text += ": " + network.Trouble()

@@ -30,10 +30,11 @@ const (
 // directory holds the newest card of every known daemon. It calls nothing while locked, so
 // memberlist's callbacks may use it.
 type directory struct {
-	mu      sync.Mutex
-	own     *entry
-	entries map[uint64]*entry // by boot id, own included
-	changed chan struct{}     // closed and replaced when a claim may have appeared
+	mu       sync.Mutex
+	own      *entry
+	entries  map[uint64]*entry // by boot id, own included
+	claiming map[uint64]*entry // those that have claims
+	changed  chan struct{}     // closed and replaced when a claim may have appeared
 }
 
 type entry struct {
@@ -49,7 +50,7 @@ func (e *entry) live() bool {
 
 func newDirectory(self wire.Node) *directory {
 	own := &entry{card: card{Node: self, Version: 1}, member: true}
-	return &directory{own: own, entries: map[uint64]*entry{self.Boot: own}, changed: make(chan struct{})}
+	return &directory{own: own, entries: map[uint64]*entry{self.Boot: own}, claiming: map[uint64]*entry{}, changed: make(chan struct{})}
 }
 
 func (d *directory) nextChange() <-chan struct{} {
@@ -58,11 +59,15 @@ func (d *directory) nextChange() <-chan struct{} {
 	return d.changed
 }
 
-func (d *directory) wakeFinders(e *entry) {
-	if len(e.Claims) > 0 {
-		close(d.changed)
-		d.changed = make(chan struct{})
+// reviewClaims must follow each change of an entry. It wakes those who look for a claim.
+func (d *directory) reviewClaims(e *entry) {
+	if len(e.Claims) == 0 {
+		delete(d.claiming, e.Node.Boot)
+		return
 	}
+	d.claiming[e.Node.Boot] = e
+	close(d.changed)
+	d.changed = make(chan struct{})
 }
 
 func (d *directory) learn(c card, from source) {
@@ -84,7 +89,7 @@ func (d *directory) learn(c card, from source) {
 		e.expiry = time.Now().Add(rumourLife)
 	}
 	e.member = e.member || from == fromMemberlist
-	d.wakeFinders(e)
+	d.reviewClaims(e)
 }
 
 func (d *directory) noteDeath(boot uint64) {
@@ -94,7 +99,9 @@ func (d *directory) noteDeath(boot uint64) {
 	if e := d.entries[boot]; e != nil && e != d.own {
 		e.member, e.expiry = false, now
 	}
-	maps.DeleteFunc(d.entries, func(_ uint64, e *entry) bool { return !e.member && now.Sub(e.expiry) > tombstoneLife })
+	isForgotten := func(_ uint64, e *entry) bool { return !e.member && now.Sub(e.expiry) > tombstoneLife }
+	maps.DeleteFunc(d.entries, isForgotten)
+	maps.DeleteFunc(d.claiming, isForgotten)
 }
 
 func (d *directory) setGone(boot uint64, gone bool) {
@@ -102,7 +109,7 @@ func (d *directory) setGone(boot uint64, gone bool) {
 	defer d.mu.Unlock()
 	if e := d.entries[boot]; e != nil && e != d.own && e.gone != gone {
 		e.gone = gone
-		d.wakeFinders(e)
+		d.reviewClaims(e)
 	}
 }
 
@@ -119,7 +126,7 @@ func (d *directory) setClaim(c claim, leads bool) bool {
 	}
 	d.own.Claims = claims
 	d.own.Version++
-	d.wakeFinders(d.own)
+	d.reviewClaims(d.own)
 	return true
 }
 
@@ -134,7 +141,7 @@ func (d *directory) claimant(key uint64) (best card, ok bool) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	running := false
-	for _, e := range d.entries {
+	for _, e := range d.claiming {
 		for _, c := range e.Claims {
 			better := !ok || c.Running && !running || c.Running == running && e.Node.Boot < best.Node.Boot
 			if c.Key == key && better && e.live() {

@@ -46,6 +46,23 @@ func TestManyProcessesFindTheLeader(t *testing.T) {
 	}
 }
 
+func TestALargeJobFindsItsLeaderWithoutTheMemberList(t *testing.T) {
+	job := newJob()
+	job.Nodes, job.Seeds = 1<<24, []string{freeAddr(t)}
+	seed, leader, follower := open(t, job), open(t, job), open(t, job)
+	leader.Claim(1, true, false)
+	wantLeader(t, follower, 1, leader)
+	if members := seed.gossip.list.NumMembers(); members != 1 {
+		t.Errorf("the seed has traded lists with %d daemons", members-1)
+	}
+	// Without the seed, a link is enough.
+	seed.Close(0)
+	job.Seeds = nil
+	late := open(t, job)
+	watch(late, leader.Self())
+	wantLeader(t, late, 1, leader)
+}
+
 func TestClaims(t *testing.T) {
 	job := newJob()
 	a, b, c := open(t, job), open(t, job), open(t, job)

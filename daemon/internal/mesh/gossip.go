@@ -1,6 +1,7 @@
 package mesh
 
 import (
+	"context"
 	"crypto/hkdf"
 	"crypto/sha256"
 	"encoding/hex"
@@ -32,7 +33,7 @@ type gossip struct {
 	changed chan struct{} // this daemon's card has changed
 }
 
-// note is a datagram between daemons. It is answered with the cards of those who claim the wanted keys.
+// note is a datagram between daemons, or opens a visit to a seed. It is answered with the cards of those who claim the wanted keys.
 type note struct {
 	Card   []byte   `msgpack:"card"`
 	Rumour bool     `msgpack:"rumour"` // the card is not the sender's own
@@ -92,6 +93,38 @@ func (g *gossip) debug(action string, err error) {
 	}
 }
 
+// visit dials a seed, and trades notes with it. The connection may then serve a join.
+func (g *gossip) visit(ctx context.Context, addrs []string, wanted []uint64) (*transport.Conn, error) {
+	greeting, err := encodeNote(g.mesh.directory.ownCard(), asking(wanted))
+	if err != nil {
+		return nil, err
+	}
+	conn, err := g.mesh.dial(ctx, wire.Node{Addrs: addrs}, append([]byte{purposeVisit}, greeting...)...)
+	if err != nil {
+		return nil, err
+	}
+	defer context.AfterFunc(ctx, func() { discard(conn) })()
+	var notes [][]byte
+	if err := wire.ReadFrame(conn, &notes); err != nil {
+		discard(conn)
+		return nil, err
+	}
+	for _, n := range notes {
+		g.hear(n)
+	}
+	return conn, nil
+}
+
+func (g *gossip) answerVisit(conn *transport.Conn) {
+	_, answers := g.hear(conn.Greeting[1:])
+	own, err := encodeNote(g.mesh.directory.ownCard(), note{})
+	frame, frameErr := wire.Frame(append(answers, own))
+	if err == nil && frameErr == nil {
+		_, _ = conn.Write(frame) // the visitor comes again
+	}
+	g.carrier.accept(conn)
+}
+
 // join exchanges member lists over a connection to a seed.
 func (g *gossip) join(conn *transport.Conn) error {
 	name, withdraw := g.carrier.offer(conn)
@@ -115,8 +148,10 @@ func (g *gossip) announce() {
 
 // tell sends this daemon's card to some nodes, and asks them who claims the wanted keys.
 func (g *gossip) tell(nodes []wire.Node, wanted []uint64) {
-	g.send(nodes, g.mesh.directory.ownCard(), note{Wanted: wanted[max(len(wanted)-maxWanted, 0):]})
+	g.send(nodes, g.mesh.directory.ownCard(), asking(wanted))
 }
+
+func asking(wanted []uint64) note { return note{Wanted: wanted[max(len(wanted)-maxWanted, 0):]} }
 
 // sayGoodbye is a note, since memberlist's Leave would wait for its next round of gossip.
 func (g *gossip) sayGoodbye() {
@@ -128,17 +163,23 @@ func (g *gossip) sayGoodbye() {
 	g.send(nodes, card{Node: last.Node, Version: last.Version + 1, Left: true}, note{})
 }
 
-func (g *gossip) send(nodes []wire.Node, c card, n note) {
-	var encoded []byte
-	var err error
+func encodeNote(c card, n note) (_ []byte, err error) {
 	n.Card, err = c.encode()
-	if err == nil {
-		encoded, err = wire.Marshal(n)
-	}
 	if err != nil {
-		g.debug("encode a note", err)
-		return
+		return nil, err
 	}
+	return wire.Marshal(n)
+}
+
+func (g *gossip) send(nodes []wire.Node, c card, n note) {
+	encoded, err := encodeNote(c, n)
+	g.debug("encode a note", err)
+	if err == nil {
+		g.sendEncoded(encoded, nodes...)
+	}
+}
+
+func (g *gossip) sendEncoded(encoded []byte, nodes ...wire.Node) {
 	for _, node := range nodes {
 		if addr, ok := g.mesh.endpoint.Route(node); ok {
 			g.debug("send a note", g.list.SendToAddress(memberlist.Address{Addr: addr.String(), Name: memberName(node.Boot)}, encoded))
@@ -166,24 +207,35 @@ func (g *gossip) learn(encoded []byte, from source) (card, bool) {
 	return c, true
 }
 
-func (g *gossip) NotifyMsg(encoded []byte) {
+// hear takes a note in, and returns the notes that answer it.
+func (g *gossip) hear(encoded []byte) (from wire.Node, answers [][]byte) {
 	var n note
 	if err := wire.Unmarshal(encoded, &n); err != nil {
 		g.debug("read a note", err)
-		return
+		return from, nil
 	}
 	if n.Rumour {
 		g.learn(n.Card, fromRumour)
-		return
+		return from, nil
 	}
 	sender, ok := g.learn(n.Card, fromOwner)
 	if !ok {
-		return
+		return from, nil
 	}
 	for _, key := range n.Wanted[:min(len(n.Wanted), maxWanted)] {
 		if claimant, ok := g.mesh.directory.claimant(key); ok && claimant.Node.Boot != sender.Node.Boot {
-			g.send([]wire.Node{sender.Node}, claimant, note{Rumour: claimant.Node.Boot != g.mesh.self.Boot})
+			answer, err := encodeNote(claimant, note{Rumour: claimant.Node.Boot != g.mesh.self.Boot})
+			g.debug("encode a note", err)
+			answers = append(answers, answer)
 		}
+	}
+	return sender.Node, answers
+}
+
+func (g *gossip) NotifyMsg(encoded []byte) {
+	from, answers := g.hear(encoded)
+	for _, answer := range answers {
+		g.sendEncoded(answer, from)
 	}
 }
 

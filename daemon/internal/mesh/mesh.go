@@ -39,6 +39,7 @@ const (
 	purposeGossip
 	purposeStream // the label follows
 	purposeProbe
+	purposeVisit // a note follows
 )
 
 // errClosed is returned by whatever Close interrupts or precedes.
@@ -59,7 +60,9 @@ type Config struct {
 	DeadAfter         time.Duration
 	// Nodes scales the gossip timers; 0 if unknown.
 	Nodes int
-	Log   *slog.Logger
+	// JoinAtOnce is for a daemon that others must soon know of, however large the job.
+	JoinAtOnce bool
+	Log        *slog.Logger
 
 	// Alias, if set, returns another name or an address for a seed that does not resolve, or nothing.
 	Alias func(ctx context.Context, host string) string
@@ -156,6 +159,8 @@ func (m *Mesh) accept(conn *transport.Conn) {
 		m.serveLink(conn)
 	case purposeGossip:
 		m.gossip.carrier.accept(conn)
+	case purposeVisit:
+		m.gossip.answerVisit(conn)
 	case purposeStream:
 		m.config.OnStream(conn.Peer, conn.Greeting[1:], conn)
 	default:
@@ -195,6 +200,18 @@ func (m *Mesh) reach(ctx context.Context, to wire.Node, greeting ...byte) (*tran
 	}
 	m.troubles.forget(hostOf(to))
 	return conn, nil
+}
+
+// linked returns up to count of the daemons that this one has a link to.
+func (m *Mesh) linked(count int) (nodes []wire.Node) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, l := range m.links {
+		if len(nodes) < count && l.state == liveness.Alive {
+			nodes = append(nodes, l.peer)
+		}
+	}
+	return nodes
 }
 
 // IsGone reports whether an error shows that the daemon has died or exited.

@@ -20,9 +20,11 @@ const (
 	urgentSeekPause = 400 * time.Millisecond
 	idleSeekPause   = 8 * time.Second
 
-	// Exchanging member lists costs O(nodes), so with a known member it is repeated only this often.
-	// It is what spreads claims where UDP is blocked.
-	resyncBase, resyncPerNode = 500 * time.Millisecond, 50 * time.Millisecond
+	// Exchanging member lists costs the seed O(nodes), and start-up needs only the notes. So the daemons of a large job
+	// spread their exchanges over joinSpacing for each of them.
+	joinSpacing = 200 * time.Millisecond
+	// mostLinked are asked for a claim too, since gossip may know nobody yet.
+	mostLinked = 4
 
 	maxVisits    = 8
 	visitTimeout = 15 * time.Second
@@ -37,13 +39,14 @@ type seeker struct {
 	mesh  *Mesh
 	sites []*site
 	wake  chan struct{}
+	// joinAt is when this daemon may first exchange member lists.
+	joinAt time.Time
 
 	mu       sync.Mutex
 	finding  []uint64 // the key of each open Find
 	visiting map[*site]bool
 	// first and other have last answered at the first seed, and at any other.
 	first, other wire.Node
-	synced       time.Time
 }
 
 // site is a seed, with what its visits have learnt. Only one of them runs at a time.
@@ -58,6 +61,9 @@ type site struct {
 
 func newSeeker(m *Mesh, seeds []seed) *seeker {
 	s := &seeker{mesh: m, wake: make(chan struct{}, 1), visiting: map[*site]bool{}}
+	if m.scale() > 1 && !m.config.JoinAtOnce {
+		s.joinAt = m.opened.Add(rand.N(joinSpacing * time.Duration(m.config.Nodes)))
+	}
 	for index, seed := range seeds {
 		s.sites = append(s.sites, &site{seed: seed, index: index})
 	}
@@ -80,7 +86,7 @@ func (s *seeker) run() {
 		limit := idleSeekPause * scale
 		if len(wanted) > 0 {
 			limit = urgentSeekPause * scale
-			s.mesh.gossip.tell(append(s.mesh.directory.sample(2), first, other), wanted)
+			s.mesh.gossip.tell(slices.Concat(s.mesh.directory.sample(2), s.mesh.linked(mostLinked), []wire.Node{first, other}), wanted)
 		} else if first.Boot != 0 {
 			pause = limit // every node of the job visits that seed, so spare it
 		}
@@ -130,7 +136,10 @@ func (s *seeker) visit(at *site, round int) error {
 		return err
 	}
 	targets, isSelf := s.targets(at.seed, at.addrs, round)
-	conn, err := s.mesh.dial(ctx, wire.Node{Addrs: targets}, purposeGossip)
+	s.mu.Lock()
+	wanted := s.wanted()
+	s.mu.Unlock()
+	conn, err := s.mesh.gossip.visit(ctx, targets, wanted)
 	switch {
 	case err != nil && isSelf:
 		return nil // it is no trouble to be the only daemon on one's own host
@@ -156,12 +165,7 @@ func (s *seeker) met(at *site, peer wire.Node) bool {
 	} else {
 		s.other = peer
 	}
-	isDue := len(s.wanted()) > 0 && time.Since(s.synced) >= resyncBase+resyncPerNode*time.Duration(s.mesh.config.Nodes)
-	if s.mesh.directory.lookUp(peer.Boot).member && !isDue {
-		return false
-	}
-	s.synced = time.Now()
-	return true
+	return !s.mesh.directory.lookUp(peer.Boot).member && time.Now().After(s.joinAt)
 }
 
 func (s *seeker) resolve(ctx context.Context, at *site) error {

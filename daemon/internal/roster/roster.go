@@ -63,12 +63,6 @@ type Registration struct {
 	Failure string `msgpack:"failure"`
 }
 
-// Progress says who has joined.
-type Progress struct {
-	Hosts   []string `msgpack:"hosts"`
-	Missing []int    `msgpack:"missing"`
-}
-
 type node struct {
 	wire.Node
 	Registration
@@ -81,10 +75,12 @@ type Roster struct {
 	// Odd lists the ids of the ranks to blame, if the failure is that they have listed the members in another order.
 	Odd   []int
 	nodes map[uint64]*node
+	// seats has the ranks that have joined, so that a registration costs only as much as it holds.
+	seats map[int]seat
 }
 
 // New returns an empty roster.
-func New() *Roster { return &Roster{nodes: map[uint64]*node{}} }
+func New() *Roster { return &Roster{nodes: map[uint64]*node{}, seats: map[int]seat{}} }
 
 // Ended reports whether there is an outcome.
 func (r *Roster) Ended() bool { return r.Layout != nil || r.Failure != "" }
@@ -99,7 +95,10 @@ func (r *Roster) Attempt(boot uint64) (uint64, bool) {
 
 // Forget removes a node that has stopped asking.
 func (r *Roster) Forget(boot uint64) {
-	if !r.Ended() {
+	if known := r.nodes[boot]; known != nil && !r.Ended() {
+		for _, entry := range known.Entries {
+			delete(r.seats, entry.Rank)
+		}
 		delete(r.nodes, boot)
 	}
 }
@@ -110,13 +109,13 @@ func (r *Roster) Register(from wire.Node, registration Registration) {
 	if known != nil && known.Attempt == registration.Attempt && known.Version >= registration.Version {
 		return
 	}
+	r.Forget(from.Boot)
 	added := &node{from, registration}
-	r.nodes[from.Boot] = added
-	if r.Ended() {
-		return
+	if !r.Ended() {
+		r.Failure = cmp.Or(wire.Printable(registration.Failure), r.disagreement(added), r.seat(added))
 	}
-	r.Failure = cmp.Or(wire.Printable(registration.Failure), r.disagreement(added))
-	if r.Failure == "" {
+	r.nodes[from.Boot] = added
+	if !r.Ended() && len(r.seats) == added.Size {
 		r.form(added)
 	}
 }
@@ -132,6 +131,7 @@ func (r *Roster) disagreement(added *node) string {
 		if other.MinRanks != added.MinRanks {
 			return fmt.Sprintf("--min-ranks is %d on %s and %d on %s", added.MinRanks, added.Host, other.MinRanks, other.Host)
 		}
+		break // the others agree with this one
 	}
 	return ""
 }
@@ -139,6 +139,20 @@ func (r *Roster) disagreement(added *node) string {
 type seat struct {
 	*node
 	Entry
+}
+
+// seat returns why a node's ranks cannot all be seated, or nothing.
+func (r *Roster) seat(n *node) string {
+	for _, entry := range n.Entries {
+		if entry.Rank < 0 || entry.Rank >= n.Size {
+			return fmt.Sprintf("%s has rank %d, in a group of %d", n.Host, entry.Rank, n.Size)
+		}
+		if taken := r.seats[entry.Rank]; taken.node != nil {
+			return fmt.Sprintf("duplicate rank: two processes say that they are rank %d, on %s and on %s", entry.Rank, taken.Host, n.Host)
+		}
+		r.seats[entry.Rank] = seat{n, entry}
+	}
+	return ""
 }
 
 // arrange puts the seats of a subgroup into the order that its ranks have listed, or finds that they disagree.
@@ -170,25 +184,10 @@ func (r *Roster) arrange(seats []seat) {
 }
 
 func (r *Roster) form(added *node) {
-	seats, taken := make([]seat, added.Size), 0
+	seats := make([]seat, added.Size)
 	layout := &wire.Layout{Group: rand.Uint64(), Job: added.Job, Name: added.Name, Size: added.Size, MinRanks: added.MinRanks, Lanes: plan.MaxLanes}
-	for _, n := range r.nodes {
-		for _, entry := range n.Entries {
-			switch {
-			case entry.Rank < 0 || entry.Rank >= len(seats):
-				r.Failure = fmt.Sprintf("%s has rank %d, in a group of %d", n.Host, entry.Rank, len(seats))
-				return
-			case seats[entry.Rank].node != nil:
-				r.Failure = fmt.Sprintf("duplicate rank: two processes say that they are rank %d, on %s and on %s", entry.Rank, seats[entry.Rank].Host, n.Host)
-				return
-			}
-			seats[entry.Rank] = seat{n, entry}
-			layout.Lanes = max(min(layout.Lanes, n.Lanes), 1)
-			taken++
-		}
-	}
-	if taken < len(seats) {
-		return
+	for rank, seat := range r.seats {
+		seats[rank], layout.Lanes = seat, max(min(layout.Lanes, seat.Lanes), 1)
 	}
 	r.arrange(seats)
 	if r.Failure != "" {
@@ -202,39 +201,4 @@ func (r *Roster) form(added *node) {
 	} else {
 		r.Layout = layout
 	}
-}
-
-// Progress is meaningful until the roster has ended.
-func (r *Roster) Progress() (progress Progress) {
-	joined, size := map[int]bool{}, 0
-	for _, n := range r.nodes {
-		for _, entry := range n.Entries {
-			joined[entry.Rank] = true
-		}
-		progress.Hosts, size = append(progress.Hosts, n.Host), n.Size
-	}
-	for rank := range size {
-		if !joined[rank] {
-			progress.Missing = append(progress.Missing, rank)
-		}
-	}
-	return progress
-}
-
-// Describe says who is missing. expected lists the job's hosts, if they are known.
-func (p Progress) Describe(size int, expected []string) string {
-	text := fmt.Sprintf("%d of %d ranks joined; missing %s", size-len(p.Missing), size, wire.RankList(p.Missing))
-	short := func(host string) string {
-		name, _, _ := strings.Cut(host, ".")
-		return name
-	}
-	present := map[string]bool{}
-	for _, host := range p.Hosts {
-		present[short(host)] = true
-	}
-	absent := slices.DeleteFunc(slices.Clone(expected), func(host string) bool { return present[short(host)] })
-	if len(absent) > 0 {
-		text += fmt.Sprintf("; %d of %d nodes joined; missing %s", len(expected)-len(absent), len(expected), wire.HostList(absent))
-	}
-	return text
 }

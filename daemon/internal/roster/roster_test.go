@@ -2,6 +2,7 @@ package roster
 
 import (
 	"math/rand/v2"
+	"runtime"
 	"slices"
 	"strings"
 	"testing"
@@ -75,8 +76,8 @@ func TestAnOlderVersionCountsOnlyInANewAttempt(t *testing.T) {
 		registration := holding(2, step.rank)
 		registration.Attempt, registration.Version = step.attempt, step.version
 		r.Register(nodeA, registration)
-		if attempt, known := r.Attempt(nodeA.Boot); !known || attempt != step.attempt || !slices.Equal(r.Progress().Missing, []int{step.missing}) {
-			t.Fatalf("after %+v: attempt %d, %+v", step, attempt, r.Progress())
+		if attempt, known := r.Attempt(nodeA.Boot); !known || attempt != step.attempt || !slices.Equal(r.Progress(nil).Missing, []int{step.missing}) {
+			t.Fatalf("after %+v: attempt %d, %+v", step, attempt, r.Progress(nil))
 		}
 	}
 }
@@ -104,7 +105,7 @@ func TestProgressNamesTheMissingRanksAndNodes(t *testing.T) {
 	r.Register(nodeB, holding(6, 3))
 	const ranks = "3 of 6 ranks joined; missing ranks 2,4-5"
 	for expected, want := range map[string]string{"": ranks, "a b.cluster": ranks, "a b c d": ranks + "; 2 of 4 nodes joined; missing c, d"} {
-		if got := r.Progress().Describe(6, strings.Fields(expected)); got != want {
+		if got := r.Progress(strings.Fields(expected)).Describe(6); got != want {
 			t.Errorf("expecting %q: %q, want %q", expected, got, want)
 		}
 	}
@@ -126,5 +127,24 @@ func TestASubgroupTakesTheOrderThatAllItsRanksListed(t *testing.T) {
 	const want = "subgroup mismatch: ranks 100,102 (a) listed [102 100 101]; rank 101 (a) listed [100 101 102]"
 	if r := form(turned, ascending, turned); r.Layout != nil || r.Failure != want || !slices.Equal(r.Odd, []int{101}) {
 		t.Errorf("%q blames %v", r.Failure, r.Odd)
+	}
+}
+
+func TestTheLeadersWorkForANodeDoesNotGrowWithTheJob(t *testing.T) {
+	const size = 1024
+	r := New()
+	var before, after runtime.MemStats
+	runtime.ReadMemStats(&before)
+	for rank := range size / 2 {
+		r.Register(wire.Node{Boot: uint64(rank + 1), Host: "host"}, holding(size, rank))
+	}
+	runtime.ReadMemStats(&after)
+	if each := (after.TotalAlloc - before.TotalAlloc) / (size / 2); each > 2048 {
+		t.Errorf("a registration allocates %d bytes", each)
+	}
+	progress := r.Progress(nil)
+	encoded, _ := wire.Marshal(progress)
+	if got := progress.Describe(size); len(encoded) > 512 || got != "512 of 1024 ranks joined; missing ranks 512-543 and 480 more" {
+		t.Errorf("%d bytes say %q", len(encoded), got)
 	}
 }
