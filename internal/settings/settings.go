@@ -43,6 +43,8 @@ type Settings struct {
 	RDMADevice       string        `msgpack:"rdma_device"`
 	RDMAGIDIndex     int           `msgpack:"rdma_gid_index"`
 	RDMATrafficClass int           `msgpack:"rdma_traffic_class"`
+	RDMAServiceLevel int           `msgpack:"rdma_service_level"`
+	RDMAPKeyIndex    int           `msgpack:"rdma_pkey_index"`
 	// These are read by the Python package alone.
 	ReplaceBackend bool   `msgpack:"replace_backend"`
 	Watch          bool   `msgpack:"watch"`

@@ -10,6 +10,8 @@ const (
 	MaxStreams = 8
 	// MaxRanks bounds the size of a job.
 	MaxRanks = 1 << 20
+	// These are InfiniBand's own limits.
+	MaxPKeyIndex, MaxServiceLevel = math.MaxUint16, 15
 
 	defaultStartTimeout = time.Minute
 )
@@ -59,7 +61,11 @@ func (s *Settings) table() []row {
 		{name: "rdma-gid-index", value: number(&s.RDMAGIDIndex, -1, math.MaxUint8),
 			usage: "entry of each RDMA port's GID table to use (-1: find it)"},
 		{name: "rdma-traffic-class", value: count(&s.RDMATrafficClass, math.MaxUint8),
-			usage: "traffic class of RoCE packets, which is four times the DSCP"},
+			usage: "traffic class of RoCE packets, which is four times the DSCP (0: NCCL's)"},
+		{name: "rdma-service-level", value: number(&s.RDMAServiceLevel, -1, MaxServiceLevel),
+			usage: "service level of RDMA packets (-1: NCCL's, or else 0)"},
+		{name: "rdma-pkey-index", value: number(&s.RDMAPKeyIndex, -1, MaxPKeyIndex),
+			usage: "entry of each InfiniBand port's table of partition keys to use (-1: NCCL's, or else 0)"},
 		{name: "log-level", value: choice(&s.LogLevel, "warn", "debug", "info", "error"),
 			usage: "`level`: debug, info, warn or error"},
 		{name: "log-format", value: choice(&s.LogFormat, "text", "json"),

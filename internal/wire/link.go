@@ -29,6 +29,8 @@ type LinkNews struct {
 	Number  int       `msgpack:"number"`
 	State   LinkState `msgpack:"state"`
 	Failure string    `msgpack:"failure"`
+	// Impassable comes with a first connection, and has what other links to that node have found.
+	Impassable Impassable `msgpack:"impassable,omitempty"`
 }
 
 // LinkRequest asks for a connection.

@@ -13,9 +13,12 @@ type Port struct {
 	InfiniBand bool   `msgpack:"infiniband"`
 	Gigabits   int    `msgpack:"gigabits"`
 	// GID is the entry of the port's table that has GIDIndex. Subnet is the same for ports that need no router between them.
-	GID      [16]byte `msgpack:"gid"`
-	GIDIndex int      `msgpack:"gid_index"`
-	Subnet   string   `msgpack:"subnet"`
+	GID       [16]byte `msgpack:"gid"`
+	GIDIndex  int      `msgpack:"gid_index"`
+	Subnet    string   `msgpack:"subnet"`
+	PKeyIndex int      `msgpack:"pkey_index"`
+	// Adaptive says that the switches may route a plain write's packets each its own way.
+	Adaptive bool `msgpack:"adaptive"`
 	// Near says that the port is on the NUMA node of whoever is to use it.
 	Near bool `msgpack:"near"`
 }
@@ -30,6 +33,7 @@ type RDMA struct {
 	// Required makes a link fail that would take TCP.
 	Required     bool          `msgpack:"required"`
 	TrafficClass int           `msgpack:"traffic_class"`
+	ServiceLevel int           `msgpack:"service_level"`
 	DeadAfter    time.Duration `msgpack:"dead_after"`
 }
 
@@ -41,7 +45,12 @@ type LinkRoute struct {
 	Counters int `msgpack:"counters"`
 	// WhyTCP is empty for a link that has taken RDMA.
 	WhyTCP string `msgpack:"why_tcp"`
+	// Impassable has the pairs of ports that the link has tried in vain.
+	Impassable Impassable `msgpack:"impassable"`
 }
+
+// Impassable says why RDMA does not pass between some pairs of ports, by their names, with this node's first.
+type Impassable map[string]string
 
 // Via says what carries a link, as in "rdma mlx5_0:1,mlx5_1:1".
 func Via(transport string, devices []string) string {

@@ -20,6 +20,9 @@ var (
 	large = puppet.Order{Call: puppet.Call{Kind: plan.AllReduce, Op: client.Sum, Count: 1 << 20}}
 )
 
+// adaptive has a node send its large data in plain writes, as it would on InfiniBand.
+const adaptive = "env NCCL_IB_ADAPTIVE_ROUTING=1 NCCL_IB_SL=3"
+
 const fellBack = "using TCP, not RDMA"
 
 // The guests take long to boot, so the tests share them.
@@ -38,7 +41,7 @@ func TestOnGuests(t *testing.T) {
 func (g *guests) everyCall(t *testing.T) {
 	const overTCP = "net/eth0/statistics/tx_bytes"
 	before := []int{g.packets(t, 1, "rxe1"), g.packets(t, 1, "rxe2"), g.counter(t, 1, overTCP)}
-	l := g.launch(t, []int{0, 0, 1, 2}, "RINGD_METRICS=127.0.0.1:9400", nil)
+	l := g.launch(t, []int{0, 0, 1, 2}, "RINGD_METRICS=127.0.0.1:9400", map[int]string{1: adaptive})
 	l.succeed("Call", large)
 	// The ring has sent more than the tensor, in packets of 4 KiB.
 	if one, two := g.packets(t, 1, "rxe1")-before[0], g.packets(t, 1, "rxe2")-before[1]; min(one, two) < 400 || one+two < 1024 {

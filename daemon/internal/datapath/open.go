@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"maps"
 	"net"
 	"os"
 	"slices"
@@ -168,6 +169,9 @@ func (p *Path) judge(node int, label Label) (k key, answer byte) {
 func (p *Path) open(k key, node, number int, conn net.Conn) {
 	news, state := wire.LinkNews{ID: k.id, Number: number, State: wire.LinkOpen}, p.state(k)
 	state.opened = max(state.opened, number+1)
+	if number == 0 {
+		news.Impassable = maps.Clone(p.Pool.impassable[p.Layout.Nodes[node].Boot])
+	}
 	if state.route.counters == nil {
 		state.route.device = interfaceOf(conn)
 	}

@@ -70,6 +70,11 @@ func Start(config Config) *Path {
 	p := &Path{Config: config, lanes: map[int]*ownLane{}, links: map[key]*linkState{}, dials: map[*dialling]bool{},
 		departed: map[int]bool{}, expelled: map[int]bool{}, ended: map[int]history{}}
 	p.ctx, p.stop = context.WithCancel(context.Background())
+	if p.Layout.Name == "" {
+		p.Pool.mu.Lock()
+		clear(p.Pool.impassable)
+		p.Pool.mu.Unlock()
+	}
 	for index, driver := range p.Drivers {
 		if driver == wire.Daemon {
 			p.lanes[index] = p.startLane(index)

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"maps"
 	"math/rand/v2"
 	"net"
 	"os"
@@ -217,5 +218,21 @@ func TestAResetIsAnError(t *testing.T) {
 	first, _ := receive(t, ends, 0, 1)
 	if _, err := receive(t, ends, 0, 1); first != "first" || !errors.Is(err, unix.ECONNRESET) {
 		t.Errorf("%q, then %v", first, err)
+	}
+}
+
+func TestLaterLinksHearOfPortsThatDoNotPassUntilTheNextEpoch(t *testing.T) {
+	ends, found := newEnds(t, 3, 100), wire.Impassable{"a:1 b:1": "no answer"}
+	ends[0].FellBack = func(int, string) {}
+	ends[0].routed(0, wire.LinkRoute{ID: wire.LinkID{Peer: 1}, WhyTCP: "no answer", Impassable: found}, new(wire.RDMA), nil)
+	if err := errors.Join(send(t, ends, 0, 1, "x"), send(t, ends, 0, 2, "x")); err != nil {
+		t.Fatal(err)
+	}
+	if !maps.Equal(ends[0].to(1).Impassable(), found) || ends[0].to(2).Impassable() != nil {
+		t.Error(ends[0].to(1).Impassable(), ends[0].to(2).Impassable())
+	}
+	Start(ends[0].Config).Close(0)
+	if len(ends[0].Pool.impassable) > 0 {
+		t.Error("a new epoch does not try them")
 	}
 }

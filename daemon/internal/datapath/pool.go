@@ -83,13 +83,16 @@ type Pool struct {
 	hasTunnels bool
 	// untrimmed counts the connections that have opened since the last trim.
 	untrimmed int
+	// impassable is by the peer's boot id. It lasts until a whole job's group starts an epoch, which so proves all ports anew.
+	impassable map[uint64]wire.Impassable
 	// peers holds the daemons that are being dialled, by boot id.
 	peers map[uint64]*peerDials
 	ports map[string]portState
 }
 
 func NewPool() *Pool {
-	return &Pool{connections: map[*connection]bool{}, most: descriptorLimit(0) / 4, ports: map[string]portState{}, peers: map[uint64]*peerDials{}}
+	return &Pool{connections: map[*connection]bool{}, most: descriptorLimit(0) / 4, ports: map[string]portState{}, peers: map[uint64]*peerDials{},
+		impassable: map[uint64]wire.Impassable{}}
 }
 
 func (p *Pool) add(c *connection) {

@@ -54,8 +54,11 @@ func (p *Path) Routed(owner int, settled wire.LinkRoute) {
 
 func (p *Path) routed(owner int, settled wire.LinkRoute, given *wire.RDMA, counters *[shm.MaxLinks]shm.LinkCounters) {
 	node := p.NodeOf(settled.ID)
+	if node < 0 || given == nil || p.ctx.Err() != nil {
+		return
+	}
+	p.Pool.remember(p.Layout.Nodes[node].Boot, settled.Impassable)
 	switch {
-	case node < 0 || given == nil || p.ctx.Err() != nil:
 	case settled.WhyTCP != "":
 		p.FellBack(node, wire.Printable(settled.WhyTCP))
 	case uint(settled.Port) < uint(len(given.Ports)) && uint(settled.Counters) < shm.MaxLinks:
@@ -63,6 +66,21 @@ func (p *Path) routed(owner int, settled wire.LinkRoute, given *wire.RDMA, count
 		defer p.Pool.mu.Unlock()
 		port := given.Ports[settled.Port]
 		p.state(key{owner, settled.ID}).route = route{device: port.String(), port: port, counters: &counters[settled.Counters]}
+	}
+}
+
+// remember spares further links to a peer the wait for pairs of ports that do not work.
+func (p *Pool) remember(boot uint64, found wire.Impassable) {
+	const mostPairs, longestName = 32, 256
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for pair, why := range found {
+		if p.impassable[boot] == nil {
+			p.impassable[boot] = wire.Impassable{}
+		}
+		if len(p.impassable[boot]) < mostPairs && len(pair) <= longestName {
+			p.impassable[boot][pair] = wire.Printable(why)
+		}
 	}
 }
 

@@ -8,12 +8,13 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ringd/ringd/internal/data/rdma"
-	"github.com/ringd/ringd/internal/settings"
 	"github.com/ringd/ringd/internal/wire"
 )
 
 // fabric is what the daemon knows of this node's RDMA ports.
 type fabric struct {
+	// choice reads files, and so waits until there is a device.
+	choice    func() rdma.Choice
 	inventory *rdma.Inventory
 	taken     time.Time
 	// mu guards said, which holds the reasons for TCP that have been logged.
@@ -23,13 +24,13 @@ type fabric struct {
 
 // offersRDMA is true also where it cannot work but must, so that the other nodes hear why.
 func (s *Server) offersRDMA() bool {
-	return s.settings.Transport == "rdma" || (s.settings.Transport == "auto" && s.settings.Encrypt != settings.On && rdma.System.HasDevice())
+	return s.settings.Transport == "rdma" || (rdma.System.HasDevice() && !s.fabric.choice().Off)
 }
 
 // ports looks again for each epoch, except that subgroups which are made together share one look.
 func (s *Server) ports() *rdma.Inventory {
 	if f := &s.fabric; f.inventory == nil || time.Since(f.taken) > min(time.Second, s.settings.DeadAfter/4) {
-		f.inventory, f.taken = rdma.System.Inventory(rdma.Choice{Devices: s.settings.RDMADevice, GIDIndex: s.settings.RDMAGIDIndex}), time.Now()
+		f.inventory, f.taken = rdma.System.Inventory(f.choice()), time.Now()
 	}
 	return s.fabric.inventory
 }
@@ -49,9 +50,9 @@ func (g *group) rdmaFor(group, owner unix.CPUSet) *wire.RDMA {
 	if !g.Layout.Nodes[g.Topology.Self].RDMA || g.Topology.Nodes() == 1 {
 		return nil
 	}
-	ports := s.ports()
+	ports, choice := s.ports(), s.fabric.choice()
 	return &wire.RDMA{Ports: ports.Ports(group, owner), Lack: ports.Lack(), Required: s.settings.Transport == "rdma",
-		TrafficClass: s.settings.RDMATrafficClass, DeadAfter: s.settings.DeadAfter}
+		TrafficClass: choice.TrafficClass, ServiceLevel: choice.ServiceLevel, DeadAfter: s.settings.DeadAfter}
 }
 
 // fellBack gives each reason one line, however many links and peers it holds for. It needs no lock.

@@ -22,6 +22,7 @@ import (
 	"github.com/ringd/ringd/daemon/internal/metrics"
 	"github.com/ringd/ringd/daemon/internal/tracing"
 	"github.com/ringd/ringd/daemon/internal/uptime"
+	"github.com/ringd/ringd/internal/data/rdma"
 	"github.com/ringd/ringd/internal/job"
 	"github.com/ringd/ringd/internal/process"
 	"github.com/ringd/ringd/internal/settings"
@@ -85,6 +86,7 @@ func New(j job.Job, s settings.Settings, standing bool) *Server {
 	server.node = launch.New(launch.Config{Daemon: facts{server}, Host: host, Job: j.ID, Hosts: j.Hosts, Standing: standing,
 		SharesSecret: j.SharesSecret, DeadAfter: s.DeadAfter, Timeout: s.Timeout, Clock: process.SinceBoot})
 	server.pool, server.fabric.said = datapath.NewPool(), map[string]bool{}
+	server.fabric.choice = sync.OnceValue(func() rdma.Choice { return rdma.Choose(s) })
 	var logTo io.Writer = &server.logRelay
 	if standing {
 		logTo = os.Stderr

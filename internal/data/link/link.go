@@ -51,6 +51,7 @@ type Link struct {
 	carrier     Carrier
 	rdma        *rdmaLink
 	negotiation *rdma.Negotiation
+	impassable  wire.Impassable
 }
 
 type connection struct {
@@ -82,8 +83,10 @@ func (l *Link) adopt(number, fd int) {
 	}
 }
 
-// IsEncrypted implements rdma.TCP.
+// IsEncrypted and Impassable implement rdma.TCP.
 func (l *Link) IsEncrypted() bool { return l.encrypted }
+
+func (l *Link) Impassable() wire.Impassable { return l.impassable }
 
 // ask asks for the next connection, once.
 func (l *Link) ask() {

@@ -32,6 +32,8 @@ type cluster struct {
 	*rdmatest.Fabric
 	nodes  []*node
 	linked map[[2]int]bool
+	// impassable is what the first node to ask for a link is told with it.
+	impassable wire.Impassable
 }
 
 type node struct {
@@ -57,7 +59,7 @@ func (n *node) Ask(id wire.LinkID, _ int) {
 	if pair := [2]int{min(self, id.Peer), max(self, id.Peer)}; !c.linked[pair] {
 		c.linked[pair] = true
 		near, far := fixture.Sockets(c)
-		n.Give(wire.LinkNews{ID: id, State: wire.LinkOpen}, near)
+		n.Give(wire.LinkNews{ID: id, State: wire.LinkOpen, Impassable: c.impassable}, near)
 		c.nodes[id.Peer].Give(wire.LinkNews{ID: wire.LinkID{Peer: self}, State: wire.LinkOpen}, far)
 	}
 }
@@ -213,6 +215,7 @@ func eachSeed(t *testing.T, seeds uint64, test func(t *testing.T, seed uint64, r
 func TestRDMAGivesTheBitsOfTCPWhateverIsLate(t *testing.T) {
 	eachSeed(t, 24, func(t *testing.T, seed uint64, random *rand.Rand) {
 		c := newCluster(t, random, 2+random.IntN(4), func(node int, config *rdma.Config) {
+			config.Ports[0].Adaptive = seed%8 < 4
 			if node == 2 && seed%3 == 0 {
 				withoutRDMA(node, config)
 			}
@@ -223,14 +226,17 @@ func TestRDMAGivesTheBitsOfTCPWhateverIsLate(t *testing.T) {
 	})
 }
 
-func TestLargeChunksLeaveFromTheWindow(t *testing.T) {
-	c := newCluster(t, rand.New(rand.NewPCG(1, 0)), 2, nil)
+func TestLargeChunksLeaveFromTheWindowAndMayBeRoutedAdaptively(t *testing.T) {
+	c := newCluster(t, rand.New(rand.NewPCG(1, 0)), 2, func(node int, config *rdma.Config) { config.Ports[0].Adaptive = node == 0 })
 	for _, n := range c.nodes {
 		n.add(plan.Signature{Kind: plan.AllReduce, DType: kernel.Float64, Op: kernel.Sum, Count: 1 << 18}, 0, nil)
 	}
 	c.settle()
 	if c.InPlace < 4<<20*98/100 {
 		t.Errorf("%d of %d bytes were sent in place", c.InPlace, 4<<20)
+	}
+	if c.Apart < 2<<20*98/100 || c.Apart > 2<<20*101/100 {
+		t.Errorf("one node has sent %d bytes where switches route adaptively, and %d were in plain writes", 2<<20, c.Apart)
 	}
 }
 
@@ -367,6 +373,38 @@ func TestALinkFallsBackBeforeAnyData(t *testing.T) {
 					}
 				}
 			})
+		}
+	}
+}
+
+func TestPortsThatHaveFailedOneLinkCostTheNextNoTry(t *testing.T) {
+	first := newCluster(t, rand.New(rand.NewPCG(1, 0)), 2, nil)
+	first.Dead["a1"], first.Dead["b1"] = true, true
+	first.barrier(0)
+	found := first.nodes[0].routes[0]
+
+	next := newCluster(t, rand.New(rand.NewPCG(1, 0)), 2, nil)
+	next.impassable = found.Impassable
+	next.nodes[0].Ask(wire.LinkID{Peer: 1}, 0)
+	next.barrier(0)
+	for _, n := range next.nodes {
+		if n.finished != 1 || n.routes[0].WhyTCP != found.WhyTCP || len(next.Paths) > 0 {
+			t.Errorf("%d tries: %v, %v", len(next.Paths), n.routes, n.errors)
+		}
+	}
+}
+
+func TestALinkWaitsUntilADeadlineForItsNeighboursAddress(t *testing.T) {
+	for timeouts, deadAfter := range map[int]time.Duration{20: time.Hour, math.MaxInt: 30 * time.Millisecond} {
+		c := newCluster(t, rand.New(rand.NewPCG(1, 0)), 2, func(_ int, config *rdma.Config) { config.DeadAfter, config.ServiceLevel = deadAfter, 5 })
+		c.Unresolved = timeouts
+		c.barrier(0)
+		c.until(func() bool { return c.nodes[0].finished == 1 })
+		route := c.nodes[0].routes[0]
+		if timeouts == 20 && (route.WhyTCP != "" || route.Port != 0 || c.Paths[0].ServiceLevel != 5) {
+			t.Error(route, c.Paths)
+		} else if timeouts > 20 && !strings.Contains(route.WhyTCP, "timed out") {
+			t.Error(route)
 		}
 	}
 }

@@ -140,6 +140,9 @@ func (s *Set) Tend() {
 		switch d.State {
 		case wire.LinkOpen:
 			l.adopt(d.Number, d.fd)
+			if d.Number == 0 {
+				l.impassable = d.Impassable
+			}
 		case wire.LinkEnded:
 			l.empty(d.Number)
 			if l.rdma != nil {

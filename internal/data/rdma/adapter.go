@@ -99,7 +99,7 @@ func (l Lack) Error() string { return string(l) }
 
 // open makes a stream that is not connected yet.
 func (a *Adapter) open(port wire.Port, isLane bool) (_ *openStream, err error) {
-	s := &openStream{Stream: Stream{counters: new(shm.LinkCounters), sealed: a.Sealed}}
+	s := &openStream{Stream: Stream{counters: new(shm.LinkCounters), sealed: a.Sealed, isAdaptive: port.Adaptive}}
 	defer func() {
 		if err != nil {
 			a.close(s)
@@ -199,7 +199,7 @@ func (a *Adapter) connect(s *openStream, node int, ports pair, peer offer) error
 	}
 	s.peer, s.room, s.receives = peer.Inbox, peer.Inbox.Bytes, Depth
 	s.route = fmt.Sprintf("%s's %v to %s's %v", a.Layout.Nodes[a.Node].Host, ports.ours, a.Layout.Nodes[node].Host, ports.theirs)
-	return s.qp.Connect(Path{Address: peer.Address, Port: ports.theirs, TrafficClass: a.TrafficClass, Patience: a.DeadAfter})
+	return s.qp.Connect(Path{Address: peer.Address, Port: ports.theirs, TrafficClass: a.TrafficClass, ServiceLevel: a.ServiceLevel, Patience: a.DeadAfter})
 }
 
 // close destroys the queue pair before its memory.

@@ -45,15 +45,16 @@ type Address struct {
 // Path is the way to the other end's queue pair.
 type Path struct {
 	Address
-	Port         wire.Port
-	TrafficClass int
+	Port                       wire.Port
+	TrafficClass, ServiceLevel int
 	// Patience is about how long the card should repeat a packet.
 	Patience time.Duration
 }
 
-// QueuePair is a reliable connection with a completion queue of its own. Only Connect blocks.
+// QueuePair is a reliable connection with a completion queue of its own. Only Connect blocks, for about a second at most.
 type QueuePair interface {
 	Address() Address
+	// Connect may be repeated after ETIMEDOUT, which on RoCE says that the peer's hardware address is not known yet.
 	Connect(Path) error
 	// Write uses up one of the peer's receives. The card may read its pieces until it has completed.
 	Write(*Write) error
@@ -74,6 +75,8 @@ type Write struct {
 	To        uint64
 	RemoteKey uint32
 	Immediate uint32
+	// Apart sends the pieces as a plain write, and the immediate data after them in an empty one. Only that completes.
+	Apart bool
 }
 
 // Piece is a part of a region.

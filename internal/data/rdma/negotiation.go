@@ -8,7 +8,11 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
+	"time"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/ringd/ringd/internal/data/shm"
 	"github.com/ringd/ringd/internal/wire"
 	"github.com/ringd/ringd/ring"
 )
@@ -39,6 +43,8 @@ type message struct {
 	// Failure follows the sender's host name. Final says that no other port is worth a try.
 	Failure string `msgpack:"failure,omitempty"`
 	Final   bool   `msgpack:"final,omitempty"`
+	// Remembered is a whole sentence, on why the pair has failed another link.
+	Remembered string `msgpack:"remembered,omitempty"`
 }
 
 type offer struct {
@@ -51,8 +57,9 @@ type offer struct {
 // TCP is the stream that a link starts with.
 type TCP interface {
 	ring.Link
-	// IsEncrypted is known once anything has been received.
+	// These are known once anything has been received.
 	IsEncrypted() bool
+	Impassable() wire.Impassable
 }
 
 // Negotiation settles with the other end of a link whether it takes RDMA. It reads nothing from TCP beyond its own messages.
@@ -76,11 +83,13 @@ type Negotiation struct {
 	offered   offer
 	// test is what the candidate has yet to write.
 	test []byte
+	// resolveUntil ends the tries to connect, for all pairs together. The next is due at connectAt.
+	resolveUntil, connectAt time.Duration
 }
 
 // Negotiate starts with a link whose TCP stream has carried nothing yet.
 func (a *Adapter) Negotiate(id wire.LinkID, tcp TCP) *Negotiation {
-	n := &Negotiation{Route: wire.LinkRoute{ID: id}, adapter: a, tcp: tcp, peer: id.Peer}
+	n := &Negotiation{Route: wire.LinkRoute{ID: id, Impassable: wire.Impassable{}}, adapter: a, tcp: tcp, peer: id.Peer}
 	if id.Lane == wire.Mail {
 		n.peer = a.Layout.Members[id.Peer].Node
 	}
@@ -162,7 +171,7 @@ func (n *Negotiation) say() error {
 	return nil
 }
 
-// compose does this end's part of a round. It returns nil while the test writes are under way.
+// compose does this end's part of a round. It returns nil while that is under way.
 func (n *Negotiation) compose() (_ *message, err error) {
 	a := n.adapter
 	switch n.round {
@@ -172,6 +181,9 @@ func (n *Negotiation) compose() (_ *message, err error) {
 		}
 		return &message{Ports: a.Ports, Local: a.Local}, nil
 	case roundOffer:
+		if why := n.tcp.Impassable()[n.pairs[0].String()]; why != "" && !a.Required {
+			return &message{Remembered: why}, nil
+		}
 		n.candidate, err = a.open(n.pairs[0].ours, n.Route.ID.Lane != wire.Mail)
 		if err != nil {
 			return nil, err
@@ -179,10 +191,29 @@ func (n *Negotiation) compose() (_ *message, err error) {
 		n.challenge = rand.Uint64()
 		return &message{Offer: &offer{n.candidate.qp.Address(), n.candidate.where, n.challenge}}, nil
 	case roundReady:
-		n.test = testWrite(n.offered.Challenge)
-		return &message{}, a.connect(n.candidate, n.peer, n.pairs[0], n.offered)
+		return n.connect()
 	}
 	return n.prove()
+}
+
+// connect tries again while a neighbour's address is being resolved, which can take long as a large job starts. Each try
+// blocks, so the pause lets the owner hear of faults.
+func (n *Negotiation) connect() (*message, error) {
+	const pause = 10 * time.Millisecond
+	if n.theirs != nil && n.theirs.Failure != "" {
+		return &message{}, nil
+	}
+	if shm.Now() < n.connectAt {
+		return nil, nil
+	}
+	n.resolveUntil = cmp.Or(n.resolveUntil, shm.Now()+n.adapter.DeadAfter)
+	err := n.adapter.connect(n.candidate, n.peer, n.pairs[0], n.offered)
+	if errors.Is(err, unix.ETIMEDOUT) && shm.Now() < n.resolveUntil {
+		n.connectAt = shm.Now() + pause
+		return nil, nil
+	}
+	n.test = testWrite(n.offered.Challenge)
+	return &message{}, err
 }
 
 func testWrite(challenge uint64) []byte {
@@ -218,6 +249,8 @@ func (n *Negotiation) endRound() error {
 	a, ours, theirs := n.adapter, n.ours, n.theirs
 	n.ours, n.theirs, n.received = nil, nil, n.received[:0]
 	switch {
+	case ours.Remembered != "" || theirs.Remembered != "":
+		n.abandon(cmp.Or(ours.Remembered, theirs.Remembered), false)
 	case ours.Failure != "":
 		n.abandon(n.host(a.Node)+" "+ours.Failure, ours.Final || theirs.Final)
 	case theirs.Failure != "":
@@ -232,7 +265,7 @@ func (n *Negotiation) endRound() error {
 		n.round = roundProof
 	default:
 		n.candidate.isUsed, n.candidate.counters = true, &a.Counters[a.proved]
-		n.Route = wire.LinkRoute{ID: n.Route.ID, Port: n.pairs[0].index, Counters: a.proved}
+		n.Route.Port, n.Route.Counters, n.Route.WhyTCP = n.pairs[0].index, a.proved, ""
 		n.Stream, n.done, a.proved = &n.candidate.Stream, true, a.proved+1
 	}
 	return nil
@@ -255,6 +288,10 @@ func (n *Negotiation) choosePairs(ours, theirs *message) {
 func (n *Negotiation) abandon(why string, final bool) {
 	if n.candidate != nil {
 		n.adapter.close(n.candidate)
+	}
+	// What fails before the queue pairs connect does so at once, and may be a passing shortage.
+	if n.round >= roundReady {
+		n.Route.Impassable[n.pairs[0].String()] = why
 	}
 	n.Route.WhyTCP, n.candidate, n.round = cmp.Or(n.Route.WhyTCP, why), nil, roundOffer
 	n.done = final || len(n.pairs) <= 1

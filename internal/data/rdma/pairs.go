@@ -18,6 +18,8 @@ type pair struct {
 	index        int
 }
 
+func (p pair) String() string { return p.ours.String() + " " + p.theirs.String() }
+
 func (p pair) gigabits() int { return min(p.ours.Gigabits, p.theirs.Gigabits) }
 
 func (p pair) direct() bool { return p.ours.Subnet == p.theirs.Subnet }

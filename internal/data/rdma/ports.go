@@ -27,14 +27,6 @@ type Sysfs struct{ fs.FS }
 // System is this node's.
 var System = Sysfs{os.DirFS("/sys/class/infiniband")}
 
-// Choice is what the user has asked for.
-type Choice struct {
-	// Devices lists names, or NAME:PORT, each of which a leading "^" turns into an exclusion.
-	Devices string
-	// GIDIndex is negative where it is to be found.
-	GIDIndex int
-}
-
 // Inventory is what a node has at one moment.
 type Inventory struct {
 	// ports are usable, and cpus has the list of processors near each.
@@ -92,8 +84,8 @@ func (s Sysfs) Inventory(choice Choice) *Inventory {
 
 // describe fills a port in, or says why it cannot be used.
 func (s Sysfs) describe(port *wire.Port, choice Choice) (unusable string) {
-	if !choice.allows(*port) {
-		return "is left out by --rdma-device"
+	if setting := choice.leftOutBy(*port); setting != "" {
+		return "is left out by " + setting
 	}
 	if !s.IsActive(*port) {
 		return "is down"
@@ -103,11 +95,22 @@ func (s Sysfs) describe(port *wire.Port, choice Choice) (unusable string) {
 	var rate float64
 	_, _ = fmt.Sscan(s.read(folder, "rate"), &rate) // a port that does not say comes last
 	port.Gigabits = int(rate)
-	port.GIDIndex = choice.GIDIndex
-	if port.GIDIndex < 0 && port.InfiniBand {
-		port.GIDIndex = 0
-	} else if port.GIDIndex < 0 {
+	port.Adaptive = *cmp.Or(choice.adaptive, new(count(port.InfiniBand))) != 0
+	switch {
+	case choice.GIDIndex >= 0:
+		port.GIDIndex = choice.GIDIndex
+	case port.InfiniBand:
+	case choice.roceGIDIndex != nil:
+		port.GIDIndex = *choice.roceGIDIndex
+	default:
 		port.GIDIndex = s.bestGID(folder)
+	}
+	// RoCE has no partitions. The top bit of a key only says whether the port is a full member.
+	if port.InfiniBand && choice.PKeyIndex > 0 {
+		port.PKeyIndex = choice.PKeyIndex
+		if key, _ := strconv.ParseUint(s.read(folder, "pkeys", strconv.Itoa(port.PKeyIndex)), 0, 16); key&0x7fff == 0 {
+			return fmt.Sprint("has no P_Key with index ", port.PKeyIndex)
+		}
 	}
 	gid := s.gid(folder, port.GIDIndex)
 	if !gid.IsValid() {
@@ -157,19 +160,6 @@ func subnetOf(name string, addr netip.Addr) string {
 		}
 	}
 	return addr.String()
-}
-
-func (c Choice) allows(port wire.Port) bool {
-	included, anyIncluded := false, false
-	for entry := range strings.SplitSeq(c.Devices, ",") {
-		name, excludes := strings.CutPrefix(strings.TrimSpace(entry), "^")
-		matches := name == port.Device || name == port.String()
-		if excludes && matches {
-			return false
-		}
-		included, anyIncluded = included || matches, anyIncluded || (name != "" && !excludes)
-	}
-	return included || !anyIncluded
 }
 
 // Lack follows the name of a host that has no usable port.

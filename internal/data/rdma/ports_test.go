@@ -23,7 +23,8 @@ func machine() Sysfs {
 	}
 	for i, cpus := range []string{"0-3,8", "4-7,9"} {
 		add(fmt.Sprint("mlx5_", i), "node_type", "1: CA", "device/local_cpulist", cpus, "ports/1/state", "4: ACTIVE", "ports/1/link_layer", "InfiniBand",
-			"ports/1/rate", "400 Gb/sec (4X NDR)", "ports/1/gids/0", fmt.Sprint("fe80:0000:0000:0000:0002:c903:0001:000", i), "ports/1/gids/1", "fe80::")
+			"ports/1/rate", "400 Gb/sec (4X NDR)", "ports/1/gids/0", fmt.Sprint("fe80:0000:0000:0000:0002:c903:0001:000", i), "ports/1/gids/1", "fe80::",
+			"ports/1/pkeys/1", "0x8012", "ports/1/pkeys/2", "0x8000")
 	}
 	add("mlx5_2", "node_type", "1: CA", "ports/2/state", "1: DOWN")
 	add("mlx5_2/ports/1", "state", "4: ACTIVE", "link_layer", "Ethernet", "rate", "2.5 Gb/sec (1X SDR)",
@@ -53,12 +54,12 @@ func TestPortsAreFoundWithTheirGIDsAndNearestFirst(t *testing.T) {
 
 func TestSettingsChoosePorts(t *testing.T) {
 	for choice, want := range map[Choice]string{
-		{"mlx5_1, mlx5_2:1", -1}: "[mlx5_1:1 mlx5_2:1]",
-		{"^mlx5_0,", -1}:         "[mlx5_1:1 mlx5_2:1]",
-		{"", 8}:                  "[mlx5_2:1]",
-		{"mlx5_0", 1}:            "has no usable RDMA port: mlx5_0:1 has no GID with index 1, mlx5_1:1 is left out by --rdma-device",
-		{"mlx5_2:2", -1}:         "mlx5_2:2 is down",
-		{"mlx5", -1}:             "mlx5_0:1 is left out by --rdma-device",
+		{Devices: "mlx5_1, mlx5_2:1", GIDIndex: -1}: "[mlx5_1:1 mlx5_2:1]",
+		{Devices: "^mlx5_0,", GIDIndex: -1}:         "[mlx5_1:1 mlx5_2:1]",
+		{Devices: "", GIDIndex: 8}:                  "[mlx5_2:1]",
+		{Devices: "mlx5_0", GIDIndex: 1}:            "has no usable RDMA port: mlx5_0:1 has no GID with index 1, mlx5_1:1 is left out by --rdma-device",
+		{Devices: "mlx5_2:2", GIDIndex: -1}:         "mlx5_2:2 is down",
+		{Devices: "mlx5", GIDIndex: -1}:             "mlx5_0:1 is left out by --rdma-device",
 	} {
 		found := machine().Inventory(choice)
 		got := fmt.Sprint(found.Ports(cpus(), cpus()))

@@ -14,6 +14,8 @@ import (
 // A write's immediate data returns credit: the receives that its sender has posted again, and the bytes that it has consumed.
 const (
 	receivesShift = 24
+	// apartMark in place of the receives says that the rest counts the bytes of a plain write before, and returns no credit.
+	apartMark = 0xff
 	// keptReceives are left for writes that only return credit, so that two ends cannot both run out.
 	keptReceives = 8
 	// Receives are posted again in batches, and returned at the latest when so many are owed.
@@ -23,6 +25,8 @@ const (
 const (
 	// longestWrite lets the receiver sum one part of a chunk while the next is on the wire.
 	longestWrite = 128 << 10
+	// A write with immediate data is not routed adaptively, so one of more than apartBytes goes apart from it, as in NCCL.
+	apartBytes = 8 << 10
 	// inPlaceBytes is where a copy costs more than waiting until the card has read the window.
 	inPlaceBytes = 16 << 10
 	// slackBytes follow the inbox, and repeat its start, so that no element is cut in two where it wraps.
@@ -38,10 +42,11 @@ var ErrEnded = errors.New("the epoch has ended")
 type Stream struct {
 	qp QueuePair
 	// route names both ports.
-	route    string
-	counters *shm.LinkCounters
-	sealed   *atomic.Uint64
-	err      error
+	route      string
+	counters   *shm.LinkCounters
+	sealed     *atomic.Uint64
+	isAdaptive bool
+	err        error
 	// lacking says that a call has found nothing to do since Arm.
 	lacking bool
 	polled  [16]Completion
@@ -161,13 +166,19 @@ func (s *Stream) mayPost() bool { return s.receives > 0 && s.newest-s.oldest < D
 func (s *Stream) post() {
 	w := &s.next
 	w.To, w.RemoteKey = s.peer.Start+(s.posted-uint64(s.nextBytes))&uint64(s.peer.Bytes-1), s.peer.Key
-	w.Immediate = uint32(s.owed)<<receivesShift | uint32(s.consumed-s.returned)
+	w.Apart = s.isAdaptive && s.nextBytes > apartBytes
+	if w.Apart {
+		w.Immediate = apartMark<<receivesShift | uint32(s.nextBytes)
+	} else {
+		w.Immediate = uint32(s.owed)<<receivesShift | uint32(s.consumed-s.returned)
+		s.owed, s.returned = 0, s.consumed
+	}
 	inPlace := len(w.Pieces[1].Data) > 0
 	if inPlace {
 		s.inPlace++
 	}
 	s.writes[s.newest%Depth] = pendingWrite{s.posted, len(w.Pieces[0].Data), inPlace}
-	s.newest, s.receives, s.owed, s.returned = s.newest+1, s.receives-1, 0, s.consumed
+	s.newest, s.receives = s.newest+1, s.receives-1
 	s.fail(s.qp.Write(w))
 	w.Pieces, s.nextBytes = [2]Piece{}, 0
 	s.counters.Sent.Store(s.posted)
@@ -265,6 +276,9 @@ func (s *Stream) poll() (found bool) {
 }
 
 func (s *Stream) arrive(c Completion) {
+	if c.Immediate>>receivesShift == apartMark {
+		c.Bytes, c.Immediate = c.Immediate&(1<<receivesShift-1), 0
+	}
 	arrived := s.arrived + uint64(c.Bytes)
 	room, receives := s.room+int(c.Immediate&(1<<receivesShift-1)), s.receives+int(c.Immediate>>receivesShift)
 	if arrived-s.returned > uint64(len(s.inbox)) || room > s.peer.Bytes || receives > Depth {

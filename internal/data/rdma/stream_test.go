@@ -18,7 +18,8 @@ import (
 // pipe stands in for TCP, and moves a few bytes at a time.
 type pipe struct{ in, out *bytes.Buffer }
 
-func (pipe) IsEncrypted() bool { return false }
+func (pipe) IsEncrypted() bool           { return false }
+func (pipe) Impassable() wire.Impassable { return nil }
 
 func (p pipe) Send(buffers [][]byte) (int, error) {
 	return p.out.Write(buffers[0][:min(len(buffers[0]), 50)])
@@ -57,6 +58,7 @@ func TestAStreamCarriesItsBytesInOrder(t *testing.T) {
 		random := rand.New(rand.NewPCG(seed, 0))
 		f := rdmatest.New(t, random)
 		adapters := [2]*rdma.Adapter{newAdapter(f, 0), newAdapter(f, 1)}
+		adapters[0].Ports[0].Adaptive, adapters[1].Ports[0].Adaptive = seed&2 != 0, seed&4 != 0
 		ends := negotiate(f, adapters, int(seed%2)-1)
 		var unsent, want, got [2][]byte
 		total, widest := 3<<20, 21

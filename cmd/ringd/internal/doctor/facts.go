@@ -75,11 +75,12 @@ func (f *Facts) findAddresses(s settings.Settings) {
 }
 
 func (f *Facts) findPorts(s settings.Settings) {
-	if s.Transport == "tcp" || s.Encrypt == settings.On {
+	choice := rdma.Choose(s)
+	if choice.Off {
 		f.NoRDMA = "is set to TCP"
 		return
 	}
-	found := rdma.System.Inventory(rdma.Choice{Devices: s.RDMADevice, GIDIndex: s.RDMAGIDIndex})
+	found := rdma.System.Inventory(choice)
 	for _, port := range found.Ports(unix.CPUSet{}, unix.CPUSet{}) {
 		layer := "RoCE"
 		if port.InfiniBand {

@@ -30,9 +30,12 @@ type Fabric struct {
 	LosesAnswers bool
 	// Refuse, if set, may fail a registration.
 	Refuse func(device string, bytes int) error
-	// Written counts each device's bytes, and InPlace those that came from a second piece.
-	Written map[string]int
-	InPlace int
+	// Written counts each device's bytes, and InPlace those that came from a second piece. Apart counts those of plain writes.
+	Written        map[string]int
+	InPlace, Apart int
+	// Unresolved is how many more tries to connect time out. Paths has those of the others.
+	Unresolved int
+	Paths      []rdma.Path
 	// Copying is the time that large copies have taken, which on a real fabric is the card's.
 	Copying time.Duration
 
@@ -127,7 +130,11 @@ func (q *queuePair) Arm()                  { q.armed = true }
 func (q *queuePair) Close()                { q.closed, q.unsent, q.unanswered = true, nil, 0 }
 
 func (q *queuePair) Connect(path rdma.Path) error {
-	q.peer = q.pairs[path.Number]
+	if q.Unresolved > 0 {
+		q.Unresolved--
+		return unix.ETIMEDOUT
+	}
+	q.peer, q.Paths = q.pairs[path.Number], append(q.Paths, path)
 	return nil
 }
 
@@ -173,6 +180,9 @@ func (q *queuePair) deliver(w *rdma.Write) {
 		q.Copying += time.Since(started)
 	}
 	q.peer.receives, q.unanswered, q.InPlace = q.peer.receives-1, q.unanswered+1, q.InPlace+len(w.Pieces[1].Data)
+	if w.Apart {
+		q.Apart, bytes = q.Apart+bytes, 0
+	}
 	q.peer.complete(rdma.Completion{Arrived: true, Bytes: uint32(bytes), Immediate: w.Immediate})
 }
 

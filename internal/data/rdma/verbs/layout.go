@@ -8,7 +8,7 @@ const (
 
 	typeReliable                                 = 2
 	stateInit, stateReceiving, stateSending      = 1, 2, 3
-	opcodeWriteWithImmediate                     = 1
+	opcodeWrite, opcodeWriteWithImmediate        = 0, 1
 	sendSignaled, sendInline                     = 2, 8
 	portNeedsGID                                 = 1
 	completionOfReceive                          = 128
@@ -86,10 +86,13 @@ type attributes struct {
 	trafficClass  uint8 `c:"ah_attr.grh.traffic_class"`
 	_             uint8
 	peerLID       uint16 `c:"ah_attr.dlid"`
-	_             [3]uint8
+	serviceLevel  uint8  `c:"ah_attr.sl"`
+	_             [2]uint8
 	isGlobal      uint8 `c:"ah_attr.is_global"`
 	pathPort      uint8 `c:"ah_attr.port_num"`
-	_             [5]uint64
+	_             [4]uint64
+	pkeyIndex     uint16 `c:"pkey_index"`
+	_             [6]uint8
 	rnrTimer      uint8 `c:"min_rnr_timer"`
 	port          uint8 `c:"port_num"`
 	timeout       uint8 `c:"timeout"`
@@ -105,7 +108,8 @@ type piece struct {
 }
 
 type sendRequest struct {
-	_         [2]uint64
+	_         uint64
+	next      uintptr `c:"next"`
 	pieces    uintptr `c:"sg_list"`
 	count     int32   `c:"num_sge"`
 	opcode    uint32  `c:"opcode"`

@@ -37,7 +37,7 @@ func TestLayoutsMatchTheHeader(t *testing.T) {
 	}
 	for name, value := range map[string]int{"ACCESS_LOCAL_WRITE": accessLocalWrite, "ACCESS_REMOTE_WRITE": accessRemoteWrite,
 		"ACCESS_RELAXED_ORDERING": accessRelaxedOrdering, "QPT_RC": typeReliable, "QPS_INIT": stateInit, "QPS_RTR": stateReceiving,
-		"QPS_RTS": stateSending, "WR_RDMA_WRITE_WITH_IMM": opcodeWriteWithImmediate, "SEND_SIGNALED": sendSignaled, "SEND_INLINE": sendInline,
+		"QPS_RTS": stateSending, "WR_RDMA_WRITE": opcodeWrite, "WR_RDMA_WRITE_WITH_IMM": opcodeWriteWithImmediate, "SEND_SIGNALED": sendSignaled, "SEND_INLINE": sendInline,
 		"QPF_GRH_REQUIRED": portNeedsGID, "WC_RECV": completionOfReceive, "QP_STATE": hasState, "QP_ACCESS_FLAGS": hasAccess, "QP_PKEY_INDEX": hasPKey, "QP_PORT": hasPort,
 		"QP_AV": hasPath, "QP_PATH_MTU": hasMTU, "QP_TIMEOUT": hasTimeout, "QP_RETRY_CNT": hasRetries, "QP_RNR_RETRY": hasRNRRetries,
 		"QP_RQ_PSN": hasReceivePacket, "QP_MAX_QP_RD_ATOMIC": hasMaxReads, "QP_MIN_RNR_TIMER": hasRNRTimer, "QP_SQ_PSN": hasSendPacket,

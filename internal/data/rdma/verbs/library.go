@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"runtime"
 	"sync"
-	"sync/atomic"
 	"unsafe"
 
 	"github.com/ebitengine/purego"
@@ -41,8 +40,6 @@ type library struct {
 	prepareFork      func() int32
 	errno            func() *int32
 
-	// timeouts counts those in a row, when connecting.
-	timeouts atomic.Int32
 	// mu guards contexts, which stay open for the life of the process.
 	mu       sync.Mutex
 	contexts map[string]*context

@@ -8,7 +8,6 @@ import (
 	"unsafe"
 
 	"github.com/ebitengine/purego"
-	"golang.org/x/sys/unix"
 
 	"github.com/ringd/ringd/internal/data/rdma"
 	"github.com/ringd/ringd/internal/wire"
@@ -17,6 +16,8 @@ import (
 const (
 	// inlineBytes travel in the request itself, which spares the card a read. Every common card takes this many.
 	inlineBytes = 96
+	// sends has room for two requests for each write. After an error, each of them completes.
+	sends = 2 * rdma.Depth
 	// mostRetries is also "for ever" where a peer has no receive, which credit keeps from happening.
 	mostRetries = 7
 )
@@ -31,12 +32,13 @@ type queuePair struct {
 	cq      uintptr
 	inline  int
 
-	request     sendRequest
-	pieces      [2]piece
-	receives    [rdma.Depth]receiveRequest
-	completions [16]completion
-	refused     uintptr
-	arguments   [3]uintptr
+	// request has a write's data, and trailer its immediate data if that goes apart.
+	request, trailer sendRequest
+	pieces           [2]piece
+	receives         [rdma.Depth]receiveRequest
+	completions      [16]completion
+	refused          uintptr
+	arguments        [3]uintptr
 }
 
 func (d *device) NewQueuePair(port wire.Port) (rdma.QueuePair, error) {
@@ -45,10 +47,10 @@ func (d *device) NewQueuePair(port wire.Port) (rdma.QueuePair, error) {
 		return nil, err
 	}
 	q := &queuePair{device: d, port: port}
-	if err := d.pin("ibv_create_cq", func() bool { q.cq = d.createCQ(d.context, 2*rdma.Depth, 0, d.events, 0); return q.cq != 0 }); err != nil {
+	if err := d.pin("ibv_create_cq", func() bool { q.cq = d.createCQ(d.context, sends+rdma.Depth, 0, d.events, 0); return q.cq != 0 }); err != nil {
 		return nil, err
 	}
-	wanted := initAttributes{sendCQ: q.cq, receiveCQ: q.cq, sends: rdma.Depth, receives: rdma.Depth, sendPieces: uint32(len(q.pieces)),
+	wanted := initAttributes{sendCQ: q.cq, receiveCQ: q.cq, sends: sends, receives: rdma.Depth, sendPieces: uint32(len(q.pieces)),
 		receivePieces: 1, inlineBytes: inlineBytes, kind: typeReliable}
 	create := func() bool { q.head = d.createQueuePair(d.domain, &wanted); return q.head != nil }
 	err := d.pin("ibv_create_qp", create)
@@ -63,11 +65,10 @@ func (d *device) NewQueuePair(port wire.Port) (rdma.QueuePair, error) {
 	q.inline = int(wanted.inlineBytes)
 	q.address = rdma.Address{Number: q.head.number, Packet: rand.Uint32N(1 << 24), MTU: found.mtu, LID: found.lid,
 		Global: found.flags&portNeedsGID != 0 || found.lid == 0 || q.port.GIDIndex != 0}
-	q.request = sendRequest{pieces: uintptr(unsafe.Pointer(&q.pieces)), opcode: opcodeWriteWithImmediate}
 	for i := range len(q.receives) - 1 {
 		q.receives[i].next = uintptr(unsafe.Pointer(&q.receives[i+1]))
 	}
-	if err := q.modify(&attributes{state: stateInit, port: uint8(port.Number), access: accessRemoteWrite}, hasPKey|hasPort|hasAccess); err != nil {
+	if err := q.modify(&attributes{state: stateInit, port: uint8(port.Number), pkeyIndex: uint16(port.PKeyIndex), access: accessRemoteWrite}, hasPKey|hasPort|hasAccess); err != nil {
 		q.Close()
 		return nil, err
 	}
@@ -83,24 +84,14 @@ func (q *queuePair) Address() rdma.Address { return q.address }
 func (q *queuePair) Connect(path rdma.Path) error {
 	const hopLimit, rnrTimer = 255, 12
 	receiving := attributes{state: stateReceiving, mtu: min(q.address.MTU, path.MTU), peerNumber: path.Number, receivePacket: path.Packet,
-		peerLID: path.LID, pathPort: uint8(q.port.Number), rnrTimer: rnrTimer}
+		peerLID: path.LID, pathPort: uint8(q.port.Number), serviceLevel: uint8(path.ServiceLevel), rnrTimer: rnrTimer}
 	// Within an InfiniBand subnet the LID is enough.
 	if !q.port.InfiniBand || q.port.Subnet != path.Port.Subnet || q.address.Global || path.Global {
 		receiving.isGlobal, receiving.peerGID, receiving.gidIndex = 1, path.Port.GID, uint8(q.port.GIDIndex)
 		receiving.hopLimit, receiving.trafficClass = hopLimit, uint8(path.TrafficClass)
 	}
-	// On RoCE this looks the peer's hardware address up, which can time out while a large job starts. If it does so again
-	// and again, there is no route, and each further try would only cost a second.
-	const mostTimeouts = 3
-	for {
-		err := q.modify(&receiving, hasPath|hasMTU|hasPeerNumber|hasReceivePacket|hasMaxPeerReads|hasRNRTimer)
-		if err == nil {
-			q.device.timeouts.Store(0)
-			break
-		}
-		if !errors.Is(err, unix.ETIMEDOUT) || q.device.timeouts.Add(1) > mostTimeouts {
-			return err
-		}
+	if err := q.modify(&receiving, hasPath|hasMTU|hasPeerNumber|hasReceivePacket|hasMaxPeerReads|hasRNRTimer); err != nil {
+		return err
 	}
 	return q.modify(&attributes{state: stateSending, sendPacket: q.address.Packet, timeout: timeoutFor(path.Patience), retries: mostRetries, rnrRetries: mostRetries},
 		hasTimeout|hasRetries|hasRNRRetries|hasSendPacket|hasMaxReads)
@@ -126,7 +117,12 @@ func (q *queuePair) post(function uintptr, request unsafe.Pointer) int32 {
 
 func (q *queuePair) Write(w *rdma.Write) error {
 	r, bytes := &q.request, 0
-	r.count, r.flags, r.to, r.remoteKey, r.immediate = 0, sendSignaled, w.To, w.RemoteKey, w.Immediate
+	*r = sendRequest{pieces: uintptr(unsafe.Pointer(&q.pieces)), opcode: opcodeWriteWithImmediate, flags: sendSignaled,
+		to: w.To, remoteKey: w.RemoteKey, immediate: w.Immediate}
+	if w.Apart {
+		q.trailer = *r
+		r.opcode, r.flags, r.next = opcodeWrite, 0, uintptr(unsafe.Pointer(&q.trailer))
+	}
 	for _, p := range w.Pieces {
 		if len(p.Data) > 0 {
 			q.pieces[r.count] = piece{uintptr(unsafe.Pointer(&p.Data[0])), uint32(len(p.Data)), p.Key}
