@@ -3,22 +3,33 @@ package link
 import (
 	"slices"
 	"sync/atomic"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/ringd/ringd/internal/data/shm"
 	"github.com/ringd/ringd/internal/process"
 )
 
 // A link lends by passing references to the caller's pages through a pipe into its socket.
 
-const pipeBytes = 1 << 20
+const (
+	pipeBytes = 1 << 20
+	// Through a pipe of less than leastPipeBytes, the further system calls cost more than a copy.
+	leastPipeBytes = 64 << 10
+	// copyFor is how long links copy once the user's pipes have used up fs.pipe-user-pages-soft, which leaves new ones 8 KiB.
+	copyFor = time.Second
+)
 
 // pipes holds empty pipes, so that a link has one only while it is in the middle of lending.
 var pipes = make(chan [2]int, 2)
 
 // cannotLend is set once the system has refused, as a sandbox may.
 var cannotLend atomic.Bool
+
+// noPipeUntil holds a time of shm.Now.
+var noPipeUntil atomic.Int64
 
 type lender struct {
 	pipe [2]int
@@ -85,12 +96,24 @@ func (l *lender) takePipe() bool {
 	}
 	select {
 	case l.pipe = <-pipes:
+		return true
 	default:
-		if unix.Pipe2(l.pipe[:], unix.O_CLOEXEC|unix.O_NONBLOCK) != nil {
-			return false
-		}
-		_, _ = unix.FcntlInt(uintptr(l.pipe[0]), unix.F_SETPIPE_SZ, pipeBytes) // a small one only takes more calls
+		return int64(shm.Now()) >= noPipeUntil.Load() && l.makePipe()
 	}
+}
+
+func (l *lender) makePipe() bool {
+	var pipe [2]int
+	if unix.Pipe2(pipe[:], unix.O_CLOEXEC|unix.O_NONBLOCK) != nil {
+		return false
+	}
+	_, _ = unix.FcntlInt(uintptr(pipe[0]), unix.F_SETPIPE_SZ, pipeBytes) // the size that it has may do
+	if size, _ := unix.FcntlInt(uintptr(pipe[0]), unix.F_GETPIPE_SZ, 0); size < leastPipeBytes {
+		_, _ = unix.Close(pipe[0]), unix.Close(pipe[1])
+		noPipeUntil.Store(int64(shm.Now() + copyFor))
+		return false
+	}
+	l.pipe = pipe
 	return true
 }
 
