@@ -9,6 +9,7 @@ import (
 
 const (
 	longestText, longestTable = 4096, 1 << 20
+	mostCopies                = 4096
 	// tagBits of a frame's pointer to its code say how the reference is counted.
 	tagBits = 3
 )
@@ -44,9 +45,27 @@ func (in *Interpreter) describe(frame uint64) (described wire.StackFrame, isPyth
 	if in.Bytecode == 0 {
 		described.Line += lineFromPairs(table, 2*int64(int32(instruction)))
 	} else {
-		described.Line += lineFromLocations(table, int64(instruction-code-in.Bytecode))
+		described.Line += lineFromLocations(table, int64(instruction-in.bytecodeOf(code, instruction)))
 	}
 	return described, true
+}
+
+// bytecodeOf returns the start of the copy that an instruction is in, which is the nearest below it.
+func (in *Interpreter) bytecodeOf(code, instruction uint64) (start uint64) {
+	if in.Copies == 0 {
+		return code + in.Bytecode
+	}
+	table := in.at(code + in.Copies)
+	copies := make([]byte, 8*min(in.at(table), mostCopies))
+	if !in.read(table+8, copies) {
+		return 0
+	}
+	for word := range slices.Chunk(copies, 8) {
+		if address := binary.LittleEndian.Uint64(word); address <= instruction {
+			start = max(start, address)
+		}
+	}
+	return start
 }
 
 func (in *Interpreter) bytes(object uint64) []byte {

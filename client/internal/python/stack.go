@@ -45,6 +45,8 @@ type Interpreter struct {
 	Name      uint64 `json:"name"`
 	FirstLine uint64 `json:"first_line"`
 	LineTable uint64 `json:"line_table"`
+	// Copies is zero unless threads have their own copies of the bytecode. It then leads to their number and addresses.
+	Copies uint64 `json:"copies"`
 	// Bytes is where a bytes object has its own.
 	Bytes uint64 `json:"bytes"`
 	// Texts lists the forms of a string. TextMask picks the bits of its state that tell them apart.

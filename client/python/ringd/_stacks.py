@@ -21,6 +21,8 @@ _SPAN = 256
 _MOST_THREADS = 4096
 _HEADER = object.__basicsize__
 _COUNTS_INSTRUCTIONS = sys.version_info < (3, 11)
+# From 3.14, a free-threaded build gives threads their own copies of the bytecode. A code object's last field points at their table.
+_COPIES = CodeType.__basicsize__ - _WORD if sys.version_info >= (3, 14) and "t" in sys.abiflags else 0
 
 
 def _libraries() -> tuple[str, ...]:
@@ -70,12 +72,23 @@ class _Survey:
                     return [index * _WORD, inner.index(own) * _WORD]
         raise ValueError("a thread's state does not lead to its frame")
 
+    def bytecodes(self, code: CodeType) -> list[int]:
+        """Where the bytecode starts, and each copy that a thread has."""
+        own = id(code) + CodeType.__basicsize__
+        if not _COPIES:
+            return [own]
+        table = self.read(id(code) + _COPIES)[0]
+        starts = _values(os.pread(self._memory, min(self.read(table)[0], _MOST_THREADS) * _WORD, table + _WORD))
+        if starts[:1] != [own]:
+            raise ValueError("a code object does not list its threads' copies")
+        return starts
+
     def instructions(self, frame: FrameType) -> set[int]:
         """The offsets at which a frame that waits for a call seems to say where it is."""
-        wanted, unit = id(frame.f_code) + CodeType.__basicsize__ + frame.f_lasti, "Q"
+        wanted, unit = {start + frame.f_lasti for start in self.bytecodes(frame.f_code)}, "Q"
         if _COUNTS_INSTRUCTIONS:
-            wanted, unit = frame.f_lasti // 2, "i"
-        return {index * struct.calcsize(unit) for index, value in enumerate(self.read(self.address_of(frame), unit)) if value == wanted}
+            wanted, unit = {frame.f_lasti // 2}, "i"
+        return {index * struct.calcsize(unit) for index, value in enumerate(self.read(self.address_of(frame), unit)) if value in wanted}
 
     def frames(self) -> dict[str, int]:
         frame, caller = sys._getframe(1), sys._getframe(2)
@@ -93,6 +106,7 @@ class _Survey:
         return {name: fields.index(id(part)) * _WORD for name, part in parts.items()} | {
             "first_line": self.read(id(code), "i").index(code.co_firstlineno) * 4,
             "bytecode": 0 if _COUNTS_INSTRUCTIONS else CodeType.__basicsize__,
+            "copies": _COPIES,
         }
 
     def texts(self) -> dict[str, Any]:

@@ -156,29 +156,54 @@ def test_freed_buffers_leave_every_address_space_and_a_full_one_is_named():
 
 
 THREADS = """
-import os, resource, numpy, ringd
+import os, resource, time, numpy, ringd
 comm = ringd.connect()
 groups = [comm.subgroup([0, 1]) for _ in range(40)]
 if comm.rank == 0:
     if os.getuid() == 0:
         os.setresuid(54321, 54321, 54321)  # root has no such limit
     resource.setrlimit(resource.RLIMIT_NPROC, (len(os.listdir("/proc/self/task")),) * 2)
-    requests = [group.start_all_reduce(numpy.ones(1 << 16)) for group in groups]
-    while not any(request.done() for request in requests):
-        pass
-    try:
-        next(request for request in requests if request.done()).wait()
-    except ringd.Fault as fault:
-        print(fault.cause, fault)
-comm.barrier()
+else:
+    time.sleep(0.5)
+arrays = [numpy.ones(1 << 16) for _ in groups]
+for request in [group.start_all_reduce(array) for group, array in zip(groups, arrays)]:
+    request.wait()
+print(sum(array[-1] for array in arrays))
 """
 
 
-def test_a_rank_that_can_have_no_more_threads_says_so():
+def test_a_rank_that_can_have_no_more_threads_does_without():
     done = finish(*ringd_run("-n", "2", "--node-name", "here"), "-c", THREADS)
-    assert done.returncode == 0 and "exhausted rank 0 (here) has run out of threads (ulimit -u is" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0 and done.stdout.split() == ["80.0"] * 2, done.stdout + done.stderr
 
 
 def test_too_little_address_space_for_the_library_is_an_error():
     done = finish("prlimit", "--as=900000000", sys.executable, "-c", "import ringd; ringd.unique_id()")
     assert done.returncode == 1 and "ulimit -v is 878906 KiB" in done.stderr.splitlines()[-1], done.stderr
+
+
+IN_A_THREAD = """
+import sys, threading, time, ringd
+
+def train():
+    comm = ringd.connect()
+    if comm.rank == 1:
+        print(sys._getframe().f_lineno, flush=True); time.sleep(1000)
+    comm.barrier()
+
+if sys.argv[0].endswith("late.py"):
+    comm = ringd.connect()
+    ringd.connect = lambda: comm
+thread = threading.Thread(target=train)
+thread.start()
+thread.join()
+"""
+
+
+@pytest.mark.parametrize("name", ["early.py", "late.py"])
+def test_a_further_threads_line_is_right(name, tmp_path):
+    """A free-threaded interpreter gives that thread its own copy of the bytecode, whether it starts before or after connect."""
+    (script := tmp_path / name).write_text(IN_A_THREAD)
+    with hung_job(script, "-n", "2") as (job, line):
+        await_culprits(job, [1])
+        assert f'{name}", line {line}, in train' in ringd("status", job)
