@@ -1,6 +1,7 @@
 package datapath
 
 import (
+	"cmp"
 	"maps"
 	"math"
 	"math/rand/v2"
@@ -116,7 +117,7 @@ func (p *Path) Links() []wire.LinkReport {
 		link.Retransmitted += uint64(info.Total_retrans)
 		link.Undelivered += uint64(undelivered(fd))
 		link.Quiet = min(link.Quiet, time.Duration(info.Last_data_recv)*time.Millisecond)
-		if trip := time.Duration(min(info.Min_rtt, info.Rtt)) * time.Microsecond; link.Address == "" || trip < link.RoundTrip {
+		if trip := time.Duration(min(cmp.Or(info.Min_rtt, info.Rtt), info.Rtt)) * time.Microsecond; link.Address == "" || trip < link.RoundTrip {
 			link.Address, link.RoundTrip = c.address, trip
 		}
 	})

@@ -9,6 +9,7 @@ import (
 	"net"
 	"os"
 	"slices"
+	"time"
 
 	"github.com/ringd/ringd/internal/data/lane"
 	"github.com/ringd/ringd/internal/process"
@@ -178,9 +179,9 @@ func (p *Path) open(k key, node, number int, conn net.Conn) {
 	kept, err := transport.NewLink(conn)
 	var lent *os.File
 	if err == nil {
-		c := &connection{key: k, path: p, node: node, number: number, link: kept}
+		c := &connection{key: k, path: p, node: node, number: number, link: kept, opened: time.Now()}
 		c.address, _, _ = net.SplitHostPort(conn.RemoteAddr().String()) // it is only shown
-		c.before = c.traffic()
+		c.before, c.isSparse = c.traffic(), isSparse(c.info())
 		state.connections = append(state.connections, c)
 		p.Pool.add(c)
 		for _, other := range state.connections {

@@ -15,7 +15,7 @@ import (
 )
 
 // The states of a TCP socket, as in linux/tcp_states.h.
-const finWait2, closed = 5, 7
+const finWait2, timeWait, closed, closeWait = 5, 6, 7, 8
 
 // connection is the daemon's duplicate of a socket that it has lent. The daemon alone shuts it down.
 type connection struct {
@@ -26,9 +26,11 @@ type connection struct {
 	// address is the peer's, without its port.
 	address string
 	// before is what the handshake has sent and received.
-	before traffic
-	shut   bool
-	seen   progress
+	before   traffic
+	shut     bool
+	opened   time.Time
+	isSparse bool
+	seen     progress
 }
 
 type traffic struct{ sent, received uint64 }
@@ -66,10 +68,16 @@ func (c *connection) shutDown() {
 }
 
 // delivered reports whether the peer has confirmed the end of what was sent.
-func (c *connection) delivered() bool {
-	state := c.info().State
-	return state == finWait2 || state == closed || state == 0
+func (c *connection) delivered() bool { return isDelivered(c.info().State) }
+
+// isDelivered takes zero from a system that does not say. Only gVisor shows timeWait, where Linux shows closed.
+func isDelivered(state uint8) bool {
+	return state == finWait2 || state == timeWait || state == closed || state == 0
 }
+
+// isSparse tells gVisor's TCP_INFO, which has a state and a round trip, and zeros for the rest. Its poll may also miss the
+// end of the peer's stream.
+func isSparse(info unix.TCPInfo) bool { return info.State != 0 && info.Snd_mss == 0 }
 
 // Pool is the connections of all of a daemon's paths. It ends the idlest when a process has too many.
 type Pool struct {
@@ -129,7 +137,7 @@ func (p *Pool) sweep() {
 		_, _ = unix.Poll(polled, 0) // the next sweep tries again
 	}
 	for i, c := range all {
-		if polled[i].Revents == 0 {
+		if polled[i].Revents == 0 && (!c.isSparse || c.info().State != closeWait) {
 			continue
 		}
 		c.shutDown()
@@ -203,7 +211,8 @@ func endIdlest(open []*connection, most int) {
 		info := c.info()
 		idle[c] = min(info.Last_data_sent, info.Last_data_recv)
 	}
-	slices.SortFunc(open, func(a, b *connection) int { return cmp.Compare(idle[a], idle[b]) })
+	// Where the system does not say, the newest stay, since they may have yet to be used.
+	slices.SortFunc(open, func(a, b *connection) int { return cmp.Or(cmp.Compare(idle[a], idle[b]), b.opened.Compare(a.opened)) })
 	for _, c := range open[most*3/4:] {
 		c.shutDown()
 	}

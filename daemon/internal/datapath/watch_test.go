@@ -32,3 +32,20 @@ func TestOnlyAPeerThatIsAskedInVainIsStuck(t *testing.T) {
 		}
 	}
 }
+
+// gVisor has given these for a connection that was open, and for one that this end had shut down first.
+func TestGVisorsTCPInfoIsNotTakenForLinuxs(t *testing.T) {
+	open, ended := unix.TCPInfo{State: 1, Rtt: 517}, unix.TCPInfo{State: 6, Rtt: 591}
+	if !isSparse(open) || isDelivered(open.State) || !isDelivered(ended.State) {
+		t.Error("a connection would never be closed")
+	}
+	ends := newEnds(t, 2, 100)
+	if err := send(t, ends, 0, 1, "x"); err != nil {
+		t.Fatal(err)
+	}
+	ends[0].eachConnection(func(c *connection) {
+		if c.isSparse != (c.info().Bytes_acked == 0) {
+			t.Errorf("this system's is misjudged: %+v", c.info())
+		}
+	})
+}
