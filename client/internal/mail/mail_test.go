@@ -266,7 +266,7 @@ func TestManySendsMayComeBeforeTheirReceives(t *testing.T) {
 			t.Fatalf("send %d has not arrived", i)
 		}
 	}
-	if left := len(g.posts[0].named) + len(g.posts[1].named) + len(g.posts[1].matcher.offers) + g.posts[1].matcher.keptBytes; left > 0 {
+	if m := &g.posts[1].matcher; !g.posts[0].sends.IsEmpty() || !g.posts[1].receives.IsEmpty() || !m.bySender.IsEmpty() || !m.byTag.IsEmpty() || m.keptBytes > 0 {
 		t.Error("finished transfers are remembered")
 	}
 }

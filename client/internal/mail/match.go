@@ -22,32 +22,32 @@ type address struct {
 
 // offer is a send that came before its receive.
 type offer struct {
-	packet               shm.Packet
-	data                 []byte
-	bySender, byTagAlone queue.Place[*offer]
+	packet          shm.Packet
+	data            []byte
+	bySender, byTag queue.Place[*offer]
 }
 
 // matcher holds the receives and the offers that lack each other, oldest first. No step of it looks through them.
 type matcher struct {
 	receives queue.Lists[address, *Transfer]
-	// offers has each under its sender and under AnySource.
-	offers                queue.Lists[address, *offer]
+	// Each offer is in both of these.
+	bySender              queue.Lists[address, *offer]
+	byTag                 queue.Lists[int64, *offer]
 	offerCount, keptBytes int
-}
-
-func newMatcher() matcher {
-	return matcher{receives: queue.Lists[address, *Transfer]{}, offers: queue.Lists[address, *offer]{}}
 }
 
 // offerFor takes out the oldest offer that a receive wants. If there is none, it keeps the receive and returns nil.
 func (m *matcher) offerFor(t *Transfer) *offer {
-	o := m.offers.First(address{t.Partner, t.Tag})
+	o := m.bySender.First(address{t.Partner, t.Tag})
+	if t.Partner == AnySource {
+		o = m.byTag.First(t.Tag)
+	}
 	if o == nil {
 		m.receives.Push(address{t.Partner, t.Tag}, &t.inLine, t)
 		return nil
 	}
-	m.offers.Remove(address{int(o.packet.From), t.Tag}, &o.bySender)
-	m.offers.Remove(address{AnySource, t.Tag}, &o.byTagAlone)
+	m.bySender.Remove(address{int(o.packet.From), t.Tag}, &o.bySender)
+	m.byTag.Remove(t.Tag, &o.byTag)
 	m.offerCount, m.keptBytes = m.offerCount-1, m.keptBytes-len(o.data)
 	return o
 }
@@ -69,7 +69,7 @@ func (m *matcher) keep(packet *shm.Packet, eager []byte) {
 	if m.keptBytes+len(eager) <= mostKept {
 		o.data = slices.Clone(eager)
 	}
-	m.offers.Push(address{int(packet.From), packet.Tag}, &o.bySender, o)
-	m.offers.Push(address{AnySource, packet.Tag}, &o.byTagAlone, o)
+	m.bySender.Push(address{int(packet.From), packet.Tag}, &o.bySender, o)
+	m.byTag.Push(packet.Tag, &o.byTag, o)
 	m.offerCount, m.keptBytes = m.offerCount+1, m.keptBytes+len(o.data)
 }

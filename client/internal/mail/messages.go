@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/ringd/ringd/client/internal/buffer"
+	"github.com/ringd/ringd/client/internal/queue"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/data/shm"
 	"github.com/ringd/ringd/internal/wire"
@@ -34,21 +35,35 @@ const (
 
 // name is how packets refer to a send, or to a receive that has been matched.
 type name struct {
-	kind    plan.Kind
 	partner int
 	id      uint64
 }
 
-func (t *Transfer) name() name { return name{t.Kind, t.Partner, t.id} }
+func (t *Transfer) name() name { return name{t.Partner, t.id} }
+
+func (p *Post) named(kind plan.Kind) *queue.Lists[name, *Transfer] {
+	if kind == plan.Send {
+		return &p.sends
+	}
+	return &p.receives
+}
+
+// pendingWith counts the messages whose Partner is a rank, or AnySource.
+func (p *Post) pendingWith(partner int) *int32 {
+	if p.pending == nil {
+		p.pending = make([]int32, 1+p.topology.Size())
+	}
+	return &p.pending[partner-AnySource]
+}
 
 // Start takes a send or receive.
 func (p *Post) Start(t *Transfer) *wire.Fault {
 	p.started++
 	t.id, t.state, t.order = 0, gated, p.started
 	p.messages.Push(&t.byAge, t)
-	p.pendingWith[t.Partner]++
+	*p.pendingWith(t.Partner)++
 	p.showOldest()
-	if t.Ready == nil && !p.gate.blocks(t) {
+	if t.Ready == nil && (p.gate.Len() == 0 || !p.gate.blocks(t)) {
 		return p.begin(t)
 	}
 	p.gate.Push(&t.inLine, t)
@@ -63,7 +78,7 @@ func (p *Post) begin(t *Transfer) *wire.Fault {
 	}
 	if t.Kind == plan.Send {
 		t.id = t.order
-		p.named[t.name()] = t
+		p.sends.Push(t.name(), &t.inLine, t)
 		var eager buffer.Buffer
 		if t.Data.Len() <= eagerBytes && !t.Data.OnDevice() && !t.Watched {
 			eager = t.Data
@@ -97,8 +112,8 @@ func (p *Post) offered(packet *shm.Packet, eager []byte) *wire.Fault {
 func (p *Post) match(t *Transfer, offer *shm.Packet, eager []byte) *wire.Fault {
 	if t.Partner == AnySource {
 		t.Partner = int(offer.From)
-		p.pendingWith[AnySource]--
-		p.pendingWith[t.Partner]++
+		*p.pendingWith(AnySource)--
+		*p.pendingWith(t.Partner)++
 	}
 	if !t.fits(offer) {
 		return p.mismatch(fmt.Sprintf("send with tag %d", t.Tag), offer, t.Data.Len(), t.DType)
@@ -110,14 +125,14 @@ func (p *Post) match(t *Transfer, offer *shm.Packet, eager []byte) *wire.Fault {
 	}
 	// A device can copy only from a mailbox, so it asks for eager data again.
 	t.state, t.id, t.missing = matched, offer.ID, t.Data.Len()-copy(t.Data.Bytes(), eager)
-	p.named[t.name()] = t
+	p.receives.Push(t.name(), &t.inLine, t)
 	p.enqueue(t, t.Partner, shm.Packet{Kind: shm.Accept, ID: t.id, Total: uint64(t.missing)}, buffer.Buffer{})
 	return nil
 }
 
 // find returns the transfer that a packet belongs to, or nil.
 func (p *Post) find(kind plan.Kind, state state, packet *shm.Packet) *Transfer {
-	if t := p.named[name{kind, int(packet.From), packet.ID}]; t != nil && t.state == state {
+	if t := p.named(kind).First(name{int(packet.From), packet.ID}); t != nil && t.state == state {
 		return t
 	}
 	return nil
@@ -146,8 +161,8 @@ func (p *Post) takeData(from *partner, packet *shm.Packet) (bool, *wire.Fault) {
 // retire must follow whatever may have made a transfer Done.
 func (p *Post) retire(t *Transfer) {
 	if t.Kind >= plan.Send && t.Done() {
-		delete(p.named, t.name())
-		p.pendingWith[t.Partner]--
+		p.named(t.Kind).Remove(t.name(), &t.inLine)
+		*p.pendingWith(t.Partner)--
 		p.messages.Remove(&t.byAge)
 		p.finished.Push(&t.byAge, t)
 	}
@@ -180,8 +195,9 @@ func (p *Post) Show(t *Transfer) {
 
 // Orphaned returns a fault if a send or receive waits for a rank that has left, and whose mail has all been taken.
 func (p *Post) Orphaned(view *wire.View) *wire.Fault {
+	isAwaited := func(rank int) bool { return rank >= 0 && rank < p.topology.Size() && *p.pendingWith(rank) > 0 }
 	allLeft := len(view.Left) > 0 && len(view.Left) == p.topology.Size()-1
-	if !slices.ContainsFunc(view.Left, func(rank int) bool { return p.pendingWith[rank] > 0 }) && (!allLeft || p.pendingWith[AnySource] == 0) {
+	if !slices.ContainsFunc(view.Left, isAwaited) && (!allLeft || *p.pendingWith(AnySource) == 0) {
 		return nil
 	}
 	for t := range p.messages.All {

@@ -46,7 +46,7 @@ type Transfer struct {
 	state state
 	// unsent counts parcels, and missing counts bytes. loans counts the receipts and confirmations that are still to come.
 	unsent, missing, loans int
-	// order numbers the sends and receives as they start. inLine is a place at the gate, and then among the receives.
+	// order numbers the sends and receives as they start. inLine is a place at the gate, then among the receives, and then by name.
 	order         uint64
 	byAge, inLine queue.Place[*Transfer]
 }
@@ -101,11 +101,10 @@ type Post struct {
 	// messages holds the unfinished sends and receives, and finished those that Finished has yet to return.
 	messages, finished queue.List[*Transfer]
 	started            uint64
-	// pendingWith counts the messages by their Partner.
-	pendingWith map[int]int
-	named       map[name]*Transfer
-	gate        gate
-	matcher     matcher
+	pending            []int32
+	sends, receives    queue.Lists[name, *Transfer]
+	gate               gate
+	matcher            matcher
 	// exchanges holds those that have been announced, and are not done.
 	exchanges []*Transfer
 	halted    bool
@@ -117,7 +116,7 @@ func New(layout *wire.Layout, topology *plan.Topology, rank int, window *shm.Win
 	own := topology.LocalOf[rank]
 	p := &Post{layout: layout, topology: topology, rank: rank, progress: &window.Ranks[own].Progress, links: links,
 		byRank: map[int]*partner{}, loads: staging{memory: window.Staging(own, 0)}, stores: staging{memory: window.Staging(own, 1)},
-		pendingWith: map[int]int{}, named: map[name]*Transfer{}, gate: gate{routes: map[route]bool{}}, matcher: newMatcher()}
+		gate: gate{routes: map[route]bool{}}}
 	for local, other := range topology.Ranks[topology.Self] {
 		p.add(other, &mailboxes{in: window.Mailbox(local, own), out: window.Mailbox(own, local), bell: &window.RankBell,
 			partner: shm.Sleeper(local), maxPayload: window.MaxPayload()})
