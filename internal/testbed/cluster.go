@@ -76,6 +76,12 @@ func (c *Cluster) Cut(t testing.TB, node string) (heal func()) {
 	return heal
 }
 
+// Reboot loses a node without a word, and returns once it has booted again.
+func (c *Cluster) Reboot(t testing.TB, node string) {
+	t.Helper()
+	Command{Args: []string{c.script, "reboot", node}, Env: c.env}.MustRun(t)
+}
+
 func stopCluster() error {
 	if cluster == nil {
 		return nil
