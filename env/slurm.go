@@ -78,6 +78,24 @@ func readStep(vars variables, id *Identity) (err error) {
 	return nil
 }
 
+// AllocatedTasks returns how many tasks srun would start on each of the nodes of a Slurm job.
+func AllocatedTasks(lookup func(string) (string, bool), nodes int) (tasks []int, err error) {
+	vars := variables(lookup)
+	counts := vars.get("SLURM_TASKS_PER_NODE")
+	// In a job that has asked for no number of tasks, that list counts processors.
+	if _, asked := vars.first([]string{"SLURM_NTASKS", "SLURM_NTASKS_PER_NODE", "SLURM_NTASKS_PER_GPU"}); asked == "" {
+		return slices.Repeat([]int{1}, nodes), nil
+	}
+	for node := range nodes {
+		count, err := tasksOnNode(counts, node)
+		if err != nil {
+			return nil, fmt.Errorf("SLURM_TASKS_PER_NODE=%.80q has no count for node %d of %d: %w", counts, node+1, nodes, err)
+		}
+		tasks = append(tasks, count)
+	}
+	return tasks, nil
+}
+
 // tasksOnNode reads one entry of a list such as "2(x3),1".
 func tasksOnNode(counts string, node int) (int, error) {
 	for run := range strings.SplitSeq(counts, ",") {

@@ -13,7 +13,7 @@ SHORT_SET := $(addprefix client/python/tests/test_,collectives.py torch_features
 test-torch-2.11: SHORT_SET += client/python/tests/test_watch.py
 UV_INSTALL = '$(VENV)/bin/uv' pip install -q --python
 
-.PHONY: venv python-test long-python-test difference oldest-torch-test middle-torch-test python-lint wheel
+.PHONY: venv python-test long-python-test soak difference oldest-torch-test middle-torch-test python-lint wheel
 
 # Copies stand in for time stamps, which differ in each fresh clone. The date brings in each day's new releases.
 venv: ## Install the newest of the tests' Python packages in the cache folder, with this checkout as ringd
@@ -34,6 +34,11 @@ python-test: venv lib bin/ringd ## Test the Python package on the newest torch; 
 
 long-python-test: venv lib bin/ringd ## Run the further frameworks, launchers and strikes that python-test leaves out
 	PYTHONDONTWRITEBYTECODE= '$(VENV)/bin/python' -m pytest -m long $(PYTEST_FLAGS)
+
+STRIKES ?= 100
+
+soak: venv lib bin/ringd ## Strike stock jobs that save often at STRIKES=100 random moments, from SEED on: about an hour
+	SOAK_STRIKES=$(STRIKES) SOAK_SEED=$(SEED) PYTHONDONTWRITEBYTECODE= '$(VENV)/bin/python' -m pytest -s -m soak $(PYTEST_FLAGS)
 
 PROGRAMS ?= 3000
 SEED ?= 1

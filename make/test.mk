@@ -1,5 +1,5 @@
 .PHONY: test quick test-tools test-setup launchers race-build go-test package-test job-test beside-job-test rdma-test install-test \
-	overload-test race-test new-slurm-test cuda-test port-test generated-test optional-venv optional-python-test record lint go-lint shell-lint
+	overload-test race-test new-slurm-test site-test cuda-test port-test generated-test optional-venv optional-python-test record lint go-lint shell-lint
 
 # $(call with,WHAT,CHECK,COMMAND) runs COMMAND if CHECK succeeds. Otherwise it says what is missing.
 with = if { $(2); } >/dev/null; then $(3); \
@@ -76,6 +76,10 @@ race-test: test-tools ## Strike jobs whose daemons and ranks are built with the 
 new-slurm-test: ## Run the launcher tests on the Slurm and MPIs of Debian SUITE=trixie; needs root, mmdebstrap and bubblewrap
 	scripts/in-newer-debian $(or $(SUITE),trixie) go test -count 1 -timeout 20m ./tests/launch
 
+site-test: ## Run batch jobs under cgroups and with make-believe GPUs, on this Slurm and that of SUITE; needs version 1 of cgroups
+	TC_SITE=1 go test -count 1 -tags site -run 'ABatchJob|Steps' ./tests/launch
+	TC_SITE=1 scripts/in-newer-debian $(or $(SUITE),trixie) go test -count 1 -tags site -run 'ABatchJob|Steps' ./tests/launch
+
 cuda-test: test-tools ## Test the GPU code against a stand-in driver
 	@$(call with,g++ and a CUDA 12 header,command -v g++ && scripts/cuda-header,$(MAKE) cuda-tagged-test)
 
@@ -111,7 +115,7 @@ go-lint: GOFLAGS := $(filter-out -trimpath,$(GOFLAGS))
 go-lint:
 	@scripts/fetch-tool golangci-lint
 	$(GO_LINT) ./...
-	$(CUDA_ENV) $(GO_LINT) --build-tags cuda,realgpu ./... $(TESTDATA_PROGRAMS)
+	$(CUDA_ENV) $(GO_LINT) --build-tags cuda,realgpu,site ./... $(TESTDATA_PROGRAMS)
 	cd internal/data/kernel/gen && $(GO_LINT) ./...
 
 shell-lint:

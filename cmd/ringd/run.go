@@ -7,6 +7,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/ringd/ringd/cmd/ringd/internal/steps"
 	"github.com/ringd/ringd/cmd/ringd/internal/supervise"
 	"github.com/ringd/ringd/internal/settings"
 )
@@ -31,7 +32,7 @@ func runCommand() *cobra.Command {
 		Example: `  ringd run -n 4 -- python train.py
   ringd run -n 4 --nodes 2 -- ./trainer
   srun -N4 --ntasks-per-node=8 ringd run --bind-gpu -- python train.py
-  srun -N5 --no-kill -K0 ringd run --spares 1 -- python train.py
+  ringd run --spares 1 --checkpoints out -- python train.py    # in a batch script
   mpirun -np 32 ringd run -- ./trainer`,
 	}
 	flags := c.Flags()
@@ -41,6 +42,7 @@ func runCommand() *cobra.Command {
 	flags.IntSliceVar(&o.layout, "layout", nil, "or give the `ranks` of each daemon, such as 3,1,1")
 	flags.IntVar(&o.MaxRestarts, "max-restarts", 0, "start a rank that failed again, up to `N` times; with --spares, all ranks")
 	flags.IntVar(&o.Spares, "spares", 0, "restart all ranks after a failure, and keep the last `K` nodes to replace lost ones")
+	flags.StringVar(&o.Checkpoints, "checkpoints", "", "with --spares, the `folder` of the job's checkpoints: a torn one is set aside")
 	flags.BoolVar(&o.BindGPU, "bind-gpu", false, "narrow each rank's CUDA_VISIBLE_DEVICES to its own GPU")
 	flags.VisitAll(func(flag *pflag.Flag) { o.Consumed = append(o.Consumed, settings.Variable(flag.Name)) })
 	flags.SetInterspersed(false)
@@ -71,8 +73,13 @@ func (o *runOptions) run(s settings.Settings) error {
 		return usagef("--spares %d is negative", o.Spares)
 	case o.Together && s.MinRanks > 0:
 		return usagef("--spares restarts all ranks, and --min-ranks goes on with those that are left: choose one")
+	case o.Checkpoints != "" && !o.Together:
+		return usagef("--checkpoints matters only when all ranks restart: add --spares, if only as 0")
 	case layout != nil && s.MinRanks > o.ranks:
 		return usagef("--min-ranks %d is more than the %d ranks of the job", s.MinRanks, o.ranks)
+	}
+	if info, err := os.Stat(o.Checkpoints); err == nil && !info.IsDir() {
+		return usagef("--checkpoints wants the folder that holds the checkpoints, and %s is a file", o.Checkpoints)
 	}
 	if _, err := exec.LookPath(o.Argv[0]); err != nil {
 		report("ringd run: %v", err)
@@ -81,7 +88,14 @@ func (o *runOptions) run(s settings.Settings) error {
 	if layout != nil {
 		return supervise.Launch(o.Options, layout, s)
 	}
+	if o.Together && steps.IsWanted() {
+		return steps.Run(os.Args[1:], report)
+	}
 	id, err := detect()
+	if err != nil {
+		return err
+	}
+	o.Step, err = steps.Inherit()
 	if err != nil {
 		return err
 	}

@@ -1,8 +1,9 @@
 #!/bin/sh
-# Usage: sbatch train.sbatch python train.py
+# Usage: RINGD_CHECKPOINTS=out sbatch train.sbatch python train.py
 #SBATCH --nodes=3
 #SBATCH --ntasks-per-node=1
 #SBATCH --no-kill
+#SBATCH --open-mode=append
 
-# --no-kill outlives a node. -K0 and --wait=0 outlive a task, whatever the site's defaults are.
-srun --no-kill -K0 --wait=0 ringd run --watch --replace-backend --spares 1 -- "$@"
+# ringd starts a step on each node, so there is no srun here. --no-kill keeps the allocation when a node is lost.
+exec ringd run --watch --replace-backend --spares 1 -- "$@"

@@ -10,11 +10,11 @@ import (
 
 // These serve a wrapper whose daemon says when to run which rank. If a request cannot be sent, Orders is about to close.
 
-// Enrol offers the task for ranks. If this daemon replaces another, saved is the state that the other has sent last.
-func (h *Held) Enrol(spares, maxRestarts int, saved []byte) {
-	terms := wire.Enrol{Join: h.join, Spares: spares, MaxRestarts: maxRestarts, SavedState: saved}
+// Enrol offers the task for ranks. It fills in the Join.
+func (h *Held) Enrol(terms wire.Enrol) {
+	terms.Join = h.join
 	// The name keeps tasks that were given different flags from forming a job.
-	terms.Join.Job += fmt.Sprintf("/spares/%d/%d", spares, maxRestarts)
+	terms.Join.Job += fmt.Sprintf("/spares/%d/%d/%t", terms.Spares, terms.MaxRestarts, terms.Checkpoints)
 	terms.Join.Needs = nil
 	_ = h.conn.Send(wire.Request{Enrol: &terms}, SendWithin)
 }
@@ -38,6 +38,16 @@ func (h *Held) passOrder(reply *wire.Reply) {
 // Ended reports the end of the rank that the daemon has ordered.
 func (h *Held) Ended(exit wire.Exit) {
 	_ = h.conn.Send(wire.Request{Exited: &exit}, SendWithin)
+}
+
+// Tell reports the state of the task.
+func (h *Held) Tell(state wire.TaskState) {
+	_ = h.conn.Send(wire.Request{Task: &state}, SendWithin)
+}
+
+// Loaded lists the files of the rank's program, for the spares to read.
+func (h *Held) Loaded(paths []string) {
+	_ = h.conn.Send(wire.Request{Loaded: paths}, SendWithin)
 }
 
 // Withdraw says that the wrapper starts no further rank.

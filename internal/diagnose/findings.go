@@ -78,6 +78,15 @@ func (f Finding) Line() string {
 	return f.Text + ", at " + strings.Join(frames, ", from ")
 }
 
+// WithStack is the finding with all its frames.
+func (f Finding) WithStack() string {
+	text, link := f.Text, ", at "
+	for _, frame := range f.Where.Stack {
+		text, link = text+link+frame.String(), ", from "
+	}
+	return text
+}
+
 // Summary is a diagnosis as the end of a one-line message, or nothing.
 func Summary(d *wire.Diagnosis) string {
 	var text strings.Builder

@@ -18,6 +18,8 @@ type Job struct {
 	Groups []wire.GroupStatus
 	// Nodes says where each rank is.
 	Nodes map[int]wire.Node
+	// Idle is for how long no rank has got on with a call, or zero if a node has not answered.
+	Idle time.Duration
 
 	waits []*Wait
 	// blockedIn has the waits that hold a rank up.

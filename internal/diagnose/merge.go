@@ -16,6 +16,8 @@ type Part struct {
 	Node    int                `msgpack:"node"`
 	Groups  []wire.GroupStatus `msgpack:"groups"`
 	Joining []wire.Joining     `msgpack:"joining"`
+	// Idle is for how long none of the node's ranks has got on with a call.
+	Idle time.Duration `msgpack:"idle"`
 }
 
 // Merge puts the parts of a survey together, and keeps each group's newest epoch. nodes are those that the parts refer
@@ -55,7 +57,11 @@ func Merge(nodes []wire.Node, known []wire.GroupStatus, parts []Part) *Job {
 			groups = append(groups, *group)
 		}
 	}
-	return NewJob(groups, joining)
+	job := NewJob(groups, joining)
+	if len(answered) == len(nodes) && len(parts) > 0 {
+		job.Idle = slices.MinFunc(parts, func(a, b Part) int { return cmp.Compare(a.Idle, b.Idle) }).Idle
+	}
+	return job
 }
 
 // Fit leaves out subgroups until a status fits in one message, last those in which ranks wait.

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"crypto/hmac"
+	"crypto/rand"
 	"crypto/sha256"
 	"encoding/hex"
 	"fmt"
@@ -63,6 +64,23 @@ func NodeAddr(ctx context.Context, node string) string {
 		return string(found[1])
 	}
 	return ""
+}
+
+// InAllocation makes a new job with some tasks on each node of a Slurm job, and returns the view of each node's first task.
+func InAllocation(id env.Identity, tasks []int) (firsts []Job) {
+	j := fromIdentity(id)
+	j.ID, j.Hosts, j.OneNode, j.Size = id.Allocation+"/steps/"+rand.Text(), id.AllocationHosts, len(tasks) == 1, 0
+	if !j.OneNode {
+		j.Secret, j.Seeds = newSecret(), j.Hosts
+	}
+	for _, count := range tasks {
+		j.Size += count
+	}
+	for _, j.LocalSize = range tasks {
+		firsts = append(firsts, j)
+		j.Rank += j.LocalSize
+	}
+	return firsts
 }
 
 // The tasks of a step start from the secret in their home folder, since talking to the launcher can get in the way

@@ -51,7 +51,7 @@ func (w *Watcher) Close() {
 }
 
 // The fields of proc_pid_stat(5), counted from the state.
-const stateField, threadsField, waitingField, exitField = 0, 17, 32, 49
+const stateField, userTimeField, systemTimeField, threadsField, waitingField, exitField = 0, 11, 12, 17, 32, 49
 
 // read returns nil once the process has been reaped.
 func (w *Watcher) read() (fields [][]byte, state State) {

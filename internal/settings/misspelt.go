@@ -11,7 +11,7 @@ import (
 // Misspelt warns of each variable that is nearly a setting's. One that resembles none may be a subcommand's, or a script's own.
 func Misspelt(environ []string) (warnings []string) {
 	const prefix, longest = "RINGD_", 64
-	known := []string{"RINGD_MAX_RESTARTS", "RINGD_SPARES", "RINGD_BIND_GPU"}
+	known := []string{"RINGD_MAX_RESTARTS", "RINGD_SPARES", "RINGD_CHECKPOINTS", "RINGD_BIND_GPU"}
 	for _, row := range new(Settings).table() {
 		known = append(known, Variable(row.name))
 	}

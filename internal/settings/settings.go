@@ -21,6 +21,7 @@ type Settings struct {
 	DeadAfter        time.Duration `msgpack:"dead_after"`
 	Timeout          time.Duration `msgpack:"timeout"`
 	StartTimeout     time.Duration `msgpack:"start_timeout"`
+	HangAfter        time.Duration `msgpack:"hang_after"`
 	Interface        string        `msgpack:"interface"`
 	PortRange        PortRange     `msgpack:"port_range"`
 	Secret           string        `msgpack:"secret"`

@@ -30,7 +30,7 @@ var everything = Settings{
 	Encrypt: Off, RoundOnce: true, MinRanks: 2, Streams: 8, LogLevel: "debug", LogFormat: "json", Trace: "t.json",
 	Metrics: ":9400", Binary: "/bin/ringd", GPUPath: "peer", Devices: "1,3", ReplaceBackend: true, CallSites: true,
 	Transport: "tcp", RDMADevice: "^mlx5_0", RDMAGIDIndex: 3, RDMATrafficClass: 104, RDMAServiceLevel: 3, RDMAPKeyIndex: 1,
-	Watch: true, WatchCompare: "before",
+	Watch: true, WatchCompare: "before", HangAfter: time.Hour,
 }
 
 func TestEveryFieldSurvivesEnvironAndMsgpack(t *testing.T) {

@@ -33,6 +33,8 @@ func (s *Settings) table() []row {
 			usage: "how long a call waits for a live rank that is late"},
 		{name: "start-timeout", value: duration(&s.StartTimeout, defaultStartTimeout),
 			usage: "how long start-up waits for the launcher and for every rank; the default grows by a minute for every 128 nodes"},
+		{name: "hang-after", value: duration(&s.HangAfter, 0),
+			usage: "end or restart a job in which no rank has made a call for this long (0s: never)"},
 		{name: "interface", value: text(&s.Interface, nil),
 			usage: "`list` of the interfaces or CIDRs to use; ^ excludes"},
 		{name: "port-range", value: portRange(&s.PortRange),

@@ -65,7 +65,7 @@ var syntax = map[string]string{
 
 func duration(target *time.Duration, initial time.Duration) value {
 	return field[time.Duration]{target, initial, "duration", time.ParseDuration, func(d time.Duration) error {
-		if d < minDuration || d > MaxDuration {
+		if d != initial && (d < minDuration || d > MaxDuration) {
 			return errors.New("want a time between 1ms and ten years")
 		}
 		return nil

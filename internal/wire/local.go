@@ -34,6 +34,9 @@ type Request struct {
 	// Enrol follows Hold. After Withdraw, the wrapper starts no further rank.
 	Enrol    *Enrol `msgpack:"enrol"`
 	Withdraw bool   `msgpack:"withdraw"`
+	// Task and Loaded come from a wrapper that has enrolled. Loaded lists the files of its rank's program.
+	Task   *TaskState `msgpack:"task"`
+	Loaded []string   `msgpack:"loaded"`
 }
 
 // Join asks for a place in a group.
@@ -50,6 +53,8 @@ type Join struct {
 	Needs    []string      `msgpack:"needs"`
 	MinRanks int           `msgpack:"min_ranks"`
 	Timeout  time.Duration `msgpack:"timeout"`
+	// HangAfter is the setting of that name.
+	HangAfter time.Duration `msgpack:"hang_after"`
 	// Trace is the absolute path of the trace that the rank asks for, if any.
 	Trace string `msgpack:"trace"`
 	// Hint says why the other ranks may never come.
@@ -86,10 +91,18 @@ type Exit struct {
 	Status uint32 `msgpack:"status"`
 	// Final says that the wrapper will not start the rank again.
 	Final bool `msgpack:"final"`
-	// Ordered says that the wrapper had been told to end it.
+	// Ordered says that the wrapper has ended it.
 	Ordered bool `msgpack:"ordered"`
-	// Remains says that its descendants are still being killed. A second Exit, which is Ordered, follows when all have gone.
+	// Remains says that its descendants have yet to be seen to. A second Exit, which is Ordered, follows then.
 	Remains bool `msgpack:"remains"`
+	// Warned says that it has lately been passed a warning signal, and Saved that it seems to have written a checkpoint.
+	Warned bool `msgpack:"warned"`
+	Saved  bool `msgpack:"saved"`
+	// OutOfMemory describes the limit at which the kernel has killed one of its processes, if it has.
+	OutOfMemory string     `msgpack:"out_of_memory"`
+	Exception   *Exception `msgpack:"exception"`
+	// Refusal completes a sentence about a rank that the wrapper has ended for doing what cannot work.
+	Refusal string `msgpack:"refusal"`
 	// Join is the place that the trainer would have asked for.
 	Join Join `msgpack:"join"`
 }

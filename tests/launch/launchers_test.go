@@ -86,6 +86,9 @@ func TestTrainerThatAlsoUsesMPI(t *testing.T) {
 				launchers = append(launchers, []string{"srun", "-N2", "-n3", "--mpi=" + plugin})
 			}
 			for _, launcher := range launchers {
+				refused := on(t, "head", `"$@" "$ringd" run --spares 0 -- sh -c '[ $RINGD_RESTART_COUNT = 1 ] && exec "$0" mpi-only; "$0" mpi-only; exit 1' `+program, launcher...).Run(t)
+				hostsOf(t, refused, "mpi", 3, 1)
+				wantFailure(t, refused, "has called MPI_Init")
 				for _, trainer := range []string{
 					`"$ringd" run -- ` + program + " mpi-first",
 					`"$ringd" run -- ` + program + " ringd-first",

@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -93,6 +94,23 @@ func together(t *testing.T, commands ...testbed.Command) []testbed.Result {
 		results = append(results, process.Wait())
 	}
 	return results
+}
+
+// subtests runs more at once than t.Parallel would on a small machine. They are for jobs that mostly sleep.
+type subtests struct {
+	sync.WaitGroup
+	t    *testing.T
+	room chan struct{}
+}
+
+func sideBySide(t *testing.T) *subtests { return &subtests{t: t, room: make(chan struct{}, 5)} }
+
+func (s *subtests) run(name string, test func(*testing.T)) {
+	s.room <- struct{}{}
+	s.Go(func() {
+		s.t.Run(name, test)
+		<-s.room
+	})
 }
 
 // merged is the result of a job whose ranks were started one by one, and all succeeded.

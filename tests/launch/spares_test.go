@@ -152,7 +152,7 @@ func TestWhatRestartsAndWhatEndsAJob(t *testing.T) {
 		name, flags, script, says string
 		generations, code         int
 	}{
-		{"no restart left", three + "--max-restarts 2", `[ $RANK = 0 ] || exit 7; sleep 60`, "exited with code 7; no restart is left (--max-restarts 2), so the job ends", 3, 7},
+		{"no restart left", three + "--max-restarts 1", `[ $RANK = 0 ] || exit 7; sleep 60`, "exited with code 7; no restart is left (--max-restarts 1), so the job ends", 2, 7},
 		{"a rank that takes TERM for success", three, `trap 'exit 0' TERM; [ $RINGD_RESTART_COUNT = 1 ] && exit; sleep 60 & [ $RANK = 0 ] && wait || { sleep 1; false; }`, "restart 1 of 10: rank 1", 2, 0},
 		{"a rank that ignores TERM", three, `trap '' TERM; [ $RINGD_RESTART_COUNT = 1 ] && exit; [ $RANK = 0 ] && sleep 600 || { sleep 1; false; }`, "restart 1 of 10: rank 1", 2, 0},
 		{"a process in a session of its own", three, `[ $RINGD_RESTART_COUNT = 1 ] && exit; [ $RANK = 0 ] && setsid sleep 600 || { sleep 1; false; }`, "restart 1 of 10: rank 1", 2, 0},

@@ -17,8 +17,6 @@ const (
 	tickEvery = 100 * time.Millisecond
 	// stuckAfter gives a backend time to fail a call by itself, which lets the program deal with that.
 	stuckAfter = 2 * time.Second
-	// savingBytes, written while a rank waits to be ended, is more than its log would take.
-	savingBytes = 256 << 10
 )
 
 // watcher holds all that this process watches.
@@ -88,7 +86,8 @@ func (w *watcher) open() ([]*Order, bool) {
 
 // run needs nothing of the program, which may be stuck with Python's lock. It counts ticks, so a suspended job loses no time.
 func (w *watcher) run(s settings.Settings) {
-	countdown := countdown{patience: s.DeadAfter, limit: s.Timeout, written: process.BytesWritten}
+	countdown := countdown{patience: s.DeadAfter, limit: s.Timeout}
+	var saves process.Saves
 	hasToldOthers := false
 	for orders, goOn := w.open(); goOn; orders, goOn = w.open() {
 		time.Sleep(tickEvery)
@@ -102,7 +101,12 @@ func (w *watcher) run(s settings.Settings) {
 			}
 		}
 		fault, isStuck := w.loss(orders)
-		if why := countdown.tick(fault != nil, isStuck); why != "" {
+		if fault == nil {
+			saves = process.Saves{}
+		} else {
+			saves.Look(process.Family(os.Getpid()), process.SinceBoot(), true)
+		}
+		if why := countdown.tick(fault != nil, isStuck, saves.Saving() != ""); why != "" {
 			w.say(why, fault)
 			os.Exit(1)
 		}
@@ -169,31 +173,25 @@ func (o *Order) abort(fault *wire.Fault) {
 
 // countdown is the time that a rank of a lost job gets to end by itself.
 type countdown struct {
-	// patience is for a rank that no backend holds up. One that is saving gets it again and again, up to limit.
+	// patience is for a rank that no backend holds up. One that is saving gets up to limit.
 	patience, limit time.Duration
-	written         func() uint64
-
-	// total runs from the loss, and quiet from the last sign of saving, at which before bytes had been written.
+	// total runs from the loss, and quiet from the end of the last save.
 	total, quiet time.Duration
-	before       uint64
-	hasSaved     bool
 }
 
 // tick returns why the process must end now, or "".
-func (c *countdown) tick(isLost, isStuck bool) string {
+func (c *countdown) tick(isLost, isStuck, isSaving bool) string {
 	if !isLost {
-		c.total = 0
+		c.total, c.quiet = 0, 0
 		return ""
-	}
-	written := c.written()
-	c.before = min(c.before, written) // a closed socket or an ended child no longer counts
-	if c.total == 0 || written-c.before >= savingBytes {
-		c.quiet, c.before, c.hasSaved = 0, written, c.total > 0
 	}
 	c.total += tickEvery
 	c.quiet += tickEvery
+	if isSaving {
+		c.quiet = 0
+	}
 	switch {
-	case isStuck && !c.hasSaved && c.quiet >= stuckAfter:
+	case isStuck && c.quiet >= stuckAfter:
 		return "its backend holds it up in a call that cannot finish"
 	case c.quiet >= max(c.patience, stuckAfter) || c.total >= max(c.limit, c.patience):
 		return fmt.Sprintf("it has not ended by itself within %v", c.total.Round(time.Second))

@@ -8,6 +8,7 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
+from ringd import _notes
 from ringd._autoload import autoload as _register
 from ringd._errors import Error, Fault, ForkError, RemoteError
 from ringd._launcher import device, unique_id
@@ -41,6 +42,8 @@ if not TYPE_CHECKING:
             raise AttributeError(f"module 'ringd' has no attribute {name!r}")
         return getattr(importlib.import_module(_LAZY[name]), name)
 
+
+_notes.follow_exceptions()
 
 # A torch that is imported later finds the entry point, unless TORCH_DEVICE_BACKEND_AUTOLOAD is 0.
 if "torch" in sys.modules:

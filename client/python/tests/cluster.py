@@ -46,14 +46,14 @@ class Cluster:
         """Makes a folder that all hosts see."""
         return Path(tempfile.mkdtemp(dir=self.root))
 
-    def control(self, *arguments, cwd=None):
+    def control(self, *arguments, cwd=None, timeout=240):
         """Runs the script, which must succeed, and returns its output."""
         # Not pipes: what a failed job leaves behind would hold them open.
         with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
             command = list(map(str, [SCRIPT, *arguments]))
             try:
                 code = subprocess.call(
-                    command, env=self.environment, cwd=cwd, stdin=subprocess.DEVNULL, stdout=out, stderr=errors, timeout=240
+                    command, env=self.environment, cwd=cwd, stdin=subprocess.DEVNULL, stdout=out, stderr=errors, timeout=timeout
                 )
             except subprocess.TimeoutExpired:
                 code = "none in time"
@@ -62,8 +62,8 @@ class Cluster:
             assert code == 0, f"{command}: exit code {code}\n{out.read()}{errors.read()}"
             return out.read()
 
-    def on(self, host, *command, cwd=None):
-        return self.control("exec", host, *command, cwd=cwd)
+    def on(self, host, *command, **options):
+        return self.control("exec", host, *command, **options)
 
 
 @contextlib.contextmanager

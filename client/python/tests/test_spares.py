@@ -87,4 +87,4 @@ def test_the_batch_script_of_the_manual(cluster):
             cluster.control("heal", "node02")
         assert job.end() == "COMPLETED", job.output()
     with Job(cluster, "", "", sys.executable, "-c", "raise SystemExit(3)", script=script) as job:
-        assert job.end() == "FAILED" and "exited with code 3; no restart is left" in job.output(), job.output()
+        assert job.end() == "FAILED" and "all ranks have exited with code 3" in job.output(), job.output()

@@ -22,7 +22,7 @@ const (
 	maxHostBytes  = 255
 	maxAddrs      = 32
 	maxAddrBytes  = 64
-	maxNoteBytes  = 768
+	maxNoteBytes  = 1024
 )
 
 // Report is what one node brings to the agreement.

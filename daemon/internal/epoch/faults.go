@@ -31,6 +31,9 @@ func (m *Machine) Raised(local int, fault wire.Fault) {
 	}
 }
 
+// Hung takes the fault of a job in which no rank makes calls any more.
+func (m *Machine) Hung(fault wire.Fault) { m.raise(fault) }
+
 // Starved hears that the daemon can open nothing more, which may be why the group waits, if it does.
 func (m *Machine) Starved(message string) {
 	if m.InStall() && m.Topology.Nodes() > 1 {

@@ -91,5 +91,8 @@ type Closed struct{ Launch string }
 // KillRank kills the processes that have a mark.
 type KillRank struct{ Mark string }
 
+// EndRank ends a rank that has hung, once it is not saving.
+type EndRank struct{ Pid int }
+
 // KillWrapper kills a ringd run that does not obey.
 type KillWrapper struct{ Pid int }

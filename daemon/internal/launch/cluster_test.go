@@ -81,6 +81,8 @@ func (h *host) Progress(g *Group, local int) epoch.Progress {
 	return epoch.Progress{}
 }
 
+func (h *host) HasSummed(*Group, int) bool { return false }
+
 func (h *host) Report(g *Group, _ bool) wire.NodeReport {
 	node := wire.NodeReport{Node: g.Topology.Self}
 	for local, seat := range g.Seats {
@@ -102,7 +104,7 @@ func newCluster(t *testing.T, names ...string) *cluster {
 	for i, name := range names {
 		h := &host{cluster: c, self: wire.Node{Boot: uint64(i + 1), Host: name}, cancels: map[*Call]func(*Answer){}, watches: map[any]Watch{}}
 		h.Node = New(Config{Daemon: h, Host: name, Job: "job", Hosts: names, DeadAfter: deadAfter, Timeout: time.Minute,
-			Clock: func() time.Duration { return time.Hour + c.now }})
+			Clock: func() time.Duration { return time.Hour + c.now }, WallClock: func() time.Duration { return 2*time.Hour + c.now }})
 		c.hosts = append(c.hosts, h)
 		h.after(tickEvery, h.tick)
 	}

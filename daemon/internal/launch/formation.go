@@ -122,6 +122,9 @@ func (f *formation) fail(message string, odd ...int) {
 		return
 	}
 	f.failure = message
+	if f.join.Subgroup == nil && f.launch.fault == nil && f.launch.earlyExit == nil {
+		f.launch.fault = &wire.Fault{Cause: wire.Timeout, Message: message} // which explains why its ranks now fail
+	}
 	reply := wire.Reply{Refusal: message}
 	if odd != nil {
 		reply = wire.Reply{Excluded: &wire.Fault{Cause: wire.Mismatch, Ranks: odd, Message: message}}

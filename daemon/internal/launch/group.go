@@ -56,7 +56,8 @@ func (n *Node) Install(layout *wire.Layout) {
 		g.Seats = append(g.Seats, seat)
 	}
 	l.opening++
-	if layout.Epoch > 0 {
+	l.calledAt = n.now
+	if layout.Epoch > 0 || layout.Name == "" {
 		l.recovered()
 	}
 	if old != nil {

@@ -24,8 +24,10 @@ type Launch struct {
 	// opening counts the epochs that wait for the daemon to open them.
 	opening   int
 	hasFormed bool
-	// fault is the first that no recovery has followed.
-	fault *wire.Fault
+	// fault is the first that the program has not yet outlived. faultedGroup is the id of its group.
+	fault        *wire.Fault
+	faultedGroup uint64
+	activity
 	// recent is a survey that has only just begun, or nil.
 	recent *sharedSurvey
 	// earlyExit is a rank that has failed before it joined, so that its group cannot form.
@@ -54,6 +56,8 @@ type Seat struct {
 	formation *formation
 	joinedAt  time.Duration
 	id        int
+	// calls and moves are the counters of its group's Progress, as they were last seen.
+	calls, moves uint64
 }
 
 // onlyWatches reports whether another backend carries the rank's calls, so that its program does not wait for the group to form.
@@ -78,7 +82,12 @@ func (n *Node) Join(seat *Seat) {
 		n.do(Warn{"the ranks on this node have pid namespaces of their own, so the daemon dies with the rank that started it, and an " +
 			"elastic job then loses the whole node: put ringd run before the container's command"})
 	}
-	n.activate(seat.Join.Job).enlist(seat)
+	l := n.activate(seat.Join.Job)
+	if seat.Join.Subgroup == nil {
+		l.hangAfter = seat.Join.HangAfter
+		n.restarter.arrived(l, seat.Join.Rank)
+	}
+	l.enlist(seat)
 }
 
 func (n *Node) reply(to *Seat, reply wire.Reply) { n.do(Reply{to, reply}) }
@@ -100,7 +109,9 @@ func (n *Node) Leave(seat *Seat, how Departure) {
 		}
 	}
 	if g := seat.Group; g != nil {
+		g.launch.observe(seat)
 		g.detach(seat.Local)
+		g.launch.leftBy(g)
 		g.Tell(func(m *epoch.Machine) { m.Departed(seat.Local, how.Fate, how.Closed || how.Succeeded) })
 	}
 	n.restarter.remove(seat)
@@ -135,17 +146,21 @@ func (l *Launch) faulted(g *Group, fault *wire.Fault) {
 	n := l.node
 	n.lastFault = fault
 	n.do(LogFault{g, fault})
+	if l.fault == nil || l.outlivedAt > 0 {
+		l.observeAll()
+	}
 	if l.fault == nil {
-		l.fault = fault
+		l.fault, l.faultedGroup = fault, g.Layout.Group
 		n.restarter.faulted(l)
 	}
 }
 
-func (l *Launch) recovered() { l.fault = nil }
+func (l *Launch) recovered() { l.fault, l.faultedGroup, l.outlivedAt, l.hasGoneOn = nil, 0, 0, false }
 
 // firstFault also counts a crash that no rank has reported yet. A rank fails at once over a crash, and its wrapper's
 // word of its exit may overtake its own report.
 func (l *Launch) firstFault() *wire.Fault {
+	l.observeAll()
 	for _, g := range l.groups {
 		if l.fault == nil && g.Layout.Name == "" {
 			faults := g.Machine.State().Faults
@@ -155,6 +170,14 @@ func (l *Launch) firstFault() *wire.Fault {
 		}
 	}
 	return l.fault
+}
+
+// leftBy hears that a rank has left a group.
+func (l *Launch) leftBy(g *Group) {
+	if l.faultedGroup == g.Layout.Group && !slices.ContainsFunc(g.Seats, func(seat *Seat) bool { return seat != nil }) {
+		l.outlivedAt = l.node.now + unwindWithin
+		l.observeAll()
+	}
 }
 
 func (l *Launch) closed(g *Group) {
@@ -169,6 +192,7 @@ func (l *Launch) tick() {
 		f.tick()
 	}
 	l.tickLeading()
+	l.tickActivity()
 	for _, g := range l.groups {
 		g.Tell(func(m *epoch.Machine) { m.Tick(l.node.now) })
 	}

@@ -33,6 +33,8 @@ type Daemon interface {
 	// Hint says why a node's other ranks may not reach their daemon, if it has a reason to think so.
 	Hint(localSize int, waited time.Duration) string
 	Progress(g *Group, local int) epoch.Progress
+	// HasSummed reports whether several floating-point sums are among a rank's newest finished calls. One may only warm up.
+	HasSummed(g *Group, local int) bool
 	// Report is this node's part in a survey of a group. gauged has its links sampled for the next few seconds.
 	Report(g *Group, gauged bool) wire.NodeReport
 }
@@ -59,6 +61,8 @@ type Config struct {
 	DeadAfter, Timeout time.Duration
 	// Clock is what leases are measured in. It goes on while the daemon is stopped.
 	Clock func() time.Duration
+	// WallClock is as in package wire.
+	WallClock func() time.Duration
 }
 
 // Node holds one daemon's launches. It is not safe for concurrent use.

@@ -17,6 +17,7 @@ const fetchAfter = 300 * time.Millisecond
 type Message struct {
 	Epoch   *epoch.Message   `msgpack:"epoch"`
 	Restart *restart.Message `msgpack:"restart"`
+	Hang    *Hang            `msgpack:"hang"`
 }
 
 // Question is a call to a daemon. At most one field besides ID is set. With none, it asks for the epoch's state.
@@ -31,6 +32,9 @@ type Question struct {
 	Inquiry *Inquiry     `msgpack:"inquiry"`
 	// Finished asks which rank has ended for good on that node.
 	Finished bool `msgpack:"finished"`
+	// Plan and Loaded ask a daemon whose ranks restart together for its newest plan, and for the files of their program.
+	Plan   bool `msgpack:"plan"`
+	Loaded bool `msgpack:"loaded"`
 }
 
 // Answer has the fields that its question calls for. One with a Layout has nothing else.
@@ -55,6 +59,8 @@ type Answer struct {
 	Diagnosis wire.Diagnosis   `msgpack:"diagnosis"`
 	Where     wire.Whereabouts `msgpack:"where"`
 	Finished  string           `msgpack:"finished"`
+	Plan      *restart.Plan    `msgpack:"plan"`
+	Loaded    []string         `msgpack:"loaded"`
 }
 
 // Asked takes a daemon's question. It calls reply once, at once or in a later event.
@@ -73,6 +79,10 @@ func (n *Node) Asked(from wire.Node, q *Question, reply func(*Answer)) {
 		n.answerInquiry(q.Inquiry, reply)
 	case q.Finished:
 		reply(&Answer{Finished: n.finished})
+	case q.Plan && n.restarter != nil:
+		reply(&Answer{Plan: n.restarter.saved})
+	case q.Loaded && n.restarter != nil:
+		reply(&Answer{Loaded: n.restarter.loaded})
 	case machine == nil:
 		reply(new(Answer))
 	case q.Survey != nil:
@@ -89,10 +99,13 @@ func (n *Node) Asked(from wire.Node, q *Question, reply func(*Answer)) {
 
 // Hear takes another daemon's message.
 func (n *Node) Hear(from wire.Node, message *Message) {
-	if message.Restart != nil {
+	switch {
+	case message.Restart != nil:
 		n.restarter.tell(func() { n.restarter.machine.Hear(from, message.Restart) })
-	} else if message.Epoch != nil {
+	case message.Epoch != nil:
 		n.hearOfEpoch(from, message.Epoch)
+	case message.Hang != nil:
+		n.find(message.Hang.Launch).hung(message.Hang.Fault)
 	}
 }
 

@@ -22,11 +22,16 @@ type restarter struct {
 	tasks []*task
 	// saved is the newest plan that the wrappers have saved, and started the newest whose ranks they have started.
 	saved, started *restart.Plan
-	// unfinished counts those of its local ranks that have yet to succeed.
-	unfinished int
+	outcome
+	// reviewing is the newest plan whose Review has been ordered.
+	reviewing *restart.Plan
+	// loaded lists the files of the ranks' program, once they are known.
+	loaded []string
+	// askAt is when this node may next ask another for what it lacks.
+	askAt time.Duration
 	// leased is the lease of the last pulse, which was at pulsedAt.
 	leased, pulsedAt time.Duration
-	isCutOff         bool
+	votes, isCutOff  bool
 	// end is set once the wrappers have been let go.
 	end *wire.End
 }
@@ -50,10 +55,21 @@ func (n *Node) Enrol(seat *Seat, terms *wire.Enrol) {
 	seat.Join = &terms.Join
 	r.tasks = append(r.tasks, &task{seat: seat, rank: -1})
 	slices.SortFunc(r.tasks, func(a, b *task) int { return a.seat.Join.Rank - b.seat.Join.Rank })
-	if terms.SavedState == nil {
+	switch {
+	case terms.SavedState != nil:
+		if err := r.resume(terms.SavedState); err != nil {
+			n.reply(seat, wire.Reply{Refusal: "this node's new daemon cannot rejoin the job: " + err.Error()})
+		}
+	case !terms.Rejoins:
 		n.Join(seat)
-	} else if err := r.resume(terms.SavedState); err != nil {
-		n.reply(seat, wire.Reply{Refusal: "this node's new daemon cannot rejoin the job: " + err.Error()})
+	case r.saved != nil:
+		r.saved = nil // so that the new task is sent it
+		r.tell(func() {})
+	default:
+		seat.joinedAt = n.now
+		if err := n.Daemon.OpenPort(len(n.Hosts)); err != nil {
+			n.reply(seat, wire.Reply{Refusal: err.Error()})
+		}
 	}
 }
 
@@ -104,9 +120,9 @@ func (r *restarter) met(layout *wire.Layout, self int) {
 			r.node.claimSeat(member.Ticket, nil)
 		}
 	}
-	plan, err := restart.First(nodes, r.terms.Spares, r.terms.MaxRestarts)
+	plan, err := restart.First(nodes, r.terms)
 	if err != nil {
-		r.finish(wire.End{Code: 2, Cause: err.Error()}, self == 0)
+		r.finish(wire.End{Code: 2, Cause: err.Error(), Agreed: true}, self == 0)
 		return
 	}
 	if len(nodes) == 2 && r.terms.Spares == 1 && self == 0 {
@@ -133,11 +149,11 @@ func (r *restarter) tell(event func()) {
 	for _, envelope := range r.machine.Outbox() {
 		r.node.do(Post{envelope.To, Message{Restart: &envelope.Message}})
 	}
-	if plan := r.machine.Plan(); plan != r.saved {
-		r.saved = plan
+	if plan := r.machine.Plan(); plan != r.saved || r.machine.Votes() != r.votes {
+		r.saved, r.votes = plan, r.machine.Votes()
 		encoded, _ := wire.Marshal(savedState{r.machine.Node, plan}) // it has fitted in a message before
 		for _, t := range r.tasks {
-			r.order(t, wire.Order{SavedState: encoded})
+			r.order(t, wire.Order{SavedState: encoded, IsSpare: plan.PlaceOf(r.machine.Node) < 0, Votes: r.votes})
 		}
 	}
 	if end := r.machine.Outcome(); end != nil && !r.taskState().Running {
@@ -150,12 +166,16 @@ func (r *restarter) finish(end wire.End, speaks bool) {
 	if r.end != nil {
 		return
 	}
-	r.end = &wire.End{Code: end.Code}
+	r.end = &wire.End{Code: end.Code, Agreed: end.Agreed}
 	for i, t := range r.tasks {
-		if i > 0 || !speaks {
-			end.Cause = ""
+		order := wire.Order{End: r.end}
+		if i == 0 && speaks {
+			order.End = &end
 		}
-		r.order(t, wire.Order{End: new(end)})
+		if i == 0 && speaks && end.Agreed && r.saved != nil {
+			order.Review = r.saved.Review
+		}
+		r.order(t, order)
 	}
 }
 
@@ -165,12 +185,16 @@ func (r *restarter) tick() {
 	}
 	n := r.node
 	r.pulse()
+	r.askPeers()
 	r.tell(func() {
 		r.machine.Tick(n.now)
 		n.do(Watch{r, r.machine.Watched(), r.judged})
 		r.killStuck()
 		if l := r.launch(); l != nil && l.fault != nil && l.ignoresFault() {
 			r.machine.Fail(r.failureOf(l.fault))
+		}
+		if r.failAt > 0 && n.now > r.failAt && r.isCurrent() {
+			r.machine.Fail(restart.Failure{})
 		}
 		if r.machine.CutOff() && !r.isCutOff {
 			n.do(Warn{"this node has lost touch with most of the job, so it runs no ranks, and waits to become a spare"})

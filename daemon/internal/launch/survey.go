@@ -144,6 +144,7 @@ func (l *Launch) widest() *epoch.Machine {
 
 // part is this node's answer to a survey of the launch on so many nodes.
 func (l *Launch) part(nodes int, gauged bool) (part diagnose.Part) {
+	part.Idle = l.idle()
 	// All nodes go through the groups in one order, so that they leave out the same ones.
 	rows, ids := mostRows/nodes, slices.Sorted(maps.Keys(l.groups))
 	for _, urgent := range []bool{true, false} {

@@ -21,12 +21,13 @@ const (
 // task is the wrapper of a job whose ranks restart together. The methods here turn the machine's state into its orders.
 type task struct {
 	seat *Seat
-	// rank is -1 while it runs none. stopAt is when it was told to end that one.
-	rank              int
-	mark              string
-	stopping          bool
-	stopAt            time.Duration
-	withdrawn, killed bool
+	// rank is -1 while it runs none.
+	rank  int
+	mark  string
+	state wire.TaskState
+	// heardAt is when it was told to end that rank, or has last shown that it is doing so.
+	heardAt                     time.Duration
+	stopping, withdrawn, killed bool
 }
 
 func (r *restarter) taskOf(seat *Seat) *task {
@@ -38,14 +39,55 @@ func (r *restarter) taskOf(seat *Seat) *task {
 	return nil
 }
 
+// Reported hears a wrapper's state.
+func (n *Node) Reported(seat *Seat, state wire.TaskState) {
+	r := n.restarter
+	t := r.taskOf(seat)
+	if t == nil {
+		return
+	}
+	r.tell(func() {
+		if !t.withdrawn || state.Saving {
+			t.heardAt = n.now
+		}
+		state.Arrived = state.Arrived || t.state.Arrived
+		t.state = state
+		if state.Stopped && t.rank >= 0 && r.mayRun() {
+			message := fmt.Sprintf("rank %d (%s) has been stopped for %v", t.rank, n.Host, n.DeadAfter)
+			r.machine.Fail(restart.Failure{Certainty: restart.Struck, Node: r.machine.Node, Message: message})
+		}
+	})
+}
+
+// arrived hears of a rank that joins its job's group.
+func (r *restarter) arrived(l *Launch, rank int) {
+	if l == r.launch() {
+		for _, t := range r.tasks {
+			t.state.Arrived = t.state.Arrived || t.rank == rank
+		}
+	}
+}
+
 func (r *restarter) taskState() (local restart.Local) {
 	for _, t := range r.tasks {
 		if !t.withdrawn {
 			local.Tasks++
 		}
 		local.Running = local.Running || t.rank >= 0
+		local.Saving = local.Saving || (t.rank >= 0 && t.state.Saving)
 	}
-	local.Done = r.machine != nil && r.isCurrent() && r.unfinished == 0
+	switch {
+	case r.machine == nil:
+	case r.isCurrent():
+		local.Done, local.Code = r.onPurpose == r.ranks, r.code
+		if !local.Running {
+			local.Trail = r.trail()
+		}
+	default:
+		plan := r.machine.Plan()
+		isReviewed := slices.ContainsFunc(r.tasks, func(t *task) bool { return t.state.Reviewed == plan.Generation })
+		local.Unready = plan.Review != nil && plan.PlaceOf(r.machine.Node) == 0 && !isReviewed
+	}
 	return local
 }
 
@@ -53,12 +95,17 @@ func (r *restarter) order(t *task, order wire.Order) { r.node.reply(t.seat, wire
 
 // command starts and stops ranks as the machine says.
 func (r *restarter) command() {
-	if !r.isCurrent() && !r.machine.Ending() && r.machine.Lease() > r.node.Clock() && !r.taskState().Running {
-		r.start(r.machine.Plan())
+	switch plan, local := r.machine.Plan(), r.taskState(); {
+	case r.isCurrent() || r.machine.Ending() || local.Running:
+	case local.Unready && r.reviewing != plan && len(r.tasks) > 0:
+		r.reviewing = plan
+		r.order(r.tasks[0], wire.Order{Review: plan.Review})
+	case r.machine.Lease() > r.node.Clock():
+		r.start(plan)
 	}
 	for _, t := range r.tasks {
 		if t.rank >= 0 && !t.stopping && !r.mayRun() {
-			t.stopping, t.stopAt = true, r.node.now
+			t.stopping, t.heardAt = true, r.node.now
 			r.order(t, wire.Order{Stop: true})
 		}
 	}
@@ -74,6 +121,8 @@ func (r *restarter) pulse() {
 	order := wire.Order{End: r.end}
 	if r.mayRun() {
 		order.Lease = r.machine.Lease()
+	} else if r.machine != nil && r.isCurrent() {
+		order.Lease = r.machine.Reprieve()
 	}
 	if order.Lease-r.leased > leaseStep || r.node.now-r.pulsedAt >= r.node.DeadAfter/4 {
 		r.leased, r.pulsedAt = order.Lease, r.node.now
@@ -96,11 +145,12 @@ func (r *restarter) start(plan *restart.Plan) {
 			first += held.Ranks
 		}
 	}
-	r.started, r.unfinished = plan, place.Ranks[own]
+	r.started, r.outcome = plan, outcome{ranks: place.Ranks[own], began: r.node.WallClock()}
 	if own == 0 && len(plan.History) > 0 {
 		r.node.do(Warn{plan.History[len(plan.History)-1]})
 	}
 	for _, t := range r.tasks {
+		t.state = wire.TaskState{}
 		if !t.withdrawn && place.LocalRank < place.Ranks[own] {
 			place.Mark = "RINGD_TASK_MARK=" + rand.Text()
 			t.rank, t.mark, t.stopping, t.killed = first+place.LocalRank, place.Mark, false, false
@@ -108,45 +158,6 @@ func (r *restarter) start(plan *restart.Plan) {
 			place.LocalRank++
 		}
 	}
-}
-
-// exited hears of the end of a task's rank.
-func (r *restarter) exited(seat *Seat, exit Exit) {
-	t := r.taskOf(seat)
-	if t == nil {
-		return
-	}
-	r.tell(func() {
-		rank := t.rank
-		if !exit.Remains {
-			t.rank = -1
-		}
-		switch {
-		case rank < 0 || exit.Ordered || !r.isCurrent():
-		case exit.Code == 0:
-			r.unfinished--
-		default:
-			r.rankFailed(rank, exit.Code, exit.Fate)
-		}
-	})
-}
-
-// rankFailed blames a rank only if no fault has come before, which its end would follow from.
-func (r *restarter) rankFailed(rank, code int, fate string) {
-	failure := restart.Failure{Certainty: restart.Witnessed, Node: r.machine.Node, Message: fmt.Sprintf("rank %d (%s) %s", rank, r.node.Host, fate)}
-	if fault := r.launch().firstFault(); fault != nil && (fault.Cause != wire.RankLost || !slices.Contains(fault.Ranks, rank)) {
-		failure = r.failureOf(fault)
-	}
-	failure.Code = code
-	r.machine.Fail(failure)
-}
-
-func (r *restarter) failureOf(fault *wire.Fault) restart.Failure {
-	failure := restart.Failure{Certainty: restart.Reported, Node: -1, Message: fault.Message}
-	if len(fault.Ranks) > 0 {
-		failure.Node = r.started.NodeOf(fault.Ranks[0])
-	}
-	return failure
 }
 
 // remove takes a wrapper that has left. The kernel has killed its rank, but not what the rank has started.
@@ -161,7 +172,8 @@ func (r *restarter) remove(seat *Seat) {
 			r.kill(t)
 		}
 		if t.rank >= 0 && !t.stopping && r.isCurrent() {
-			r.rankFailed(t.rank, 1, "has lost its ringd run")
+			message := fmt.Sprintf("rank %d (%s) has lost its ringd run", t.rank, r.node.Host)
+			r.machine.Fail(restart.Failure{Certainty: restart.Struck, Node: r.machine.Node, Message: message})
 		}
 	})
 }
@@ -171,20 +183,21 @@ func (r *restarter) kill(t *task) {
 	r.node.do(KillRank{t.mark})
 }
 
-// killStuck keeps a frozen wrapper from holding the job up. A rank that the launcher has signalled may take its time to
-// save, unless other tasks have had no signal and wait for the next generation.
+// killStuck keeps a frozen wrapper from holding the job up. A rank that the launcher has signalled may take its time,
+// unless it is not saving, and other tasks have had no signal and wait for the next generation.
 func (r *restarter) killStuck() {
 	for _, t := range r.tasks {
-		switch waited := r.node.now - t.stopAt; {
+		switch silent := r.node.now - t.heardAt; {
 		case t.rank < 0 || !t.stopping:
-		case t.withdrawn && (waited < r.node.DeadAfter || !r.machine.IsAwaited()):
-		case !t.killed && waited > wire.TermWithin+killMargin:
+		case t.withdrawn && !r.machine.IsAwaited():
+		case (t.withdrawn || t.state.Saving) && silent < r.node.DeadAfter:
+		case !t.killed && silent > wire.TermWithin+killMargin:
 			r.kill(t)
-			t.stopAt = r.node.now
-		case t.killed && waited > r.node.DeadAfter && t.seat.Pid > 0:
+			t.heardAt = r.node.now
+		case t.killed && silent > r.node.DeadAfter && t.seat.Pid > 0:
 			r.node.do(Warn{fmt.Sprintf("rank %d has not ended, so its ringd run (pid %d) is killed", t.rank, t.seat.Pid)})
 			r.node.do(KillWrapper{t.seat.Pid})
-			t.stopAt = r.node.now
+			t.heardAt = r.node.now
 		}
 	}
 }

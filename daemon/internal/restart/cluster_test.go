@@ -57,6 +57,9 @@ type node struct {
 	// generation is that of its ranks, which end at stopAt if that is set.
 	generation, started, finished int
 	lease, stopAt                 time.Duration
+	// Until savesUntil its ranks are saving, and end only if their lease runs out. torn counts when that has happened.
+	savesUntil time.Duration
+	torn       int
 }
 
 func newCluster(t *testing.T, seed uint64, nodes, spares, maxRestarts int) *cluster {
@@ -68,7 +71,7 @@ func newCluster(t *testing.T, seed uint64, nodes, spares, maxRestarts int) *clus
 		n.boot()
 		c.nodes, listed = append(c.nodes, n), append(listed, restart.Node{Daemon: n.daemon, Tasks: n.tasks})
 	}
-	plan, err := restart.First(listed, spares, maxRestarts)
+	plan, err := restart.First(listed, wire.Enrol{Spares: spares, MaxRestarts: maxRestarts})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -98,6 +101,8 @@ func (n *node) trains() bool {
 	return n.generation != none && !n.frozen && n.clock() < n.lease+2*tickEvery
 }
 
+func (n *node) isSaving() bool { return n.generation != none && n.stopAt != 0 && n.now < n.savesUntil }
+
 func (n *node) killDaemon() {
 	if !n.exited && n.replacedAt == 0 && !n.frozen {
 		n.boot()
@@ -107,7 +112,7 @@ func (n *node) killDaemon() {
 
 func (n *node) failRank() {
 	if n.generation == n.machine.Plan().Generation && n.listens() {
-		n.machine.Fail(restart.Failure{Certainty: restart.Witnessed, Node: n.index, Code: 7, Message: "a rank on " + n.daemon.Host + " failed"})
+		n.machine.Fail(restart.Failure{Certainty: restart.Struck, Node: n.index, Code: 7, Message: "a rank on " + n.daemon.Host + " failed"})
 	}
 }
 
@@ -121,8 +126,11 @@ func (n *node) step() {
 	if n.replacedAt != 0 && n.now >= n.replacedAt && !n.frozen {
 		n.start(n.machine.Plan())
 	}
-	if n.stopAt != 0 && n.now >= n.stopAt && !n.frozen {
-		n.generation, n.stopAt = none, 0
+	if n.stopAt != 0 && n.now >= n.stopAt && !n.frozen && (!n.isSaving() || n.clock() >= n.lease) {
+		if n.isSaving() {
+			n.torn++
+		}
+		n.generation, n.stopAt, n.savesUntil = none, 0, 0
 	}
 	if !n.listens() {
 		return
@@ -139,7 +147,7 @@ func (n *node) step() {
 		}
 	}
 	n.command()
-	m.Observe(restart.Local{Tasks: n.tasks, Running: n.generation != none, Done: n.finished == m.Plan().Generation})
+	m.Observe(restart.Local{Tasks: n.tasks, Running: n.generation != none, Saving: n.isSaving(), Done: n.finished == m.Plan().Generation})
 	for _, envelope := range m.Outbox() {
 		encoded, err := wire.Marshal(envelope.Message)
 		if err != nil {
@@ -162,6 +170,8 @@ func (n *node) command() {
 	switch {
 	case n.generation == none && n.started != plan.Generation && !m.Ending() && m.Lease() > n.clock():
 		n.generation, n.started, n.lease, n.stopAt = plan.Generation, plan.Generation, m.Lease(), 0
+	case n.generation == plan.Generation && n.isSaving():
+		n.lease = max(n.lease, m.Reprieve())
 	case n.generation == none || n.stopAt != 0:
 	case n.generation != plan.Generation || m.Ending():
 		n.stopAt = n.now + step + time.Duration(n.random.Int64N(int64(time.Second)))

@@ -35,7 +35,9 @@ func (m *Machine) leaseLength() time.Duration { return m.DeadAfter + leaseSlack 
 func (m *Machine) beatEvery() time.Duration { return min(m.DeadAfter/10, longestBeat) }
 
 // confirms reports whether this node lets the generation go on.
-func (m *Machine) confirms() bool { return m.holds() && !m.Ending() && m.Clock() >= m.notBefore }
+func (m *Machine) confirms() bool {
+	return m.holds() && !m.Ending() && !m.local.Unready && m.Clock() >= m.notBefore
+}
 
 func (m *Machine) needsLease() bool { return m.confirms() && m.until-m.Clock() < leaseSlack }
 

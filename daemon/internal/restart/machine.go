@@ -8,7 +8,7 @@
 // Ranks run only under a lease. The leader renews it while all other holders confirm its beats, and passes it on to them.
 // A holder confirms no more once it knows that the generation is ending, so it also knows when every lease will have
 // expired. A node cannot be sure that a silent holder has stopped its ranks before then, so a new plan waits that long.
-// Only the clocks' rates need to agree.
+// Only the clocks' rates need to agree. Ranks that are saving as their generation ends get a reprieve, which is a lease too.
 package restart
 
 import (
@@ -26,7 +26,7 @@ const (
 	// farewellWithin is how long a node stays to see that others have heard of the end.
 	farewellWithin = 2 * time.Second
 
-	mostDead, mostMessageBytes = 16, 500
+	mostDead, mostMessageBytes = 16, 600
 )
 
 // Config is what a Machine needs besides a plan.
@@ -44,8 +44,15 @@ type Config struct {
 type Local struct {
 	// Tasks counts those that would start a rank.
 	Tasks int
-	// Running says that a rank of any generation may be alive, and Done that all of the present one have succeeded.
-	Running, Done bool
+	// Running says that a rank of any generation may be alive, and Saving that one is being left to finish a save.
+	Running, Saving bool
+	// Done says that all ranks of the present generation have exited on purpose, with the same Code.
+	Done bool
+	Code int
+	// Unready keeps the present generation from starting on any node.
+	Unready bool
+	// Trail counts only once no rank is Running.
+	Trail Trail
 }
 
 // Machine is one node's part. It is not safe for concurrent use.
@@ -58,6 +65,8 @@ type Machine struct {
 	ran     time.Duration
 	outbox  []Envelope
 	outcome *wire.End
+	// promised has, for each node, the reading of Clock until which this one has given it a reprieve.
+	promised []time.Duration
 	generation
 }
 
@@ -78,8 +87,11 @@ type generation struct {
 
 // New starts from a valid plan, which may be out of date.
 func New(config Config, plan *Plan, local Local, ran time.Duration) *Machine {
-	m := &Machine{Config: config, local: local, peers: make([]peer, len(plan.Nodes)), ran: ran}
+	m := &Machine{Config: config, local: local, peers: make([]peer, len(plan.Nodes)), promised: make([]time.Duration, len(plan.Nodes)), ran: ran}
 	m.adopt(plan)
+	if m.agreement == nil {
+		m.inheritPromises()
+	}
 	return m
 }
 
@@ -88,9 +100,10 @@ func (m *Machine) adopt(plan *Plan) {
 		same := before.daemon.Boot == plan.Nodes[node].Daemon.Boot
 		m.peers[node] = peer{daemon: plan.Nodes[node].Daemon, heardAt: m.ran, watched: before.watched, gone: before.gone && same}
 	}
-	m.plan, m.local.Done = plan, false
+	m.plan, m.local.Done, m.local.Unready, m.local.Trail = plan, false, plan.Review != nil, Trail{}
 	m.generation = generation{voters: plan.voters(), voterOf: make([]int, len(plan.Nodes)), adoptedAt: m.ran, quorumAt: m.ran}
 	m.notBefore, m.inTouch = m.Clock()+plan.Delay, m.Clock()+plan.Delay+m.leaseLength()
+	m.keepPromises()
 	for i, node := range m.voters {
 		m.voterOf[node] = i
 	}
@@ -115,6 +128,9 @@ func (m *Machine) Ending() bool { return m.ending || m.plan.End != nil || m.outc
 // Outcome is set once this node's tasks may exit.
 func (m *Machine) Outcome() *wire.End { return m.outcome }
 
+// Votes is false in a daemon that has replaced a dead one, until the others have accepted it.
+func (m *Machine) Votes() bool { return m.agreement != nil }
+
 // Speaks reports whether this node is the one to log what the plan says.
 func (m *Machine) Speaks() bool {
 	return m.Node == slices.IndexFunc(m.plan.Nodes, func(node Node) bool { return !node.Absent && node.Tasks > 0 })
@@ -125,20 +141,26 @@ func (m *Machine) Observe(local Local) {
 	if local == m.local {
 		return
 	}
+	before := m.local
 	m.local = local
 	m.review()
 	m.report()
-	if local.Done {
+	if local.Done || local.Saving != before.Saving || local.Unready != before.Unready {
 		m.beat()
+	}
+}
+
+// Note records a failure, which counts if the present generation ends with no more certain one.
+func (m *Machine) Note(failure Failure) {
+	if failure.precedes(m.failure) {
+		failure.Message = failure.Message[:min(len(failure.Message), mostMessageBytes)]
+		m.failure = failure
 	}
 }
 
 // Fail ends the present generation.
 func (m *Machine) Fail(failure Failure) {
-	if failure.Certainty > m.failure.Certainty {
-		m.failure = failure
-		m.failure.Message = failure.Message[:min(len(failure.Message), mostMessageBytes)]
-	}
+	m.Note(failure)
 	m.end()
 }
 
@@ -183,7 +205,8 @@ func (m *Machine) report() {
 		return
 	}
 	now := m.Clock()
-	said := note{Tasks: m.local.Tasks, Done: m.local.Done, Failure: m.failure, Lapse: max(m.horizon+margin-now, 0), Earlier: max(m.notBefore-now, 0)}
+	said := note{Tasks: m.local.Tasks, Done: m.local.Done, Code: m.local.Code, Failure: m.failure, Trail: m.local.Trail,
+		Lapse: max(m.horizon+margin-now, 0), Earlier: max(m.notBefore-now, 0)}
 	for _, place := range m.plan.Places {
 		if m.isDead(place.Node) && len(said.Dead) < mostDead {
 			said.Dead = append(said.Dead, place.Node)
@@ -229,12 +252,12 @@ func (m *Machine) review() {
 
 func (m *Machine) checkGeneration() {
 	if own := m.plan.Places[m.voterOf[m.Node]]; m.local.Tasks < own.Ranks && !m.local.Running && !m.local.Done {
-		m.Fail(Failure{Reported, m.Node, 1, "the tasks on " + m.Daemon.Host + " have been ended"})
+		m.Fail(Failure{Certainty: Reported, Node: m.Node, Message: "the tasks on " + m.Daemon.Host + " have been ended"})
 	}
 	done := m.leads() && m.local.Done
 	for _, place := range m.plan.Places {
 		if p := m.peers[place.Node]; p.gone || p.suspected {
-			m.Fail(Failure{Suspected, place.Node, 1, fmt.Sprintf("%s has lost touch with %s", m.Daemon.Host, m.plan.Host(place.Node))})
+			m.Fail(Failure{Certainty: Suspected, Node: place.Node, Message: fmt.Sprintf("%s has lost touch with %s", m.Daemon.Host, m.plan.Host(place.Node))})
 		} else if place.Node != m.Node {
 			done = done && p.done
 		}

@@ -19,6 +19,7 @@ type Message struct {
 
 	Beat *Beat          `msgpack:"beat"`
 	Vote *agree.Message `msgpack:"vote"`
+	Plea *Plea          `msgpack:"plea"`
 	// Plan answers the beat of an earlier generation.
 	Plan *Plan `msgpack:"plan"`
 }
@@ -58,6 +59,8 @@ type peer struct {
 	heardAt, goneAt time.Duration
 	// These are readings of the leader's clock: the newest that a holder has confirmed, and when a new daemon first applied.
 	echo, appliedAt time.Duration
+	// granted is the newest plea of this node's that it has granted.
+	granted time.Duration
 }
 
 // Outbox returns the messages to send, and forgets them.
@@ -138,6 +141,8 @@ func (m *Machine) hearVoter(node int, message *Message) {
 	switch {
 	case message.Vote != nil && m.agreement != nil:
 		_ = m.agreement.Step(m.voterOf[node], *message.Vote) // one that is refused changes nothing
+	case message.Plea != nil:
+		m.hearPlea(node, message.Plea)
 	case beat == nil:
 	case !beat.IsReply:
 		p.done, p.echo = p.done || beat.Done, max(p.echo, beat.Echo)
@@ -262,6 +267,7 @@ func (m *Machine) rewatch() {
 
 func (m *Machine) beat() {
 	m.beatAt = m.ran
+	m.plead()
 	if m.leads() && !m.Ending() {
 		return
 	}

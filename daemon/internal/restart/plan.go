@@ -15,6 +15,8 @@ type Plan struct {
 	// Generation counts the plans before this one.
 	Generation  int `msgpack:"generation"`
 	MaxRestarts int `msgpack:"max_restarts"`
+	// Checkpoints says that the wrappers know where the job's are.
+	Checkpoints bool `msgpack:"checkpoints"`
 	// Nodes holds all nodes of the job, in the launcher's order. Those with no place are the spares.
 	Nodes []Node `msgpack:"nodes"`
 	// Places stand in rank order. The node of the first is the leader.
@@ -24,6 +26,11 @@ type Plan struct {
 	// History describes the newest restarts, this one last.
 	History    []string `msgpack:"history"`
 	FirstCause string   `msgpack:"first_cause"`
+	// Runs has the newest generations that have ended, and Streak how the last of them have failed.
+	Runs   []wire.Run `msgpack:"runs"`
+	Streak Streak     `msgpack:"streak"`
+	// Review is set if the leader must have the checkpoints looked at before any rank starts.
+	Review *wire.Review `msgpack:"review"`
 	// End is set if nothing is to run any more.
 	End *wire.End `msgpack:"end"`
 }
@@ -45,12 +52,13 @@ type Place struct {
 }
 
 // First makes the plan with which a launch starts. Its last nodes are the spares.
-func First(nodes []Node, spares, maxRestarts int) (*Plan, error) {
+func First(nodes []Node, terms wire.Enrol) (*Plan, error) {
+	spares := terms.Spares
 	// The limit ensures that the holders alone are a quorum, and that the spares alone are not.
 	if 2*spares > len(nodes) {
 		return nil, fmt.Errorf("--spares %d needs at least %d nodes, and the job has %d: at most half can be spares", spares, 2*spares, len(nodes))
 	}
-	plan, holders := &Plan{MaxRestarts: maxRestarts, Nodes: nodes}, len(nodes)-spares
+	plan, holders := &Plan{MaxRestarts: terms.MaxRestarts, Checkpoints: terms.Checkpoints, Nodes: nodes}, len(nodes)-spares
 	for node, holder := range nodes[:holders] {
 		plan.Places = append(plan.Places, Place{node, holder.Tasks})
 		for _, spare := range nodes[holders:] {

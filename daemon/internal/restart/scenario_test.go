@@ -56,6 +56,33 @@ func TestANodeThatKeepsFailingGivesWay(t *testing.T) {
 	c.expectEnd(7, "a rank on node0 failed; no restart is left (--max-restarts 3), so the job ends; its first failure was: a rank on node1 failed")
 }
 
+func TestASaveOutlastsTheLeaseWhileItsNodeReachesOthers(t *testing.T) {
+	for _, shape := range [][2]int{{3, 1}, {4, 2}, {7, 3}} {
+		for lost := range 2 {
+			c := training(t, shape[0], shape[1], 3)
+			saver := c.nodes[1-lost]
+			saver.savesUntil, c.nodes[lost].side = c.now+time.Minute, 1
+			c.await("restart", time.Minute+2*afterSilence, func() bool { return c.holders(1) != nil })
+			if saver.torn > 0 {
+				t.Errorf("%v: the loss of node %d has torn a save", shape, lost)
+			}
+		}
+	}
+}
+
+func TestASaverThatIsCutOffEndsBeforeTheOthersStart(t *testing.T) {
+	for wait := time.Duration(0); wait < 4*deadAfter; wait += 700 * time.Millisecond {
+		c := training(t, 5, 2, 3)
+		c.nodes[1].savesUntil = c.now + time.Hour
+		c.nodes[0].failRank()
+		c.run(2*deadAfter+wait, nil)
+		c.nodes[1].side = 1
+		c.run(wait, nil)
+		c.nodes[3].killDaemon()
+		c.await("restart", 3*afterSilence, func() bool { return c.newest > 0 && c.holders(c.newest) != nil })
+	}
+}
+
 func TestASpareReplacesACutNodeWhichThenIsTheSpare(t *testing.T) {
 	for lost := range 3 {
 		t.Run(fmt.Sprint(lost), func(t *testing.T) {
@@ -199,7 +226,7 @@ func TestASignalThatSpreadsStartsNothing(t *testing.T) {
 func TestSparesMustBeFewAndLarge(t *testing.T) {
 	nodes := []restart.Node{{Daemon: wire.Node{Host: "a"}, Tasks: 2}, {Daemon: wire.Node{Host: "b"}, Tasks: 2}, {Daemon: wire.Node{Host: "c"}, Tasks: 1}}
 	for spares, want := range map[int]string{1: "the spare c could not replace a", 2: "at most half"} {
-		if _, err := restart.First(nodes, spares, 1); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := restart.First(nodes, wire.Enrol{Spares: spares, MaxRestarts: 1}); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%d spares: %v", spares, err)
 		}
 	}

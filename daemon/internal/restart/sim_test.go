@@ -23,11 +23,14 @@ func simulate(t *testing.T, strike func(c *cluster, spares int), check func(c *c
 			c.await("start", time.Second, func() bool { return c.holders(0) != nil })
 			c.nodes[0].failRank()
 			for range 25 {
+				if c.random.IntN(3) == 0 {
+					c.nodes[c.random.IntN(nodes)].savesUntil = c.now + time.Duration(c.random.Int64N(int64(5*deadAfter)))
+				}
 				strike(c, spares)
 				c.run(time.Duration(c.random.Int64N(int64(2*deadAfter)))>>c.random.IntN(4), nil)
 			}
 			c.heal()
-			c.run(3*afterSilence, nil)
+			c.run(5*afterSilence, nil)
 			c.await("end", giveUpAfter+time.Minute, func() bool {
 				if c.holders(c.newest) != nil {
 					c.finishAll()

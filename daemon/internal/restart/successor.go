@@ -19,32 +19,13 @@ const (
 	signalWithin = time.Second
 )
 
-// Certainty ranks the failures that the nodes report, since most follow from one.
-type Certainty int
-
-const (
-	// Suspected is a silence.
-	Suspected Certainty = iota + 1
-	// Reported is a fault of a group, or what a rank did after one.
-	Reported
-	// Witnessed is the end of a rank that nothing else explains.
-	Witnessed
-)
-
-// Failure is why a generation has ended.
-type Failure struct {
-	Certainty Certainty `msgpack:"certainty"`
-	// Node is the one to blame, or -1. Code is for the job to exit with.
-	Node    int    `msgpack:"node"`
-	Code    int    `msgpack:"code"`
-	Message string `msgpack:"message"`
-}
-
 // note is what a node brings to the agreement, once its ranks have ended.
 type note struct {
 	Tasks   int     `msgpack:"tasks"`
 	Done    bool    `msgpack:"done"`
+	Code    int     `msgpack:"code"`
 	Failure Failure `msgpack:"failure"`
+	Trail   Trail   `msgpack:"trail"`
 	// Lapse is, for a holder, when all leases of this generation have run out, and Earlier when those of earlier ones have.
 	Lapse   time.Duration `msgpack:"lapse"`
 	Earlier time.Duration `msgpack:"earlier"`
@@ -54,8 +35,8 @@ type note struct {
 
 // successor must give every node the same plan.
 func (p *Plan) successor(decision agree.Decision) *Plan {
-	next := &Plan{Generation: p.Generation + 1, MaxRestarts: p.MaxRestarts, Nodes: slices.Clone(p.Nodes), Places: slices.Clone(p.Places),
-		History: p.History, FirstCause: p.FirstCause}
+	next := &Plan{Generation: p.Generation + 1, MaxRestarts: p.MaxRestarts, Checkpoints: p.Checkpoints, Nodes: slices.Clone(p.Nodes),
+		Places: slices.Clone(p.Places), History: p.History, FirstCause: p.FirstCause}
 	voters, notes, dead := p.voters(), make([]*note, len(p.Nodes)), map[int]bool{}
 	for _, survivor := range decision.Survivors {
 		if said := new(note); wire.Unmarshal(survivor.Note, said) == nil {
@@ -73,52 +54,68 @@ func (p *Plan) successor(decision agree.Decision) *Plan {
 			next.Nodes[node].Daemon, next.Nodes[node].Absent, dead[node] = replacement.Node, false, true
 		}
 	}
-	if !slices.ContainsFunc(p.Places, func(place Place) bool { return notes[place.Node] == nil || !notes[place.Node].Done }) {
-		next.End = &wire.End{}
+	next.End = p.unanimousEnd(notes)
+	if next.End != nil {
 		return next
 	}
-	failure := p.firstFailure(notes, dead)
-	next.FirstCause = cmp.Or(p.FirstCause, failure.Message)
+	failure, trail := p.firstFailure(notes, dead), mergeTrails(notes)
+	next.FirstCause, next.Streak, next.Runs = cmp.Or(p.FirstCause, failure.Message), p.Streak.after(failure, trail), p.Runs
+	if trail.Began > 0 {
+		next.Runs = appendNewest(p.Runs, trail.Run)
+	}
+	// A checkpoint that an earlier generation has torn would fail a program in just this way.
+	failedToResume := failure.Place != 0 && (failure.Certainty >= Exited || next.Streak.Count > 1) && len(next.Runs) > 1 && !trail.Trained
+	if failedToResume && p.Checkpoints {
+		next.Review = &wire.Review{Restarts: next.Generation, Runs: next.Runs, Repeats: next.Streak.Count}
+	}
 	giveUp := func(why string) *Plan {
-		next.Places, next.End = p.Places, &wire.End{Code: max(failure.Code, 1), Cause: fmt.Sprintf("%s; %s, so the job ends", failure.Message, why)}
-		if next.FirstCause != failure.Message {
-			next.End.Cause += "; its first failure was: " + next.FirstCause
+		cause := fmt.Sprintf("%s; %s, so the job ends", failure.Message, why)
+		if next.FirstCause != failure.Message && next.Streak.Count <= p.Generation {
+			cause += "; its first failure was: " + next.FirstCause
 		}
+		if failedToResume && !p.Checkpoints && next.Streak.Count < len(next.Runs) {
+			cause += "; if that has left a torn checkpoint, --checkpoints DIR would set it aside"
+		}
+		next.Places, next.End = p.Places, &wire.End{Code: max(failure.Code, 1), Cause: cause, Agreed: true}
 		return next
 	}
 	if failure.Node >= 0 && failure.Node < len(notes) {
-		next.Nodes[failure.Node].Strikes++
+		next.Nodes[failure.Node].Strikes += max(failure.strikes, 1)
 	}
-	if p.Generation >= p.MaxRestarts {
+	switch {
+	case failure.Final != "":
+		return giveUp(wire.Printable(failure.Final))
+	case p.Generation >= p.MaxRestarts:
 		return giveUp(fmt.Sprintf("no restart is left (--max-restarts %d)", p.MaxRestarts))
+	case next.Streak.Count >= mostRepeats:
+		return giveUp("it has failed in the same place three times, which no restart cures")
 	}
 	moves, filled := next.fillPlaces(notes, failure.Node)
 	if !filled {
 		return giveUp("no spare is left")
 	}
 	next.Delay = p.delay(notes, dead)
-	line := fmt.Sprintf("restart %d of %d: %s%s", next.Generation, p.MaxRestarts, failure.Message, moves)
-	next.History = append(slices.Clone(p.History[max(len(p.History)+1-mostHistory, 0):]), line)
+	next.History = appendNewest(p.History, fmt.Sprintf("restart %d of %d: %s%s", next.Generation, p.MaxRestarts, failure.Message, moves))
 	return next
 }
 
-func (p *Plan) firstFailure(notes []*note, dead map[int]bool) Failure {
+func appendNewest[T any](list []T, item T) []T {
+	return append(slices.Clone(list[max(len(list)+1-mostHistory, 0):]), item)
+}
+
+// unanimousEnd returns nil unless all ranks have exited on purpose, with one code.
+func (p *Plan) unanimousEnd(notes []*note) *wire.End {
+	first := notes[p.Places[0].Node]
 	for _, place := range p.Places {
-		switch said := notes[place.Node]; {
-		case said == nil && dead[place.Node]:
-			return Failure{Node: place.Node, Message: "the daemon on " + p.Host(place.Node) + " died"}
-		case said == nil:
-			return Failure{Node: place.Node, Message: p.Host(place.Node) + " is frozen, down or cut off"}
+		if said := notes[place.Node]; said == nil || !said.Done || said.Code != first.Code {
+			return nil
 		}
 	}
-	first := Failure{Node: -1, Message: "the ranks were stopped"}
-	for _, said := range notes {
-		if said != nil && said.Failure.Certainty > first.Certainty {
-			first = said.Failure
-		}
+	end := &wire.End{Code: first.Code, Agreed: true}
+	if end.Code != 0 {
+		end.Cause = fmt.Sprintf("all ranks have exited with code %d, so the job ends", end.Code)
 	}
-	first.Message = wire.Printable(first.Message)
-	return first
+	return end
 }
 
 // fillPlaces serves the places that need a spare before those that would only be better off with one.

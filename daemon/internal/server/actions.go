@@ -63,6 +63,8 @@ func (s *Server) perform(action launch.Action) {
 		s.traces.End(a.Launch)
 	case launch.KillRank:
 		s.background(func() { process.SignalMarked(a.Mark, syscall.SIGKILL) })
+	case launch.EndRank:
+		s.background(func() { process.KillUnlessSaving(a.Pid, s.settings.Timeout) })
 	case launch.KillWrapper:
 		_ = syscall.Kill(a.Pid, syscall.SIGKILL) // it may just have ended
 	}

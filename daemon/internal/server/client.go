@@ -200,6 +200,10 @@ func (s *Server) handle(on *connection, request *wire.Request) {
 	case c == nil:
 	case request.Enrol != nil:
 		s.node.Enrol(&c.Seat, request.Enrol)
+	case request.Task != nil:
+		s.node.Reported(&c.Seat, *request.Task)
+	case request.Loaded != nil:
+		s.node.Loaded(&c.Seat, request.Loaded)
 	case request.Withdraw:
 		s.node.Withdraw(&c.Seat)
 	case request.Leave != nil:

@@ -57,6 +57,8 @@ func (f facts) Progress(g *launch.Group, local int) epoch.Progress {
 	return resources(g).progress(local)
 }
 
+func (f facts) HasSummed(g *launch.Group, local int) bool { return resources(g).hasSummed(local) }
+
 func (f facts) Report(g *launch.Group, gauged bool) wire.NodeReport {
 	return resources(g).report(gauged)
 }

@@ -42,7 +42,8 @@ func (s *Server) openMesh(nodes int) (err error) {
 	s.mesh, err = mesh.Open(mesh.Config{Alias: alias, JobID: s.job.ID, Secret: s.job.Secret, Seeds: s.job.Seeds, Boot: s.local.Boot, Host: s.local.Host,
 		Interface: s.settings.Interface, PortLow: s.settings.PortRange.Low, PortHigh: s.settings.PortRange.High,
 		Encrypt: s.settings.Encrypt, RDMA: s.offersRDMA(), DeadAfter: s.settings.DeadAfter, Nodes: nodes, Log: s.log,
-		JoinAtOnce: s.settings.MinRanks > 0, // a latecomer takes a node whose daemon has no known successor for ended
+		// A latecomer takes a node whose daemon has no known successor for ended, and a rebooted node needs any peer.
+		JoinAtOnce: s.settings.MinRanks > 0 || s.node.Rejoins(),
 		OnMessage:  s.onMessage, OnCall: s.onCall, OnStream: s.onStream})
 	return err
 }

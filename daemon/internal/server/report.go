@@ -28,15 +28,30 @@ func (g *group) report(gauged bool) wire.NodeReport {
 }
 
 func (g *group) progress(local int) epoch.Progress {
-	shared, seat := g.window.Ranks[local], g.Seats[local]
+	shared := g.window.Ranks[local]
 	p := epoch.Progress{
 		Started: shared.Started.Load(), Finished: shared.Finished.Load(), Held: shared.Held.Load(), Made: shared.Made.Load(),
 		Naps: shared.Naps.Load(), GPU: shared.GPU.Name.String(), InBackend: shared.InBackend.Load() != 0,
-		Stopped: seat != nil && g.server.clients[seat.Ticket].stopped.Load(),
+	}
+	// A rank that is leaving is no client any more.
+	if seat := g.Seats[local]; seat != nil && g.server.clients[seat.Ticket] != nil {
+		p.Stopped = g.server.clients[seat.Ticket].stopped.Load()
 	}
 	p.InMail = p.InBackend || shared.MailKind.Load() != 0
 	p.Moves = p.Started + p.Finished + shared.Reduced.Load() + shared.Released.Load() + shared.Packets.Load()
 	return p
+}
+
+// hasSummed may read a signature while the rank overwrites it, which at worst takes one call for another.
+func (g *group) hasSummed(local int) bool {
+	shared := g.window.Ranks[local]
+	finished, sums := shared.Finished.Load(), 0
+	for seq := finished - min(finished, shm.History/2); seq < finished; seq++ {
+		if call := shared.Recent[seq%shm.History]; call.Kind.Reduces() && call.DType.IsFloat() {
+			sums++
+		}
+	}
+	return sums > 1
 }
 
 func (g *group) reportOn(c *client) wire.RankReport {

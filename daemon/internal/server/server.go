@@ -84,7 +84,7 @@ func New(j job.Job, s settings.Settings, standing bool) *Server {
 		changed: make(chan struct{}, 1), connections: map[*connection]bool{}, clients: map[uint64]*client{},
 		calls: map[*launch.Call]context.CancelFunc{}, heaps: map[string]*heap{}}
 	server.node = launch.New(launch.Config{Daemon: facts{server}, Host: host, Job: j.ID, Hosts: j.Hosts, Standing: standing,
-		SharesSecret: j.SharesSecret, DeadAfter: s.DeadAfter, Timeout: s.Timeout, Clock: process.SinceBoot})
+		SharesSecret: j.SharesSecret, DeadAfter: s.DeadAfter, Timeout: s.Timeout, Clock: process.SinceBoot, WallClock: wire.WallClock})
 	server.pool, server.fabric.said = datapath.NewPool(), map[string]bool{}
 	server.fabric.choice = sync.OnceValue(func() rdma.Choice { return rdma.Choose(s) })
 	var logTo io.Writer = &server.logRelay

@@ -46,7 +46,7 @@ func randomSources(rng *rand.Rand, t DType, sources, count int) [][]byte {
 		for range count {
 			bits := rng.Uint64()
 			switch odd := rng.Float64() < oddShare; {
-			case !t.isFloat():
+			case !t.IsFloat():
 				if !odd {
 					bits |= 1 // long products of even numbers are all zero
 				}

@@ -111,7 +111,7 @@ func appendElement(t DType, buffer []byte, bits uint64) []byte {
 func naiveFold(f Fold, srcs [][]byte) []byte {
 	var result []byte
 	for i := range len(srcs[0]) / f.In.Size() {
-		if f.In.isFloat() {
+		if f.In.IsFloat() {
 			result = appendElement(f.Out, result, naiveFloat(f, srcs, i))
 		} else {
 			result = appendElement(f.Out, result, naiveInteger(f, srcs, i))

@@ -36,7 +36,8 @@ func (t DType) Size() int { return int(dtypeSizes[t]) }
 // IsHalf reports whether t is Float16 or BFloat16.
 func (t DType) IsHalf() bool { return t == Float16 || t == BFloat16 }
 
-func (t DType) isFloat() bool { return t >= Float32 && t <= BFloat16 }
+// IsFloat reports whether t is a floating-point type.
+func (t DType) IsFloat() bool { return t >= Float32 && t <= BFloat16 }
 
 func (t DType) String() string {
 	if t.Size() == 0 {
@@ -96,7 +97,7 @@ func Check(t DType, op Op) error {
 		return fmt.Errorf("unknown element type %d; use one of %s", uint8(t), strings.Join(dtypeNames, ", "))
 	case !op.isKnown():
 		return fmt.Errorf("unknown operation %d; use one of %s", uint8(op), strings.Join(opNames, ", "))
-	case op.isBitwise() && t.isFloat():
+	case op.isBitwise() && t.IsFloat():
 		return fmt.Errorf("bitwise %q is not defined for %s; use an integer type", op, t)
 	}
 	return nil

@@ -41,7 +41,7 @@ func (f Fold) runKernel(set instructionSet, dst, dst2 []byte, srcs [][]byte) {
 		return
 	}
 	// No vector unit divides integers.
-	if set == portable || f.divides() && !f.In.isFloat() {
+	if set == portable || f.divides() && !f.In.IsFloat() {
 		f.runPortable(dst, dst2, srcs)
 		return
 	}

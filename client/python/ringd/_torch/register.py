@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ringd import _log, _settings
+from ringd import _log, _notes, _settings
 from ringd._torch import patch, private
 from ringd._torch.lookup import NAME, backend_of, backends_in
 from ringd._torch.start import alone, children, replace, supplied
@@ -34,6 +34,7 @@ def register() -> None:
     # torch would demand MASTER_ADDR before it asks any backend, and tells a rendezvous handler of no backend.
     patch.wrap("init_process_group", _init)
     supplied.inherit()
+    _notes.follow_optimizers()
     if replace.is_wanted() and not children.is_child():
         replace.export_early()
 
@@ -48,6 +49,14 @@ def _init(stock: Callable[..., Any], given: dict[str, Any]) -> Any:
     _Job.pid, _Job.replaces, _Job.watches = os.getpid(), is_rank and replace.is_wanted(), is_rank and _wants_watching()
     is_named, is_replaced = NAME in backends_in(asked).values(), _Job.replaces and replace.stand_in_for(asked) is not None
     alone.note_group()
+    _notes.arrived()
+    if (
+        os.environ.get("RINGD_HANG_AFTER")
+        and is_rank
+        and not (_Job.watches or is_replaced or is_named)
+        and supplied.peek("RANK") in ("", "0")
+    ):
+        _log.write("warn", "--hang-after does nothing, since ringd sees none of this job's calls: add --watch")
     if children.is_worker() and given.get("world_size", -1) not in (-1, int(supplied.peek("WORLD_SIZE") or -1)):
         supplied.withdraw(*supplied.RANKS)  # they are those of the process that has spawned the ranks
     if is_replaced and asked == "mpi":

@@ -1,5 +1,6 @@
 """What the scripts of this folder share. None of them needs a line for ringd."""
 
+import hashlib
 import os
 import socket
 import time
@@ -41,3 +42,12 @@ def await_strike(step):
             time.sleep(0.05)
     with Path(f"steps{dist.get_rank()}").open("a") as steps:
         print(step, file=steps)
+
+
+def note_step(step):
+    with Path(f"steps{dist.get_rank()}.log").open("a") as steps:
+        print(os.environ.get("RINGD_RESTART_COUNT", 0), step, file=steps)
+
+
+def digest(model):
+    return hashlib.sha256(nn.utils.parameters_to_vector(model.parameters()).detach().numpy().tobytes()).hexdigest()

@@ -33,13 +33,6 @@ func (s *supervisor) restartAlone(r *rank) {
 	s.finish(t, r.code())
 }
 
-// stoppage is how long a rank has been held up by a stopped process.
-type stoppage struct {
-	stoppedFor time.Duration
-	// cpu is the processor time of those that wait for that process. While it grows, they are at work.
-	cpu uint
-}
-
 // watchStopped kills a rank that has been stopped for --dead-after, once the job has gone on or failed without it.
 // Nothing else would end such a job.
 func (s *supervisor) watchStopped(t *task) {
@@ -47,12 +40,7 @@ func (s *supervisor) watchStopped(t *task) {
 	if r == nil || r.killed || len(s.failures) == 0 && t.settings.MinRanks == 0 {
 		return
 	}
-	cpu, stopped := s.children.stoppedAtOrBelow(r.pid)
-	if !stopped || cpu != r.cpu {
-		r.stoppage = stoppage{cpu: cpu}
-		return
-	}
-	r.stoppedFor += tickAlone
+	r.noteStoppage(tickAlone)
 	if r.stoppedFor > t.settings.DeadAfter && s.allAreStopped() {
 		s.Report("ringd run: rank %d has been stopped for %v, and no other rank runs, so it is killed", t.job.Rank, t.settings.DeadAfter)
 		r.killed = true

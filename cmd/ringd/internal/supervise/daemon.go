@@ -1,11 +1,13 @@
 package supervise
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"time"
 
 	"github.com/ringd/ringd/internal/attach"
+	"github.com/ringd/ringd/internal/process"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -19,7 +21,13 @@ type enrolment struct {
 	// savedState is what a new daemon needs to take the place of this one.
 	savedState []byte
 	// silence is the time since the last order.
-	silence      time.Duration
+	silence time.Duration
+	// state is what the daemon is told of the task.
+	state wire.TaskState
+	// idleCode is what the task exits with if a signal finds it without a rank: a spare must not spoil the ranks' code.
+	idleCode *process.ExitCode
+	// stopPreload is never nil.
+	stopPreload  context.CancelFunc
 	daemonDied   bool
 	replacements int
 }
@@ -27,7 +35,8 @@ type enrolment struct {
 // enrol offers a task to its daemon, and passes the daemon's orders on.
 func (s *supervisor) enrol(t *task) {
 	s.children.exempt(t.daemon.Pid())
-	t.daemon.Enrol(s.Spares, s.MaxRestarts, t.savedState)
+	t.daemon.Enrol(wire.Enrol{Spares: s.Spares, MaxRestarts: s.MaxRestarts, Checkpoints: s.Checkpoints != "", SavedState: t.savedState,
+		Rejoins: s.Step != nil && s.Step.Rejoins})
 	orders := t.daemon.Orders()
 	go func() {
 		for o := range orders {

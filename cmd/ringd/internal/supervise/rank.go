@@ -13,12 +13,16 @@ import (
 	"github.com/prometheus/procfs"
 
 	"github.com/ringd/ringd/internal/process"
+	"github.com/ringd/ringd/internal/wire"
 )
 
 // A rank is one run of the command. Its main process is the supervisor's child.
 type rank struct {
 	task          *task
 	pid, restarts int
+	// number is its rank in its generation, and mark the variable that only its processes have. They are set under --spares.
+	number int
+	mark   string
 	// hasGroup says that the main process has led a process group, and that this was not empty when last signalled. Without
 	// --spares, ranks stay in the supervisor's group, where the terminal and the launcher expect them.
 	hasGroup bool
@@ -29,9 +33,16 @@ type rank struct {
 	killed bool
 	ending
 	stoppage
+	observation
 }
 
 func (r *rank) hasExited() bool { return !r.exitedAt.IsZero() }
+
+// isExiting is true from before the main process closes its sockets, which may bring an order to stop before it can be reaped.
+func (r *rank) isExiting() bool {
+	const exiting = 0x4 // the kernel's PF_EXITING
+	return r.hasExited() || statOf(r.pid).Flags&exiting != 0
+}
 
 func (r *rank) code() process.ExitCode { return process.ExitCode(process.ShellCode(r.status)) }
 
@@ -51,7 +62,7 @@ func (s *supervisor) start(t *task) error {
 		if err != nil {
 			return err
 		}
-		environ, s.marks = append(renumbered, place.Mark), append(s.marks, place.Mark)
+		environ, s.marks = append(renumbered, place.Mark, s.notes), append(s.marks, place.Mark)
 	} else if t == s.tasks[0] {
 		command.Stdin = os.Stdin
 	}
@@ -60,12 +71,27 @@ func (s *supervisor) start(t *task) error {
 		command.Env = append(command.Env, fmt.Sprintf("RINGD_TASK_SECRET=%x", secret))
 	}
 	r := &rank{task: t, restarts: place.Restarts, hasGroup: s.Together}
+	if s.Together {
+		started, err := s.trapMPI(r, command)
+		if err != nil {
+			return err
+		}
+		defer started()
+	}
 	if err := s.children.start(r, command); err != nil {
 		s.Report("ringd run: rank %d: %v", t.job.Rank, err)
 		return StartFailure(err)
 	}
 	t.rank = r
 	s.running++
+	if s.Together {
+		t.state, t.idleCode = wire.TaskState{}, nil
+		t.stopPreload()
+		r.number, r.mark = sum(place.Ranks[:place.Node])+place.LocalRank, place.Mark
+		r.startedAt, r.kills = wire.WallClock(), process.CountKills(r.pid)
+		r.saves.Look(nil, process.SinceBoot(), false) // so that all its files count as new
+		r.lookPause = leastLookPause
+	}
 	return nil
 }
 
@@ -88,15 +114,18 @@ func (r *rank) signalGroup(signal syscall.Signal) bool {
 	return r.hasGroup
 }
 
-// signalAll signals all processes of a rank, and reports whether there were any.
+// belongsTo reports whether a child of the supervisor is part of a rank.
 //
 // An orphan that has also left the rank's process group may bear no trace of its rank. It counts as part of the last rank that
 // runs here. That is exact under a launcher, which gives a supervisor one rank. Under -n all ranks of a generation end
 // together, so the orphan is killed with the last of them, and never while its own rank may need it.
+func (s *supervisor) belongsTo(r *rank, child procfs.ProcStat) bool {
+	return child.PID == r.pid || r.hasGroup && child.PGRP == r.pid || s.Together && s.running == 1 && s.isFromRank(child)
+}
+
+// signalAll signals all processes of a rank, and reports whether there were any.
 func (s *supervisor) signalAll(r *rank, signal syscall.Signal) bool {
-	found := s.children.signal(signal, func(child procfs.ProcStat) bool {
-		return child.PID == r.pid || r.hasGroup && child.PGRP == r.pid || s.Together && s.running == 1 && s.isFromRank(child)
-	})
+	found := s.children.signal(signal, func(child procfs.ProcStat) bool { return s.belongsTo(r, child) })
 	// These need no /proc, and the first also reaches a child that is just being forked.
 	r.signalGroup(signal)
 	_ = r.signalMain(signal) // it may have become another user's

@@ -11,6 +11,7 @@ import (
 	"os/exec"
 	"strconv"
 
+	"github.com/ringd/ringd/cmd/ringd/internal/steps"
 	"github.com/ringd/ringd/env"
 	"github.com/ringd/ringd/internal/job"
 	"github.com/ringd/ringd/internal/process"
@@ -24,6 +25,10 @@ type Options struct {
 	Together            bool
 	Spares, MaxRestarts int
 	BindGPU             bool
+	// Checkpoints is the folder of the job's checkpoints, if it is known.
+	Checkpoints string
+	// Step is nil unless another ringd run has started this one, in a Slurm step for its node.
+	Step *steps.Step
 	// Consumed names the variables of these options, which a ringd run inside a rank must not apply again.
 	Consumed []string
 	// Report writes a line for the user.
@@ -35,7 +40,7 @@ type Options struct {
 func Wrap(o Options, id env.Identity, s settings.Settings) error {
 	sup := newSupervisor(o)
 	job.KeepForChild()
-	j, err := job.Resolve(sup.ctx, id, s)
+	j, err := sup.resolve(id, s)
 	if err != nil {
 		return sup.explain(err)
 	}
@@ -46,6 +51,9 @@ func Wrap(o Options, id env.Identity, s settings.Settings) error {
 	if err := sup.run(); err != nil {
 		return err
 	}
+	if sup.ctx.Err() != nil {
+		o.Step.Left(sup.firstFailure())
+	}
 	// A failed rank does not finalize, so the launcher reacts as it would without a wrapper.
 	if len(sup.failures) == 0 || s.MinRanks > 0 {
 		if err := job.Finalize(); err != nil {
@@ -53,6 +61,13 @@ func Wrap(o Options, id env.Identity, s settings.Settings) error {
 		}
 	}
 	return sup.firstFailure()
+}
+
+func (s *supervisor) resolve(id env.Identity, set settings.Settings) (job.Job, error) {
+	if s.Step != nil {
+		return s.Step.Begin(id.LocalRank), nil
+	}
+	return job.Resolve(s.ctx, id, set)
 }
 
 // Launch is Wrap for a whole job on this machine. The layout has the number of ranks on each node.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"os"
 	"runtime"
 	"slices"
@@ -11,6 +12,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/ringd/ringd/cmd/ringd/internal/checkpoints"
 	"github.com/ringd/ringd/internal/attach"
 	"github.com/ringd/ringd/internal/job"
 	"github.com/ringd/ringd/internal/process"
@@ -32,6 +34,14 @@ type supervisor struct {
 	ctx     context.Context
 	signals chan os.Signal
 	orders  chan order
+	// chores has what other goroutines want done to the supervisor's state.
+	chores chan func()
+	// notes is the variable that tells a rank where to send them.
+	notes string
+	// pmixTrap is nil unless the launcher speaks PMIx.
+	pmixTrap *net.TCPListener
+	// warnedAt is when the launcher last sent a warning signal.
+	warnedAt time.Time
 
 	children *children
 	tasks    []*task
@@ -68,7 +78,7 @@ type order struct {
 }
 
 func newSupervisor(o Options) *supervisor {
-	s := &supervisor{Options: o, signals: make(chan os.Signal, 16)}
+	s := &supervisor{Options: o, signals: make(chan os.Signal, 16), chores: make(chan func())}
 	s.ctx = catchEndingSignals(s.signals)
 	return s
 }
@@ -79,7 +89,7 @@ func (s *supervisor) addTask(j job.Job, set settings.Settings, gpuTurn int, mast
 	if err != nil {
 		return err
 	}
-	s.tasks = append(s.tasks, &task{job: j, settings: set, environ: child.sealed()})
+	s.tasks = append(s.tasks, &task{job: j, settings: set, environ: child.sealed(), enrolment: enrolment{stopPreload: func() {}}})
 	return nil
 }
 
@@ -107,7 +117,7 @@ func (s *supervisor) run() error {
 	}
 	if s.Together {
 		ticker.Reset(tickTogether)
-		s.needsMarks = s.children.hasStrangers()
+		s.needsMarks, s.notes = s.children.hasStrangers(), s.listenForNotes()
 	}
 	for s.advance(); s.unfinished > 0; s.advance() {
 		s.awaitEvent(ticker.C)
@@ -150,6 +160,8 @@ func (s *supervisor) awaitEvent(tick <-chan time.Time) {
 		s.reap()
 	case signal := <-s.signals:
 		s.forward(signal)
+	case chore := <-s.chores:
+		chore()
 	case first := <-s.orders:
 		s.reap() // an order to stop must not hide that a rank has failed by itself
 		s.obey(first)
@@ -161,6 +173,7 @@ func (s *supervisor) awaitEvent(tick <-chan time.Time) {
 		for _, t := range s.tasks {
 			if s.Together {
 				s.watchDaemon(t)
+				s.observe(t)
 			} else {
 				s.watchStopped(t)
 			}
@@ -186,21 +199,39 @@ func (s *supervisor) obey(o order) {
 		t.loseDaemon()
 		return
 	case o.End != nil:
+		if o.Review != nil {
+			s.tidy(func(context.Context) (string, error) { return checkpoints.PutBack(s.Checkpoints, *o.Review) })
+		}
 		if o.End.Cause != "" {
 			s.Report("ringd run: %s", o.End.Cause)
 		}
+		s.Step.Ended(*o.End)
 		s.finish(t, process.ExitCode(o.End.Code))
 		return
 	}
 	if o.SavedState != nil {
-		t.savedState = o.SavedState
+		if o.Votes {
+			s.Step.Joined()
+		}
+		t.savedState, t.idleCode = o.SavedState, nil
+		if o.IsSpare {
+			t.idleCode = new(process.ExitCode)
+		}
+	}
+	if o.Review != nil {
+		go s.review(t, *o.Review)
+	}
+	if o.Preload != nil {
+		var ctx context.Context
+		ctx, t.stopPreload = context.WithCancel(context.Background())
+		go preload(ctx, o.Preload)
 	}
 	if o.Start != nil && t.rank == nil {
 		t.next, t.lease = o.Start, 0
 	}
 	t.lease = max(t.lease, o.Lease)
 	if o.Stop {
-		t.stop()
+		s.stop(t)
 	}
 }
 

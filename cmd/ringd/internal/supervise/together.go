@@ -3,6 +3,8 @@ package supervise
 import (
 	"context"
 	"errors"
+	"fmt"
+	"os"
 	"syscall"
 	"time"
 
@@ -12,39 +14,70 @@ import (
 
 // Under --spares, all ranks end and restart together. A rank ends in these steps:
 //
-//  1. Its process group gets TERM, from an order to stop or from the launcher, and has until killAt to exit.
+//  1. It gets TERM, after an order to stop or from the launcher, and has until killAt to exit.
 //  2. Its main process exits, and the daemon is told how.
 //  3. Unless it has succeeded by itself, all its descendants are killed.
-//  4. The last of them has gone, and the daemon is told that the next generation may start.
+//  4. The last of those has gone, and the daemon is told that the next generation may start.
+//
+// No signal of ringd's own is sent while any of its processes is saving, as long as its lease lasts.
+
+const (
+	// reachWithin is for a rank that is computing, and so may be about to save, and for one that is printing its own exception.
+	reachWithin = time.Second
+	// renewWithin is how long a saving rank stays paused in the hope of a new lease.
+	renewWithin = 2 * time.Second
+	// dieWithin is how long killed processes get to leave a driver or a file system.
+	dieWithin = 2 * time.Minute
+)
 
 // ending is how far a rank has come in those steps.
 type ending struct {
 	// ordered says that a restart is ending the rank, and interrupted that the launcher or the user is.
 	ordered, interrupted bool
-	// killAt is zero while the rank has no deadline.
-	killAt time.Time
-	// paused says that its lease has expired.
-	paused bool
-	// reportedAt is when step 2 was done.
-	reportedAt time.Time
+	// isCutShort says that its main process has had a signal of ringd's own, so that its exit says nothing about the program.
+	isCutShort, isReported bool
+	// These are zero until the rank has begun to end, while it has no deadline, and until it has been killed.
+	endingAt, killAt, killedAt time.Time
+	// paused says that its lease has expired, and pausedFor counts the ticks since then.
+	paused    bool
+	pausedFor time.Duration
+	// sayAt is when to say next what the restart waits for.
+	sayAt time.Time
+	// orphans has those that have been passed the launcher's signal.
+	orphans map[int]bool
 }
 
 // stop obeys an order to stop.
-func (t *task) stop() {
+func (s *supervisor) stop(t *task) {
 	if t.next != nil {
 		t.next = nil
 		t.daemon.Ended(wire.Exit{Ordered: true})
 	}
-	if r := t.rank; r != nil && !r.hasExited() && !r.ordered && !r.interrupted {
-		r.ordered, r.killAt = true, time.Now().Add(wire.TermWithin)
-		r.signalGroup(syscall.SIGTERM)
+	if r := t.rank; r != nil && !r.interrupted {
+		r.ordered = true
+		s.beginEnding(r)
+	}
+}
+
+func (s *supervisor) beginEnding(r *rank) {
+	if r.endingAt.IsZero() {
+		r.endingAt, r.sayAt = time.Now(), time.Now().Add(2*time.Second)
+		s.look(r)
 	}
 }
 
 // abandon kills a task's rank at once, and does not count its end as a failure.
 func (t *task) abandon() {
 	if t.rank != nil {
-		t.rank.ordered, t.rank.killed = true, true
+		t.rank.ordered = true
+		t.rank.kill()
+	}
+}
+
+func (r *rank) kill() {
+	if !r.killed {
+		r.killed, r.killedAt, r.isCutShort = true, time.Now(), r.isCutShort || !r.isExiting()
+		r.sayAt = r.killedAt.Add(2 * time.Second)
 	}
 }
 
@@ -53,17 +86,25 @@ func (s *supervisor) advanceTogether(t *task) {
 		if s.ctx.Err() != nil && !r.interrupted {
 			s.interrupt(r)
 		}
+		if r.hasExited() {
+			s.beginEnding(r)
+		}
 		s.enforce(r)
 		if !s.settle(r) {
 			return
 		}
 		s.dropRank(t)
+		if !r.isCutShort {
+			t.idleCode = new(r.code())
+		}
 		if r.interrupted {
 			s.finish(t, r.code())
 		}
 	}
 	switch {
 	case t.finished:
+	case s.ctx.Err() != nil && t.idleCode != nil:
+		s.finish(t, *t.idleCode)
 	case s.ctx.Err() != nil:
 		s.finish(t, context.Cause(s.ctx))
 	case t.daemonDied:
@@ -76,59 +117,136 @@ func (s *supervisor) advanceTogether(t *task) {
 // interrupt follows a signal that ends the job. The rank gets it too, and has all the time that the launcher gives it.
 func (s *supervisor) interrupt(r *rank) {
 	r.task.daemon.Withdraw()
-	r.interrupted, r.killAt = true, time.Time{}
+	r.interrupted, r.killAt, r.orphans = true, time.Time{}, map[int]bool{}
 	if errors.Is(context.Cause(s.ctx), process.ExitCode(128+syscall.SIGTERM)) {
 		r.killAt = time.Now().Add(r.task.settings.Timeout)
 	}
-	r.killed = r.killed || r.paused
+	s.beginEnding(r)
+	if r.paused {
+		r.kill()
+	}
+}
+
+// saving describes the save that holds up a rank's end, or returns nothing.
+func (r *rank) saving() string {
+	if r.endingAt.IsZero() || r.killed || r.task.state.Stopped || time.Since(r.endingAt) > r.task.settings.Timeout {
+		return ""
+	}
+	return r.saves.Saving()
 }
 
 // enforce holds a rank to its deadline and its lease. An expired lease alone only pauses it, because the whole job may have
 // been suspended.
 func (s *supervisor) enforce(r *rank) {
-	expired := process.SinceBoot() >= r.task.lease && !r.interrupted
-	if !r.killAt.IsZero() && (expired || r.paused || time.Now().After(r.killAt)) {
-		r.killed = true
+	expired, saving := process.SinceBoot() >= r.task.lease && !r.interrupted, r.saving()
+	switch {
+	case r.killed || (!r.ordered && !r.interrupted):
+	case saving != "" && r.pausedFor < renewWithin:
+		if !r.interrupted {
+			s.sayWait(r, "rank %d gets up to %v (--timeout) to finish its save: %s", r.number, r.task.settings.Timeout, saving)
+		}
+	case expired || r.paused || (!r.killAt.IsZero() && time.Now().After(r.killAt)):
+		r.kill()
+	case r.killAt.IsZero() && !r.interrupted && !r.hasExited() && !r.getsAMoment():
+		r.isCutShort, r.killAt = !r.isExiting(), time.Now().Add(wire.TermWithin)
+		r.signalGroup(syscall.SIGTERM)
 	}
 	switch {
-	case r.hasExited(): // settle deals with its descendants
 	case r.killed:
 		s.signalAll(r, syscall.SIGKILL)
 	case expired:
 		r.paused = true
 		s.signalAll(r, syscall.SIGSTOP)
 	case r.paused:
-		r.paused = false
+		r.paused, r.pausedFor = false, 0
 		s.signalAll(r, syscall.SIGCONT)
+	}
+}
+
+func (r *rank) getsAMoment() bool {
+	if time.Since(r.endingAt) > reachWithin {
+		return false
+	}
+	if r.exception != nil {
+		return !r.exception.FromPeers
+	}
+	return r.saves.Computing()
+}
+
+func (s *supervisor) sayWait(r *rank, format string, args ...any) {
+	if time.Now().After(r.sayAt) {
+		r.sayAt = time.Now().Add(time.Minute)
+		s.Report("ringd run: "+format, args...)
 	}
 }
 
 // settle takes steps 2 to 4 as far as it can, and reports whether the rank is over.
 func (s *supervisor) settle(r *rank) bool {
-	if !r.hasExited() || !r.killed && r.needsTime() {
+	if !r.hasExited() {
+		return r.killed && s.givesUpOn(r)
+	}
+	if !r.killed && s.needsTime(r) {
 		return false
 	}
-	r.killed = r.killed || r.ordered || r.status != 0
-	exit := wire.Exit{Pid: r.pid, Status: uint32(r.status), Ordered: r.ordered}
-	if r.killed && r.reportedAt.IsZero() {
-		r.reportedAt, exit.Remains = time.Now(), true
-		r.task.daemon.Ended(exit)
+	if !r.isReported {
+		r.isReported = true
+		r.task.daemon.Ended(s.exitOf(r))
 	}
-	// A daemon ends the wait for a process that cannot die, by killing the supervisor. A dead one cannot, and a job that is
-	// ending has no next generation to protect.
-	givesUp := (r.interrupted || r.task.daemonDied) && time.Since(r.reportedAt) > r.task.settings.DeadAfter
-	if r.killed && s.signalAll(r, syscall.SIGKILL) && !givesUp {
+	if r.saving() != "" {
 		return false
 	}
-	exit.Ordered, exit.Remains = r.killed, false
-	r.task.daemon.Ended(exit)
+	if r.killed || r.isCutShort || r.status != 0 {
+		r.kill()
+		if s.signalAll(r, syscall.SIGKILL) {
+			return s.givesUpOn(r)
+		}
+	}
+	r.task.daemon.Ended(wire.Exit{Pid: r.pid, Status: uint32(r.status), Ordered: true})
 	return true
 }
 
+// givesUpOn is about a rank whose processes have been killed, and are still there. Its task is lost with it.
+func (s *supervisor) givesUpOn(r *rank) bool {
+	limit := dieWithin
+	if r.interrupted || r.task.daemonDied {
+		limit = r.task.settings.DeadAfter // there is no next generation to protect, or it goes on without this node
+	}
+	if time.Since(r.killedAt) < limit {
+		s.sayWait(r, "rank %d has been killed, and gets up to %v to die: %s", r.number, limit, s.describeProcesses(r))
+		return false
+	}
+	if !r.interrupted {
+		s.Report("ringd run: rank %d has not died within %v, so %s runs no further rank", r.number, limit, r.task.settings.Host())
+		r.interrupted = true
+	}
+	if !r.hasExited() {
+		r.status = syscall.WaitStatus(syscall.SIGKILL)
+	}
+	return true
+}
+
+func (s *supervisor) describeProcesses(r *rank) string {
+	family := s.family(r)
+	if len(family) == 0 {
+		return "one of its processes is still there"
+	}
+	stat := statOf(family[0])
+	return fmt.Sprintf("process %d (%s) is still there, in state %s", family[0], stat.Comm, stat.State)
+}
+
 // needsTime reports whether it is too early to act on the exit of a rank's main process.
-func (r *rank) needsTime() bool {
+func (s *supervisor) needsTime(r *rank) bool {
+	if code, _ := errors.AsType[process.ExitCode](context.Cause(s.ctx)); r.interrupted {
+		// The signal may have ended only the shell around a trainer.
+		for _, child := range s.children.childrenOf(os.Getpid()) {
+			if child.PGRP == r.pid && !r.orphans[child.PID] {
+				r.orphans[child.PID] = true
+				s.children.send(child, syscall.Signal(code-128))
+			}
+		}
+	}
 	if !r.killAt.IsZero() {
-		return r.signalGroup(0) // TERM may have ended only the shell around a trainer that is saving
+		return r.signalGroup(0)
 	}
 	// If the launcher has sent TERM to the whole job, the supervisor's own is on its way, and this is no failure.
 	return r.code() == process.ExitCode(128+syscall.SIGTERM) && !r.interrupted && time.Since(r.exitedAt) < restartPause

@@ -25,12 +25,16 @@ type identity struct {
 }
 
 func identify(pid int) identity {
-	proc, err := procfs.NewProc(pid)
-	if err != nil {
-		return identity{}
-	}
-	stat, _ := proc.Stat() // a process that has gone has no identity
+	stat := statOf(pid)
 	return identity{stat.PID, stat.Starttime}
+}
+
+// statOf is zero for a process that has gone.
+func statOf(pid int) (stat procfs.ProcStat) {
+	if proc, err := procfs.NewProc(pid); err == nil {
+		stat, _ = proc.Stat()
+	}
+	return stat
 }
 
 func (t *tree) forget() { t.byParent = nil }
@@ -98,27 +102,4 @@ func (t *tree) send(to procfs.ProcStat, signal syscall.Signal) bool {
 	}
 	defer func() { _ = handle.Release() }()
 	return identify(to.PID) == identity{to.PID, to.Starttime} && handle.Signal(signal) == nil
-}
-
-// stoppedAtOrBelow reports whether a child of this process is stopped, or one of its descendants. If so, it also returns the
-// processor time of those above the stopped one.
-func (t *tree) stoppedAtOrBelow(pid int) (cpu uint, stopped bool) {
-	for _, child := range t.childrenOf(os.Getpid()) {
-		if child.PID == pid {
-			return t.findStopped(child)
-		}
-	}
-	return 0, false
-}
-
-func (t *tree) findStopped(p procfs.ProcStat) (cpu uint, stopped bool) {
-	if p.State == "T" { // a debugger's stop is "t"
-		return 0, true
-	}
-	for _, child := range t.childrenOf(p.PID) {
-		if cpu, stopped := t.findStopped(child); stopped {
-			return cpu + p.UTime + p.STime, true
-		}
-	}
-	return 0, false
 }

@@ -74,6 +74,11 @@ func (r rank) do(name, argument string) error {
 		return r.sumUntil(argument)
 	case "subgroups":
 		return r.sumInSubgroups(number)
+	case "train":
+		step := func() error { return client.AllReduce(context.Background(), r.Comm, []float32{1}, client.Sum) }
+		return errors.Join(step(), step())
+	case "outlive":
+		return r.outliveSubgroup()
 	case "admit":
 		return r.admitOne()
 	case "sit":
@@ -167,6 +172,19 @@ func (r rank) sumUntil(path string) error {
 			return err
 		}
 	}
+	return nil
+}
+
+// outliveSubgroup has a mismatch in a subgroup, and closes that.
+func (r rank) outliveSubgroup() error {
+	subgroup, err := r.Subgroup(context.Background(), []int{0, 1})
+	if err != nil {
+		return err
+	}
+	if client.AllReduce(context.Background(), subgroup, make([]int32, 1+r.Rank()), client.Sum) == nil {
+		return errors.New("the subgroup has had no mismatch")
+	}
+	_ = subgroup.Close() // it has failed
 	return nil
 }
 
