@@ -148,6 +148,7 @@ PARTS: tuple[Part, ...] = (
     Census("startup", daemons.startup, ("3x2",), uses_srun=True),
     Census("scale", daemons.scale, ("64x1", "256x1") if (os.cpu_count() or 1) > 2 else ("64x1",)),
     Census("restarts", restarts.times, ("2x2", "3x1"), uses_srun=True),
+    Census("first-step", lambda hosts, layout: restarts.first_steps(hosts, layout, python_with_ringd()), ("2x1",), uses_srun=True),
     Census("footprint", daemons.footprint, ("2x2",)),
 )
 
@@ -160,5 +161,5 @@ ON_THE_PAGE: dict[str, Callable[[Results], str]] = {
     "torch": tables.gloo_in_brief,
     **dict.fromkeys(("steps", "shaped-steps"), tables.training_in_brief),
     "watch": tables.watching,
-    **dict.fromkeys(("restarts", "scale", "footprint"), tables.quantities),
+    **dict.fromkeys(("restarts", "first-step", "scale", "footprint"), tables.quantities),
 }
