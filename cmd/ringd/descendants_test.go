@@ -154,7 +154,7 @@ func delayDeath(t *testing.T, pid int) (release func()) {
 func startTasks(t *testing.T, script string) (tasks [2]*testbed.Process) {
 	variables := fmt.Sprintf("RINGD_JOB=%s WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 ", rand.Text())
 	for rank := range tasks {
-		tasks[rank] = runScript(t, variables+fmt.Sprintf("RANK=%d LOCAL_RANK=%[1]d", rank), "--spares 0", script).Start(t)
+		tasks[rank] = runScript(t, variables+fmt.Sprintf("RANK=%d LOCAL_RANK=%[1]d", rank), "--spares 0 --dead-after 2s", script).Start(t)
 	}
 	return tasks
 }
@@ -165,15 +165,16 @@ func TestNoRankStartsWhileAKilledGrandchildLives(t *testing.T) {
 	release := delayDeath(t, orphan)
 	kill(t, awaitPids(t, tasks[1], "rank", 1)[0], syscall.SIGKILL)
 	awaitState(t, healthy, "") // the failure is known at once
-	time.Sleep(2 * time.Second)
+	time.Sleep(4 * time.Second) // longer than a daemon gives a wrapper that is frozen
 	for rank, task := range tasks {
 		if strings.Contains(task.AwaitOutput("", 0), "restarted") {
 			t.Errorf("rank %d has started while the orphan is in state %q", rank, statOf(orphan).State)
 		}
 	}
 	release()
-	for _, task := range tasks {
-		if result := task.Wait(); result.Code != 0 || !strings.Contains(result.Stdout, "restarted") {
+	said := fmt.Sprintf("rank 1 has been killed, and gets up to 2m0s to die: process %d (sleep) is still there", orphan)
+	for rank, task := range tasks {
+		if result := task.Wait(); result.Code != 0 || !strings.Contains(result.Stdout, "restarted") || strings.Contains(result.Stderr, said) != (rank == 1) {
 			t.Error(result)
 		}
 	}

@@ -18,12 +18,12 @@ func TestWhatIsBlamedAndWhatIsNotRestarted(t *testing.T) {
 		name, flags, script, says string
 		generations, code         int
 	}{
-		{"all exit on purpose", "", `rank sum; sleep $RANK; exit 99`, "all ranks have exited with code 99", 1, 99},
+		{"all exit on purpose", "", `rank sum; sleep 0.$((3 * RANK)); exit 99`, "all ranks have exited with code 99", 1, 99},
 		{"one saves for long before it does", "", `[ $RANK = 0 ] && for i in 1 2 3 4; do echo >part$i; sleep 1; done; exit 99`, "all ranks have exited with code 99", 1, 99},
 		{"all exit alike after a fault", "", `[ $LIFE = 1 ] || rank sum=$((1 + RANK)) || exit 3`, "restart 1 of 10: .* #1 mismatch", 2, 0},
 		{"a failure that repeats", "", `rank sum sum exit=7@1 sum`, `rank 1 \(local2\) exited with code 7; it has failed in the same place three times`, 3, 7},
 		{"a failure that comes later each time", "", `[ $LIFE = 4 ] || rank $(yes sum | head -$((1 + 3 * LIFE))) exit=7@1 sum`, "restart 4 of 10", 5, 0},
-		{"a failure after each checkpoint", "", `[ $LIFE = 4 ] && exit; [ $RANK = 1 ] && { head -c 1M /dev/zero >saved; sleep 1.5; }; rank sum exit=7@1 sum`, "restart 4 of 10", 5, 0},
+		{"a failure after each checkpoint", "", `[ $LIFE = 4 ] && exit; [ $RANK = 1 ] && { head -c 1M /dev/zero >saved; sleep 2; }; rank sum exit=7@1 sum`, "restart 4 of 10", 5, 0},
 		{"a failure after each small checkpoint", "--checkpoints .", `[ $LIFE = 4 ] && exit; sleep 0.1; : >saved; rank train exit=7@1 sum`, "restart 4 of 10", 5, 0},
 		{"kills that repeat", "", `[ $LIFE = 4 ] || rank sum die@1 sum`, "restart 4 of 10", 5, 0},
 		{"a fault that was outlived", "", second + ` && exec rank outlive sum exit=7; rank outlive sum sum`, `rank 1 \(local1\) exited with code 7` + replaced, 3, 0},
@@ -37,7 +37,7 @@ func TestWhatIsBlamedAndWhatIsNotRestarted(t *testing.T) {
 		{"a checkpoint that may be torn", "", `[ $LIFE = 0 ] && exec rank train die@1 sum; rank sum; exit 1`, "its first failure was: rank 1 .* was killed.*--checkpoints DIR", 4, 1},
 	} {
 		side.run(c.name, func(t *testing.T) {
-			result := shell(t, threeNodes, t.TempDir(), c.script, c.flags).Run(t)
+			result := shell(t, threeNodes, folderIn(t, "/var/tmp"), c.script, c.flags).Run(t)
 			if result.Code != c.code || strings.Count(result.Stdout, "generation 1") != c.generations || !regexp.MustCompile(c.says).MatchString(result.Stderr) {
 				t.Errorf("want %d generations, code %d and %q: %v", c.generations, c.code, c.says, result)
 			}

@@ -74,6 +74,17 @@ assert step == 4 or os.environ["RANK"] == "0", "flaky\\x1b[2J"
     )
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("mode", ["", "--replace-backend"])
+def test_a_node_whose_rank_never_makes_its_group_is_replaced(tmp_path, mode):
+    program = """import datetime, os, time, torch.distributed as dist
+if os.environ["RINGD_NODE_NAME"] == "local1": time.sleep(600)
+dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=10))
+"""
+    ended = run(tmp_path, f"{mode} --start-timeout 10s", sys.executable, "-c", program)
+    assert ended.returncode == 0 and "restart 1 of 10: a rank on local1 never got as far as connecting" in ended.stderr, ended.stderr
+
+
 def test_a_helpers_exception_is_not_the_ranks(tmp_path):
     program = "import subprocess, sys; subprocess.run([sys.executable, '-c', 'import ringd, absent']); sys.exit(99)"
     ended = run(tmp_path, "", sys.executable, "-c", program)
