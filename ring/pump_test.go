@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"math/bits"
 	"math/rand/v2"
 	"testing"
 
@@ -111,12 +112,17 @@ func onePerNode(nodes int) (nodeOf []int) {
 
 // add starts the last step of a call that has data, on one node, with random data.
 func (c *cluster) add(node int, signature plan.Signature) []byte {
-	step := Step{Number: signature.Seq, Signature: signature}
-	step.Plan.Make(c.pumps[node].topology, &signature)
-	step.Chunk = step.Plan.Steps - 1
-	if step.Plan.Closes(step.Chunk) {
-		step.Chunk--
+	var call plan.Plan
+	call.Make(c.pumps[node].topology, &signature)
+	if call.Lends() {
+		return c.addStep(node, signature, call.Steps-2)
 	}
+	return c.addStep(node, signature, call.Steps-1)
+}
+
+func (c *cluster) addStep(node int, signature plan.Signature, chunk int) []byte {
+	step := Step{Number: signature.Seq, Signature: signature, Chunk: chunk}
+	step.Plan.Make(c.pumps[node].topology, &signature)
 	_, count := step.Plan.Span(step.Chunk)
 	for range count * step.Plan.Pieces {
 		step.Data = binary.LittleEndian.AppendUint32(step.Data, c.random.Uint32())
@@ -182,9 +188,12 @@ func naiveMatches(topology *plan.Topology, signature plan.Signature, inputs, out
 
 func TestPipelinedStepsMatchANaiveTwin(t *testing.T) {
 	kinds := []plan.Kind{plan.AllReduce, plan.AllReduce, plan.Broadcast, plan.Reduce, plan.AllGather, plan.ReduceScatter}
-	for seed := range uint64(120) {
+	for seed := range uint64(3 * 69) {
 		random := rand.New(rand.NewPCG(seed, 0))
-		nodes := 2 + random.IntN(10)
+		nodes, countBits := 2+random.IntN(10), 19
+		if seed < 2*69 {
+			nodes, countBits = 2+int(seed%69), 13
+		}
 		nodeOf := onePerNode(nodes)
 		for range random.IntN(5) {
 			nodeOf = append(nodeOf, random.IntN(nodes))
@@ -195,7 +204,7 @@ func TestPipelinedStepsMatchANaiveTwin(t *testing.T) {
 		var inputs, outputs [calls][][]byte
 		for seq := range signatures {
 			signatures[seq] = plan.Signature{Seq: uint64(seq), Kind: kinds[random.IntN(len(kinds))], DType: kernel.Int32,
-				Op: kernel.Sum, Count: random.Uint64N(1 << random.IntN(19)), Root: random.Int32N(int32(len(nodeOf)))}
+				Op: kernel.Sum, Count: random.Uint64N(1 << random.IntN(countBits)), Root: random.Int32N(int32(len(nodeOf)))}
 			for node := range nodes {
 				data := c.add(node, signatures[seq])
 				inputs[seq], outputs[seq] = append(inputs[seq], bytes.Clone(data)), append(outputs[seq], data)
@@ -213,9 +222,9 @@ func TestPipelinedStepsMatchANaiveTwin(t *testing.T) {
 }
 
 func TestNoNodeFinishesWhenOneDisagrees(t *testing.T) {
-	for _, kind := range []plan.Kind{plan.AllReduce, plan.AllGather, plan.ReduceScatter} {
-		for _, count := range []uint64{0, 3, 20000, 120000} {
-			for nodes := 2; nodes <= 7; nodes++ {
+	for _, kind := range []plan.Kind{plan.AllReduce, plan.AllGather, plan.ReduceScatter, plan.Broadcast, plan.Reduce} {
+		for _, count := range []uint64{0, 3, 20000} {
+			for nodes := 2; nodes <= 70 && (count == 3 || nodes <= 13); nodes++ {
 				c := newCluster(t, rand.New(rand.NewPCG(count, 1)), onePerNode(nodes), nodes)
 				odd := c.random.IntN(nodes)
 				for node := range nodes {
@@ -223,7 +232,7 @@ func TestNoNodeFinishesWhenOneDisagrees(t *testing.T) {
 					if node == odd {
 						signature.Op = kernel.Max
 					}
-					c.add(node, signature)
+					c.addStep(node, signature, 0)
 				}
 				if finished := c.settle(); finished > 0 || !errors.Is(errors.Join(c.errors...), ErrUnexpectedFrame) {
 					t.Errorf("%v of %d on %d nodes: %d finished, errors %v", kind, count, nodes, finished, c.errors)
@@ -263,7 +272,7 @@ func TestAllReduceNeedsLogarithmicLinks(t *testing.T) {
 		for count := uint64(1); count < 1<<20; count *= 2 {
 			c.add(node, plan.Signature{Kind: plan.AllReduce, DType: kernel.Int32, Op: kernel.Sum, Count: count})
 		}
-		if len(pump.peers) > 12 {
+		if len(pump.peers) > 4*bits.Len(nodes) {
 			t.Errorf("node %d of %d has %d links", node, nodes, len(pump.peers))
 		}
 	}

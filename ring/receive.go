@@ -70,13 +70,14 @@ func (p *Pump) receiveInPlace(peer *peer) bool {
 // room returns where to read the rest of a transfer. A large one is read no further than its end, so that
 // the next can be read in place.
 func (in *inbox) room(missing int) []byte {
-	if in.buffer == nil {
-		in.buffer = make([]byte, inboxBytes)
-	}
 	if in.start > 0 {
 		in.start, in.end = 0, copy(in.buffer, in.buffer[in.start:in.end])
 	}
-	return in.buffer[in.end:max(in.end, min(max(missing, readAheadBytes), inboxBytes))]
+	wanted := min(max(missing, readAheadBytes), inboxBytes)
+	if len(in.buffer) < wanted { // most links only ever carry small frames
+		in.buffer = append(in.buffer, make([]byte, min(max(wanted, 2*len(in.buffer)), inboxBytes)-len(in.buffer))...)
+	}
+	return in.buffer[in.end:max(in.end, wanted)]
 }
 
 // readInPlace spares a large transfer the copy through the inbox. Data that follows a wrong header

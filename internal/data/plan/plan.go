@@ -8,15 +8,8 @@ const SmallBytes = 4096
 // flatBytes bounds what each rank of a one-node group reads when it sums a whole chunk by itself.
 const flatBytes = 32 << 10
 
-const (
-	// bulkBytes is where sparing a call between nodes its copies saves more than a step for the verdict costs.
-	bulkBytes = 256 << 10
-	// LendBytes is the most that is sent with a copy. While a tensor is in the cache, that costs less than pinning its pages.
-	LendBytes = 2 << 20
-)
-
-// ringSegmentBytes is the segment below which the ring's 2N rounds cost more than halving's uneven load.
-const ringSegmentBytes = 64 << 10
+// LendBytes is the most that is sent with a copy. While a tensor is in the cache, that costs less than pinning its pages.
+const LendBytes = 2 << 20
 
 // Mode says how a node's ranks combine their chunks.
 type Mode uint8
@@ -45,12 +38,11 @@ type Plan struct {
 	Steps int
 
 	count, perChunk int
-	// verdictSteps is 1 where data cannot carry the verdict: a rank's output does not depend on every node, or it is bulk.
-	verdictSteps        int
-	bulk, lends, ringed bool
+	bulk, lends     bool
 }
 
-// Bulk reports whether nodes may send from, and receive into, their callers' memory. Such a call has its verdict first.
+// Bulk reports whether the call goes round the ring, where nodes may send from, and receive into, their callers' memory.
+// Its first step only gives the verdict. In any other call each step does.
 func (p *Plan) Bulk() bool { return p.bulk }
 
 // Lends reports whether they may also send without a copy. Such a call ends with a closing step, which shows that all
@@ -60,12 +52,9 @@ func (p *Plan) Lends() bool { return p.lends }
 // Closes reports whether a step is the closing one.
 func (p *Plan) Closes(chunk int) bool { return p.lends && chunk == p.Steps-1 }
 
-// Ringed reports whether all chunks of a bulk all-reduce go round the ring. Then a step's end also shows that all that
-// the step before has sent has been read.
-func (p *Plan) Ringed() bool { return p.ringed }
-
-// RingPays reports whether an all-reduce of a chunk is better off in the ring than with halving.
-func RingPays(bytes, nodes int) bool { return nodes <= 3 || bytes/nodes >= ringSegmentBytes }
+// Ringed reports whether the call is a bulk all-reduce. Then a step's end also shows that all that the step before has sent
+// has been read.
+func (p *Plan) Ringed() bool { return p.bulk && p.Kind == AllReduce }
 
 // FitsCell reports whether each rank's whole input to a collective fits in a cell. bytes are those of the
 // signature's count. On one node such a call is one Flat step.
@@ -105,10 +94,9 @@ func (p *Plan) Make(t *Topology, s *Signature) {
 	}
 	if !oneNode {
 		carried := p.count * p.Pieces * p.Carried.Size()
-		p.bulk, p.lends = carried > bulkBytes, carried > LendBytes && t.Lanes == 1
-		p.ringed = p.bulk && p.Kind == AllReduce && RingPays(min(carried, t.ChunkBytes), t.Nodes())
-		if p.bulk || p.Kind == Broadcast || p.Kind == Reduce {
-			p.verdictSteps = 1
+		p.bulk = carried > bulkBytes && t.ringPays(p.Kind, carried)
+		p.lends = p.bulk && carried > LendBytes && t.Lanes == 1
+		if p.bulk {
 			p.Steps++
 		}
 		if p.lends {
@@ -138,10 +126,13 @@ func (p *Plan) Widen(t *Topology, s *Signature) {
 
 // Span gives the elements that a step covers: of the tensor, or of each piece. A verdict or closing step covers none.
 func (p *Plan) Span(chunk int) (offset, count int) {
-	if chunk < p.verdictSteps {
+	if p.bulk {
+		chunk--
+	}
+	if chunk < 0 {
 		return 0, 0
 	}
-	offset = min((chunk-p.verdictSteps)*p.perChunk, p.count)
+	offset = min(chunk*p.perChunk, p.count)
 	return offset, min(p.perChunk, p.count-offset)
 }
 

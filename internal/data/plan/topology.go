@@ -30,6 +30,8 @@ type Topology struct {
 	// SlotBytes is more on a single node, whose sums are in rank order whatever the chunk. A GPU needs larger copies than a cache holds.
 	SlotBytes int
 	Lanes     int
+	// Radices has those of the rounds of a sweep.
+	Radices []int
 }
 
 // NewTopology takes each rank's node.
@@ -60,6 +62,7 @@ func NewTopology(nodeOf []int, self, lanes int) (*Topology, error) {
 	case lanes < 1 || lanes > MaxLanes:
 		return nil, fmt.Errorf("a ring has 1 to %d lanes, not %d", MaxLanes, lanes)
 	}
+	t.Radices = chooseSweep(t.Nodes())
 	t.ChunkBytes = chunkBytes(t.Nodes(), t.Busiest)
 	const deviceChunkBytes, mostGPUs = 1 << 20, 16
 	t.SlotBytes = t.ChunkBytes
