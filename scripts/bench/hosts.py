@@ -111,7 +111,7 @@ def cluster_obstacle() -> str | None:
 
 
 @contextmanager
-def open_hosts(clustered: bool) -> Iterator[Hosts]:
+def open_hosts(clustered: bool, nodes: int = len(NODES)) -> Iterator[Hosts]:
     # The cluster's sockets need a short path, which TMPDIR may not be.
     with tempfile.TemporaryDirectory(prefix="ringd", dir="/tmp") as folder:
         env = os.environ | {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
@@ -120,7 +120,7 @@ def open_hosts(clustered: bool) -> Iterator[Hosts]:
             return
         env |= {"TC_DIR": f"{folder}/tc", "TC_SHARE": f"{folder}:{ROOT}", "HOME": folder}
         try:
-            run([TESTCLUSTER, "up", str(len(NODES))], env)
+            run([TESTCLUSTER, "up", str(max(nodes, len(NODES)))], env)
             hosts = Hosts(clustered, env)
             hosts.avoid_bbr()
             yield hosts

@@ -70,7 +70,10 @@ def narrow(part: Part, layouts: str | None, sizes: str | None) -> Part:
     if layouts:
         part = dataclasses.replace(part, layouts=tuple(layouts.split(",")))
     for layout in part.layouts:
-        if part.name != "scale":
+        if part.name == "latency":
+            if not re.fullmatch(r"([2-9]|[1-9][0-9])x[1-4]", layout):
+                raise ValueError(f"the part latency wants layouts such as 12x1, not {layout!r}; choose others with --parts")
+        elif part.name != "scale":
             ranks_per_node(layout)
         elif not re.fullmatch(r"[1-9][0-9]{0,2}x1", layout):
             raise ValueError(f"the part scale wants layouts such as 64x1, not {layout!r}; choose others with --parts")

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 
 import daemons
+import latency
 import restarts
 import tables
 from contenders import HERE, Call, Contender, Ringd, python_with_ringd
@@ -127,7 +128,7 @@ PAIRS = ("1x2", "2x1", "2x2")
 OTHER_COLLECTIVES = ("broadcast", "all-gather", "reduce-scatter", "all-to-all")
 ODD_SIZES = tuple(4 * (2**power + 1) for power in range(2, 24))
 
-Part = Timing | TorchScript | Census
+Part = Timing | TorchScript | Census | latency.Slowed
 
 PARTS: tuple[Part, ...] = (
     Timing("speed", tables.against_peers, SPEED_LAYOUTS, SIX_SIZES, has_peers=True, is_headline=True),
@@ -145,6 +146,7 @@ PARTS: tuple[Part, ...] = (
     TorchScript("steps", tables.training_steps, "torch_steps.py", ("1x2", "2x1")),
     TorchScript("shaped-steps", tables.training_steps, "torch_steps.py", ("2x1",), shaped=True),
     TorchScript("watch", tables.watching, "torch_watch.py", ("1x2", "2x1")),
+    latency.Slowed(),
     Census("startup", daemons.startup, ("3x2",), uses_srun=True),
     Census("scale", daemons.scale, ("64x1", "256x1") if (os.cpu_count() or 1) > 2 else ("64x1",)),
     Census("restarts", restarts.times, ("2x2", "3x1"), uses_srun=True),
@@ -158,6 +160,7 @@ ON_THE_PAGE: dict[str, Callable[[Results], str]] = {
     "shaped": tables.wire_in_brief,
     **dict.fromkeys(("idle", *OTHER_COLLECTIVES), tables.peers_in_brief),
     **dict.fromkeys(("half", "async", "shared", "elastic", "tracing"), tables.variants_in_brief),
+    "latency": latency.in_brief,
     "torch": tables.gloo_in_brief,
     **dict.fromkeys(("steps", "shaped-steps"), tables.training_in_brief),
     "watch": tables.watching,
