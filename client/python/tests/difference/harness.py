@@ -92,7 +92,9 @@ def _is_alike(wanted, got, tolerance):
 
 def _problems_in_log(mode, log, healthy):
     lines = log.splitlines()
-    problems = [f"ringd complains: {line}" for line in lines if healthy and COMPLAINT.search(line)]
+    # On a busy machine one node's ranks may import for longer than --dead-after. That warning is true, and its job goes on.
+    complaints = [line for line in lines if COMPLAINT.search(line) and "still waiting for the group to form" not in line]
+    problems = [f"ringd complains: {line}" for line in complaints if healthy]
     # A second line would come from a child or an outsider that has been drawn in.
     for other in (REPLACED, WATCHED) if mode is not NAMED else ():
         count, wanted = sum(other.proof in line and "level=INFO" in line for line in lines), int(other is mode)
