@@ -164,7 +164,7 @@ func TestNoRankStartsWhileAKilledGrandchildLives(t *testing.T) {
 	healthy, orphan := awaitPids(t, tasks[0], "rank", 1)[0], awaitPids(t, tasks[1], "orphan", 1)[0]
 	release := delayDeath(t, orphan)
 	kill(t, awaitPids(t, tasks[1], "rank", 1)[0], syscall.SIGKILL)
-	awaitState(t, healthy, "") // the failure is known at once
+	awaitState(t, healthy, "")  // the failure is known at once
 	time.Sleep(4 * time.Second) // longer than a daemon gives a wrapper that is frozen
 	for rank, task := range tasks {
 		if strings.Contains(task.AwaitOutput("", 0), "restarted") {
