@@ -53,6 +53,9 @@ func (w *Watcher) Close() {
 // The fields of proc_pid_stat(5), counted from the state.
 const stateField, userTimeField, systemTimeField, threadsField, waitingField, exitField = 0, 11, 12, 17, 32, 49
 
+// splitStat skips the command's name, which may hold anything.
+func splitStat(line []byte) [][]byte { return bytes.Fields(line[bytes.LastIndexByte(line, ')')+1:]) }
+
 // read returns nil once the process has been reaped.
 func (w *Watcher) read() (fields [][]byte, state State) {
 	var room [1024]byte
@@ -60,8 +63,7 @@ func (w *Watcher) read() (fields [][]byte, state State) {
 	if err == unix.ESRCH { //nolint:errorlint // an Errno, straight from the call
 		return nil, Exited
 	}
-	line := room[:max(n, 0)]
-	fields = bytes.Fields(line[bytes.LastIndexByte(line, ')')+1:])
+	fields = splitStat(room[:max(n, 0)])
 	if len(fields) <= exitField {
 		return nil, Running
 	}

@@ -64,15 +64,15 @@ func Family(pids ...int) []int {
 func takeSample(pid int) (sample, bool) {
 	folder := fmt.Sprintf("/proc/%d/", pid)
 	stat := statFields(folder + "stat")
-	if stat == nil || stat[stateField] == "T" || stat[stateField] == "Z" {
+	if stat == nil || stat[stateField][0] == 'T' || stat[stateField][0] == 'Z' {
 		return sample{}, false
 	}
 	s := sample{passed: field(folder+"io", "wchar: "), dirtied: field(folder+"io", "write_bytes: "), files: map[string]openFile{}}
 	for _, index := range []int{userTimeField, systemTimeField} {
-		ticks, _ := strconv.ParseUint(stat[index], 10, 64) // the kernel writes a number
+		ticks, _ := strconv.ParseUint(string(stat[index]), 10, 64) // the kernel writes a number
 		s.cpu += ticks
 	}
-	s.runs = stat[stateField] == "R"
+	s.runs = stat[stateField][0] == 'R'
 	descriptors, _ := os.ReadDir(folder + "fd") // it has ended, or is another user's
 	for _, entry := range descriptors {
 		fd, _ := strconv.Atoi(entry.Name()) // all names are numbers
@@ -107,13 +107,13 @@ func awaitsDisk(pid int) bool {
 	threads, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/stat", pid)) // the pattern is sound
 	return slices.ContainsFunc(threads, func(path string) bool {
 		stat := statFields(path)
-		return stat != nil && stat[stateField] == "D"
+		return stat != nil && stat[stateField][0] == 'D'
 	})
 }
 
-func statFields(path string) []string {
+func statFields(path string) [][]byte {
 	line, _ := os.ReadFile(path) // it may have ended
-	if fields := strings.Fields(string(line[strings.LastIndexByte(string(line), ')')+1:])); len(fields) > systemTimeField {
+	if fields := splitStat(line); len(fields) > systemTimeField {
 		return fields
 	}
 	return nil
