@@ -47,8 +47,10 @@ type host struct {
 	isOpen  bool
 	// A dead daemon refuses calls, and a frozen one leaves them unanswered.
 	isDead, isFrozen bool
-	cancels          map[*Call]func(*Answer)
-	watches          map[any]Watch
+	// lag delays what the node says unasked, but not its questions and answers.
+	lag     time.Duration
+	cancels map[*Call]func(*Answer)
+	watches map[any]Watch
 	// asked counts the surveys of launches that this node was asked for, and askedOfGroups those of single groups.
 	asked, askedOfGroups int
 	warnings             []string
@@ -182,14 +184,14 @@ func (h *host) perform(action Action) {
 		}
 	case Post:
 		to := c.hostOf(a.To)
-		to.after(0, func() { to.Hear(h.self, &a.Message) })
+		to.after(h.lag, func() { to.Hear(h.self, &a.Message) })
 	case Watch:
 		h.watches[a.Owner] = a
 	case Open:
 		a.Then(nil)
 	case OfEpoch:
 		if flush, ok := a.Action.(epoch.Flush); ok {
-			h.after(0, func() { a.Group.Tell(func(*epoch.Machine) { flush.Then() }) })
+			h.after(h.lag, func() { a.Group.Tell(func(*epoch.Machine) { flush.Then() }) })
 		}
 	}
 }

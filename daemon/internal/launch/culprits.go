@@ -91,7 +91,7 @@ func (l *Launch) locate(job *diagnose.Job, found wire.Diagnosis, then func(wire.
 	asking := l.node.whenDone(func() { then(found) })
 	for _, culprit := range culprits[:min(len(culprits), mostStacks)] {
 		if node, ok := job.Nodes[culprit.Rank]; ok {
-			l.node.inquire(asking, node, &Inquiry{Launch: l.Name, Rank: culprit.Rank}, &culprit.Where)
+			l.node.inquire(asking, node, Question{Inquiry: &Inquiry{Launch: l.Name, Rank: culprit.Rank}}, func(a *Answer) { culprit.Where = a.Where })
 		}
 	}
 }
@@ -104,17 +104,22 @@ func (g *Group) inquire(a epoch.Inquire) {
 	})
 	for i, id := range a.Ranks {
 		if rank := slices.Index(g.Layout.IDs(), id); rank >= 0 {
-			n.inquire(asking, g.Layout.NodeOf(rank), &Inquiry{g.Layout.Job, id, g.Layout.Group, a.Call}, &answers[i])
+			question := Question{ID: g.Machine.ID(), Inquiry: &Inquiry{g.Layout.Job, id, g.Layout.Group, a.Call}}
+			n.inquire(asking, g.Layout.NodeOf(rank), question, func(answer *Answer) {
+				answers[i] = answer.Where
+				// A rank that has its own daemon's fault has moved on, and that fault is the one that knows where it was.
+				g.Tell(func(m *epoch.Machine) { m.Hear(g.Layout.Members[rank].Node, &epoch.Message{State: &answer.State}) })
+			})
 		}
 	}
 }
 
-// inquire leaves where empty if the rank does not answer in time.
-func (n *Node) inquire(asking *waitGroup, node wire.Node, asked *Inquiry, where *wire.Whereabouts) {
+// inquire passes an empty answer on if the rank gives none in time.
+func (n *Node) inquire(asking *waitGroup, node wire.Node, question Question, then func(*Answer)) {
 	asking.add()
-	n.do(&Call{To: node, Question: Question{Inquiry: asked}, Within: inquireWithin, Then: func(answer *Answer) {
-		*where = answer.Where
-		where.Clean()
+	n.do(&Call{To: node, Question: question, Within: inquireWithin, Then: func(answer *Answer) {
+		answer.Where.Clean()
+		then(answer)
 		asking.done()
 	}})
 }

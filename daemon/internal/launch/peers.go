@@ -76,7 +76,12 @@ func (n *Node) Asked(from wire.Node, q *Question, reply func(*Answer)) {
 	case q.Behind != nil:
 		n.find(q.Behind.Launch).answerBehind(q.Behind.Ranks, reply)
 	case q.Inquiry != nil:
-		n.answerInquiry(q.Inquiry, reply)
+		n.answerInquiry(q.Inquiry, func(answer *Answer) {
+			if machine != nil {
+				answer.State = *machine.State()
+			}
+			reply(answer)
+		})
 	case q.Finished:
 		reply(&Answer{Finished: n.finished})
 	case q.Plan && n.restarter != nil:

@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/ringd/ringd/daemon/internal/epoch"
 	"github.com/ringd/ringd/internal/diagnose"
 	"github.com/ringd/ringd/internal/wire"
 )
@@ -119,5 +120,26 @@ func TestManyStalledSubgroupsTakeTurns(t *testing.T) {
 	}
 	if warnings := c.hosts[0].warnings; len(warnings) != mostWarnings+1 {
 		t.Errorf("%d warnings", len(warnings))
+	}
+}
+
+func TestAMismatchNamesTheLineOfARankThatHasLeftWithItsOwnDaemonsFault(t *testing.T) {
+	c := newCluster(t, "a", "b")
+	seats := c.joinAll(func(*wire.Join) {})
+	complain := func(seat *Seat) {
+		seat.Group.Tell(func(m *epoch.Machine) {
+			m.Raised(0, wire.Fault{Cause: wire.Mismatch, Ranks: []int{0, 1}, Message: "odd"})
+		})
+	}
+	c.hosts[1].lag = time.Second
+	complain(seats[1])
+	for len(c.hosts[1].faults) == 0 {
+		c.pass(time.Millisecond)
+	}
+	complain(seats[0])
+	c.hosts[1].leave(seats[1], Departure{Closed: true})
+	c.pass(2 * time.Second)
+	if got, want := c.hosts[0].faults[0].Message, "odd; rank 0 called from train.py:0; rank 1 called from train.py:1"; got != want {
+		t.Errorf("the fault is %q", got)
 	}
 }
