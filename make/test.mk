@@ -1,5 +1,5 @@
 .PHONY: test quick test-tools test-setup launchers race-build go-test package-test job-test beside-job-test rdma-test install-test \
-	overload-test race-test new-slurm-test site-test cuda-test port-test generated-test optional-venv optional-python-test record lint go-lint shell-lint
+	overload-test algorithm-test race-test new-slurm-test site-test cuda-test port-test generated-test optional-venv optional-python-test record lint go-lint shell-lint
 
 # $(call with,WHAT,CHECK,COMMAND) runs COMMAND if CHECK succeeds. Otherwise it says what is missing.
 with = if { $(2); } >/dev/null; then $(3); \
@@ -60,6 +60,9 @@ package-test: launchers ## Run the Go and C packages' own tests, with the race d
 
 job-test: launchers ## Run whole jobs: under launchers, with faults, and from the manual
 	@$(GO_TEST) -race -timeout 20m -skip $(OVERLOAD) $(JOB_PACKAGES)
+
+algorithm-test: test-tools ## Run every algorithm on each number of nodes up to 70, over TCP and the fake fabric
+	$(GO_TEST) -run EveryAlgorithm ./internal/data/link -most-nodes 70
 
 rdma-test: test-tools ## Run jobs over real verbs, in emulated guests
 	$(GO_TEST) -race -timeout 20m ./tests/rdma/...

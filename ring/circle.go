@@ -4,47 +4,36 @@ import "github.com/ringd/ringd/internal/data/plan"
 
 // circle moves a large chunk from neighbour to neighbour. Each byte is passed on as it arrives, which hides the many rounds.
 func (p *program) circle(kind plan.Kind, offset segments, root int) {
-	p.circles = kind != plan.Reduce
-	switch bytes := offset(p.nodes); kind {
+	switch whole := allWith(0, offset(p.nodes)); kind {
 	case plan.Broadcast:
-		p.chain(store, root, 1, bytes)
+		p.chain(store, root, 1, whole)
 	case plan.Reduce:
-		p.chain(addAfter, (root+p.nodes-1)%p.nodes, -1, bytes)
+		p.chain(addAfter, (root+p.nodes-1)%p.nodes, -1, whole)
 	case plan.AllGather:
-		p.allGather(offset, none)
+		p.pass(store, offset, 0)
 	case plan.ReduceScatter:
-		p.reduceScatter(offset)
+		p.pass(addBefore, offset, -1)
 	default:
-		p.allGather(offset, p.reduceScatter(offset))
+		// A segment that arrives in the second pass overwrites one that was sent, which is safe because it contains what was sent.
+		p.pass(addBefore, offset, -1)
+		p.pass(store, offset, 0)
 	}
 }
 
-// chain passes the whole buffer from a first node to all others, in a direction round the ring.
-func (p *program) chain(action action, first, direction, bytes int) {
-	received := none
+// chain passes the first segment from a first node to all others, in a direction round the ring.
+func (p *program) chain(action action, first, direction int, offset segments) {
 	if p.self != first {
-		received = p.add(action, p.around(-direction), 0, bytes, none)
+		p.addSegment(action, p.around(-direction), offset, 0)
 	}
 	if p.around(direction) != first {
-		p.add(send, p.around(direction), 0, bytes, received)
+		p.addSegment(send, p.around(direction), offset, 0)
 	}
 }
 
-// reduceScatter leaves each node with the sum of its own segment, and returns the transfer that completes it.
-func (p *program) reduceScatter(offset segments) int {
-	received := none
-	for round := 1; round < p.nodes; round++ {
-		p.addSegments(send, p.around(1), offset, -round, 1, received)
-		received = p.addSegments(addBefore, p.around(-1), offset, -round-1, 1, none)
-	}
-	return received
-}
-
-// allGather passes each node's segment round the ring. A segment that arrives overwrites one that
-// reduceScatter sent, which is safe because it contains what was sent.
-func (p *program) allGather(offset segments, received int) {
+// pass takes all segments once round the ring. Each node starts with that of the node some places on.
+func (p *program) pass(action action, offset segments, places int) {
 	for round := range p.nodes - 1 {
-		p.addSegments(send, p.around(1), offset, -round, 1, received)
-		received = p.addSegments(store, p.around(-1), offset, -round-1, 1, none)
+		p.addSegment(send, p.around(1), offset, p.around(places-round))
+		p.addSegment(action, p.around(-1), offset, p.around(places-round-1))
 	}
 }

@@ -41,7 +41,7 @@ func (c chunk) Range(start, end int) (own, result []byte) {
 }
 
 func (c *caller) advance() bool {
-	for len(c.boards) < min(c.plan.Steps, max(c.finished, 1)+2*min(c.finished, 1)) {
+	for len(c.boards) < min(c.plan.Steps, c.finished+2) {
 		step := Step{Number: uint64(len(c.boards)), Signature: c.signature, Plan: c.plan, Chunk: len(c.boards), Lend: true}
 		offset, count := c.plan.Span(step.Chunk)
 		step.Data = make([]byte, 4*count*c.plan.Pieces)
@@ -58,7 +58,9 @@ func (c *caller) advance() bool {
 		if offset, _ := c.plan.Span(int(step)); !c.direct {
 			copy(c.out[4*offset:], c.boards[step])
 		}
-		clear(c.boards[max(step, 1)-1])
+		if step > 0 {
+			clear(c.boards[step-1])
+		}
 		c.finished++
 		if c.finished == c.plan.Steps {
 			c.result = bytes.Clone(c.out)
@@ -124,7 +126,7 @@ func TestLentMemoryIsNeverReadTooLate(t *testing.T) {
 		}
 		if signature := callers[0].signature; !naiveMatches(c.pumps[0].topology, signature, inputs, outputs) {
 			t.Fatalf("seed %d: %v on %d nodes is wrong", seed, signature, len(callers))
-		} else if lent == 0 && (signature.Kind != plan.AllReduce || callers[0].plan.Ringed()) {
+		} else if lent == 0 {
 			t.Fatalf("seed %d: %v lent nothing", seed, signature)
 		}
 	}

@@ -32,8 +32,7 @@ type transfer struct {
 	after int
 	// done counts the bytes moved, the frame's header included.
 	done int
-	// fresh says that no earlier transfer has written the range. from is what a send or fold reads, and to what is written.
-	fresh    bool
+	// from is what a send or fold reads, and to what is written.
 	from, to []byte
 	// lent says that a send needs no copy.
 	lent bool
@@ -45,69 +44,53 @@ type program struct {
 	self, nodes int
 	radices     []int
 	transfers   []transfer
-	// circles says that all data goes to the next node of the ring.
-	circles bool
+	step        *Step
+	// writers has, in a bulk step, the transfer that last wrote each node's segment.
+	writers []int
+	// verdict is the transfer after which a bulk step may write to the caller's memory, if it must wait for one.
+	verdict int
 }
 
 func (p *program) add(action action, peer, start, end, after int) int {
-	p.transfers = append(p.transfers, transfer{action: action, peer: peer, start: start, end: end, after: after, fresh: after == none || action >= addAfter})
+	data := p.step.Data[start:end]
+	p.transfers = append(p.transfers, transfer{action: action, peer: peer, start: start, end: end, after: after, from: data, to: data})
 	return len(p.transfers) - 1
 }
 
-// lendBytes is the shortest send for which a copy costs more than lending its pages.
-const lendBytes = 32 << 10
-
 func (p *program) build(t *plan.Topology, step *Step) {
-	*p = program{self: t.Self, nodes: t.Nodes(), radices: t.Radices, transfers: p.transfers[:0]}
+	*p = program{self: t.Self, nodes: t.Nodes(), radices: t.Radices, transfers: p.transfers[:0], step: step, writers: p.writers[:0], verdict: none}
 	bytes, root := len(step.Data), t.NodeOf[step.Signature.Root]
 	offset, piece := evenly(bytes, step.Plan.Carried.Size(), p.nodes), bytes/step.Plan.Pieces
 	if step.Plan.Pieces > 1 {
 		offset = func(node int) int { return t.First[node] * piece }
 	}
-	switch kind := step.Plan.Kind; {
-	case bytes == 0 && step.Plan.Closes(step.Chunk):
+	if step.Plan.Closes(step.Chunk) {
 		p.closing()
-	case bytes == 0:
-		p.double(0, none)
-	case step.Plan.Bulk():
+		return
+	}
+	if step.Plan.Bulk {
+		p.beginBulk(step.Chunk == 0 || t.Lanes > 1)
+	}
+	switch kind, algorithm := step.Plan.Kind, step.Plan.Algorithm; {
+	case algorithm == plan.Doubling:
+		p.double(bytes, none)
+	case algorithm == plan.Hubs:
+		p.hubs(kind, bytes, root)
+	case algorithm == plan.Ring:
 		p.circle(kind, offset, root)
+	case algorithm == plan.Split && kind == plan.Broadcast:
+		p.spread(offset, p.deal(offset, root))
+	case algorithm == plan.Split:
+		p.spread(offset, p.combine(offset))
 	case kind == plan.AllGather:
 		p.spread(offset, none)
 	case kind == plan.ReduceScatter:
 		p.combine(offset)
-	case t.SplitPays(kind, bytes) && kind == plan.Broadcast:
-		p.spread(offset, p.deal(offset, root))
-	case t.SplitPays(kind, bytes):
-		p.spread(offset, p.combine(offset))
 	case kind == plan.Broadcast:
 		p.spread(allWith(root, bytes), none)
-	case kind == plan.Reduce:
-		p.combine(allWith(root, bytes))
 	default:
-		p.double(bytes, none)
+		p.combine(allWith(root, bytes))
 	}
-	for i := range p.transfers {
-		p.locate(&p.transfers[i], step)
-	}
-}
-
-// locate finds a transfer's memory, and decides whether a send may lend it.
-//
-// Lent memory must stay as it is until the next node has read it. Within a step, only what depends on that is written
-// over it. After the step, the caller's memory stays until the closing step, and Data until the end of the next step.
-func (p *program) locate(t *transfer, step *Step) {
-	t.from = step.Data[t.start:t.end]
-	t.to = t.from
-	isCallers := false
-	if step.Memory != nil && t.start < t.end {
-		t.from, t.to = step.Memory.Range(t.start, t.end)
-		isCallers = t.fresh || step.Plan.Kind == plan.AllGather || step.Plan.Kind == plan.Broadcast
-		if !t.fresh {
-			t.from = t.to
-		}
-	}
-	t.lent = step.Lend && step.Plan.Lends() && t.action == send && t.end-t.start >= lendBytes && p.circles &&
-		(step.Plan.Ringed() || (isCallers && step.Plan.Kind != plan.AllReduce))
 }
 
 // closing ends a call that has lent its memory. Each node sends an empty frame behind its data, and the next node

@@ -49,7 +49,7 @@ type Step struct {
 	Plan      plan.Plan
 	Chunk     int
 	Data      []byte
-	// Memory, if set, stands in for Data, whose length still counts.
+	// Memory, if set, stands in for Data in a bulk step. Data's length still counts, and it holds sums that precede the verdict.
 	Memory Memory
 	// Lend lets a large call send without copying. Each step's Data must then stay as it is until the next has finished.
 	Lend bool

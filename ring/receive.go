@@ -27,8 +27,8 @@ func (p *Pump) receive(peer *peer) bool {
 	item := &q.items[q.head]
 	t, in := item.transfer(), &peer.inbox
 	missing, allowed := headerBytes+t.end-t.start-t.done, item.allowed()
-	if allowed == 0 && t.end-t.start <= readAheadBytes {
-		return moved // the socket holds this much, so polling for it early would only cost time
+	if allowed == 0 && (t.end-t.start <= readAheadBytes || t.action == store) {
+		return moved // the socket holds this much, or can keep it waiting, so reading it early would only cost time
 	}
 	var received int
 	var err error

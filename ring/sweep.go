@@ -23,8 +23,15 @@ func allWith(owner, bytes int) segments {
 	}
 }
 
-// addSegments moves those of count nodes, from some places on. They take two frames if they wrap round the buffer's end.
+// addSegments moves those of count nodes, from some places on. Outside a bulk step they take one frame, or two if they wrap
+// round the buffer's end.
 func (p *program) addSegments(action action, peer int, offset segments, places, count, after int) int {
+	if p.step.Plan.Bulk {
+		for place := places; place < places+count; place++ {
+			p.addSegment(action, peer, offset, p.around(place))
+		}
+		return none
+	}
 	first := p.around(places)
 	start, end, wrapped := offset(first), offset(min(first+count, p.nodes)), offset(max(first+count-p.nodes, 0))
 	if wrapped == 0 {
@@ -62,7 +69,13 @@ func (p *program) combine(offset segments) int {
 		for places := have; places < end; places += have {
 			count := min(have, p.nodes-places)
 			p.addSegments(send, p.around(places), offset, places, count, ready)
-			last = p.addSegments(addAfter, p.around(-places), offset, 0, count, last)
+			if isLast := i == 0 && places+have >= end; isLast || !p.step.Plan.Bulk {
+				last = p.addSegments(addAfter, p.around(-places), offset, 0, count, last)
+				continue
+			}
+			for place := range count {
+				p.addPartialSum(p.around(-places), offset, p.around(place))
+			}
 		}
 	}
 	return last

@@ -103,6 +103,13 @@ func (l *Layout) Blame(rank int, cause Cause, format string, arguments ...any) F
 		Message: l.Who(rank) + " " + fmt.Sprintf(format, arguments...)}
 }
 
+// Mismatch is the fault of a rank that has found another in a different call.
+func (l *Layout) Mismatch(other int, theirs plan.Signature, finder int, own plan.Signature) *Fault {
+	fault := l.Blame(other, Mismatch, "called %v; %s called %v", theirs, l.Who(finder), own)
+	fault.Message = own.Name() + " mismatch: " + fault.Message
+	return &fault
+}
+
 // DeviceFailed is the fault of a rank whose GPU gave an error in a call.
 func (l *Layout) DeviceFailed(rank int, call fmt.Stringer, err error) *Fault {
 	return new(l.Blame(rank, DeviceError, "failed in %v: %v", call, err))

@@ -1,9 +1,15 @@
 package wire
 
-// Mail is the Lane of the links between two ranks.
-const Mail = -1
+// Mail and Parts are the Lanes of the links between two ranks: for sends, and for the parts of collectives.
+const (
+	Mail  = -1
+	Parts = -2
+)
 
-// LinkID names a link to its owner. Peer is the node at the other end of a lane's, and the partner's rank for Mail.
+// IsMail reports whether a lane is one of those.
+func IsMail(lane int) bool { return lane == Mail || lane == Parts }
+
+// LinkID names a link to its owner. Peer is the node at the other end of a lane's, and the partner's rank for mail.
 type LinkID struct {
 	Lane int `msgpack:"lane"`
 	Peer int `msgpack:"peer"`

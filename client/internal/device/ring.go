@@ -62,9 +62,6 @@ func newRing(l *link, c *engine.Call) *ring {
 	} else {
 		// No step spans two blocks. A staging buffer holds many times the largest chunk.
 		_, r.perStep = c.Plan.Span(0)
-		if c.Plan.Bulk() {
-			_, r.perStep = c.Plan.Span(1)
-		}
 		r.perBlock -= r.perBlock % r.perStep
 	}
 	l.blocks += (int(c.Signature.Count) + r.perBlock - 1) / r.perBlock

@@ -25,7 +25,8 @@ type Call struct {
 	// loan locates In if that is a shared buffer.
 	loan     shm.Loan
 	transfer mail.Transfer
-	digest   uint64
+	// isFlat says that an exchange has needed no mail.
+	isFlat bool
 	// place is a send's or receive's among the engine's messages, while isPending.
 	place     queue.Place[*Call]
 	isPending bool
@@ -58,7 +59,7 @@ func (c *Call) String() string {
 func (c *Call) reset() {
 	clear(c.transfer.In)
 	clear(c.transfer.Out)
-	c.route, c.Issued, c.Released, c.waited, c.checked = nil, 0, 0, 0, false
+	c.route, c.Issued, c.Released, c.waited, c.checked, c.isFlat = nil, 0, 0, 0, false, false
 	c.transfer.Data, c.transfer.Ready = buffer.Buffer{}, nil
 	if c.transfer.Patient {
 		c.transfer.Awaited.Store(false)

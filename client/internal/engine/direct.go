@@ -11,11 +11,8 @@ type direct struct{ verdictOnly }
 
 func (c *Call) mayBeDirect() bool {
 	// A node's pieces lie apart in the caller's memory, unless it has only one. An RDMA card reads only the window.
-	return c.direct && c.Plan.Bulk() && !c.links.UsesRDMA() && c.Plan.Mode == plan.Direct && c.Device == nil && (c.Plan.Pieces == 1 || c.Topology.Busiest == 1)
+	return c.direct && c.Plan.Bulk && !c.links.UsesRDMA() && c.Plan.Mode == plan.Direct && c.Device == nil && (c.Plan.Pieces == 1 || c.Topology.Busiest == 1)
 }
-
-// MayIssue waits for the verdict, before which no output may be written.
-func (direct) MayIssue(c *Call) bool { return c.Issued == 0 || c.Released > 0 }
 
 // sumsInOutput reports whether partial sums may go to the caller's output. An average cannot be divided there while
 // the next node reads it, and only the root of a reduce has an output.

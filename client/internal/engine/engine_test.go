@@ -187,6 +187,7 @@ func smallCalls(rank int) (specs []*Spec, want [][]byte) {
 	add(plan.ReduceScatter, []byte{r, r + 1, r + 2}, []byte{3 + 3*r})
 	add(plan.Gather, []byte{r}, onRoot(0, 1, 2))
 	add(plan.Scatter, onRoot(4, 5, 6), []byte{4 + r})
+	add(plan.AllToAll, []byte{r, 10 + r, 20 + r}, []byte{10 * r, 10*r + 1, 10*r + 2})
 	return specs, want
 }
 
@@ -260,5 +261,17 @@ func TestACallDeepInAQueueCanBeCanceledOrTimeOut(t *testing.T) {
 		}
 		wantCause(t, request, cause)
 		cancel()
+	}
+}
+
+func TestAnAllToAllThatIsEvenOnOneRankOnlyGoesByMail(t *testing.T) {
+	n := newNode(t, 2)
+	even, uneven := sum(make([]byte, 2), []byte{1, 2}), sum(make([]byte, 3), []byte{3, 4, 5})
+	even.Kind, uneven.Kind, uneven.InCounts, uneven.OutCounts = plan.AllToAll, plan.AllToAll, []int{1, 2}, []int{1, 2}
+	request := n.ranks[1].Submit(t.Context(), uneven, Async)
+	wantCause(t, n.ranks[0].Submit(t.Context(), even, Forever), "")
+	wantCause(t, request, "")
+	if got := slices.Concat(even.Out.Bytes(), uneven.Out.Bytes()); !bytes.Equal(got, []byte{1, 3, 2, 4, 5}) {
+		t.Errorf("the outputs are %v", got)
 	}
 }

@@ -173,7 +173,7 @@ func (e *Engine) fail(err error) {
 // must have the true cause first.
 func (e *Engine) recallLoans(failed []*Call) {
 	lends := func(c *Call) bool {
-		return c.Kind == plan.Send || (c.Kind < plan.Send && c.Plan.Mailed) || (c.route == direct{} && c.Issued > 1)
+		return c.Kind == plan.Send || (c.Kind < plan.Send && c.Plan.Mailed) || (c.route == direct{} && c.Plan.Lends())
 	}
 	if !slices.ContainsFunc(failed, lends) || !e.links.HoldsLoans() {
 		return

@@ -53,6 +53,11 @@ func (m *Member) takeFlat(spec *Spec, scratch []byte) {
 		for rank, piece := range m.sources {
 			pieceOf(spec.Out, spec.OutPieces, rank, len(m.sources)).Store(0, piece)
 		}
+	case spec.Kind == plan.AllToAll:
+		for rank, posting := range m.sources {
+			piece := pieceOf(spec.Out, spec.OutPieces, rank, len(m.sources))
+			piece.Store(0, posting[m.Rank*piece.Len():][:piece.Len()])
+		}
 	case spec.Kind == plan.Scatter:
 		spec.Out.Store(0, m.sources[spec.Root][m.Rank*spec.Out.Len():][:spec.Out.Len()])
 	case spec.Root != m.Rank:

@@ -1,12 +1,9 @@
 package engine
 
 import (
-	"fmt"
-
 	"github.com/ringd/ringd/client/internal/queue"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/data/shm"
-	"github.com/ringd/ringd/internal/wire"
 )
 
 // A chunk meets five stages, which stand here in that order:
@@ -127,7 +124,7 @@ func (e *Engine) issue() bool {
 			e.nextSlot, e.traded = 0, !e.traded
 		}
 	}
-	if count > 0 {
+	if count > 0 || c.Plan.Mailed {
 		c.route.Contribute(s)
 		s.mark()
 	}
@@ -149,13 +146,13 @@ func (e *Engine) publish(s *Step) bool {
 		return false
 	}
 	cell := e.ownCell(s.number)
-	cell.Signature, cell.Chunk, cell.Slot, cell.Place = s.Signature, uint64(s.chunk), uint32(s.slot), s.place
+	cell.Signature, cell.Chunk, cell.Slot, cell.Place = s.Signature, uint32(s.chunk), uint32(s.slot), s.place
 	if s.place == shm.Lent {
 		*cell.Loan() = s.loan
 		cell.Loan().Start += int64(s.at())
 	}
 	e.posted++
-	if !e.OneNode && e.Local == 0 {
+	if s.takesLane() && e.Local == 0 {
 		lane := e.Topology.Lane(s.chunk)
 		e.Window.Lanes[lane].Steps[e.laneCounts[lane]%shm.Cells].Store(e.posted)
 		e.laneCounts[lane]++
@@ -163,7 +160,7 @@ func (e *Engine) publish(s *Step) bool {
 	cell.Stamp.Store(e.posted)
 	// Only the last rank to arrive rings, so a sleeper wakes once however many ranks there are.
 	bell, who := &e.Window.RankBell, shm.Everyone
-	if !e.OneNode && s.Plan.Mode != plan.Sliced {
+	if s.takesLane() && s.Plan.Mode != plan.Sliced {
 		bell, who = e.driverOf(s)
 	}
 	if bell.Armed(who) && e.Window.AllPosted(s.number, e.Local) {
@@ -172,10 +169,10 @@ func (e *Engine) publish(s *Step) bool {
 	return true
 }
 
-// reduce leaves the signatures to the lane, where there is no slice to sum and the group spans nodes.
+// reduce leaves the signatures to the lane, where there is one, and no slice to sum.
 func (e *Engine) reduce(s *Step) bool {
 	sliced := s.Plan.Mode == plan.Sliced
-	if (e.OneNode || sliced) && (!e.Window.AllPosted(s.number, e.Local) || !e.agreed(s)) {
+	if (!s.takesLane() || sliced) && (!e.Window.AllPosted(s.number, e.Local) || !e.agreed(s)) {
 		return false
 	}
 	if !sliced {
@@ -208,9 +205,7 @@ func (e *Engine) agreed(s *Step) bool {
 		}
 		// Earlier calls were agreed, and finish first.
 		if s.Signature.Seq == e.finished {
-			fault := e.Layout.Blame(e.RankOf(local), wire.Mismatch, "called %v; %s called %v", *theirs, e.Layout.Who(e.Rank), s.Signature)
-			fault.Message = fmt.Sprintf("%v mismatch: %s", s.Call, fault.Message)
-			e.end(&fault)
+			e.end(e.Layout.Mismatch(e.RankOf(local), *theirs, e.Rank, s.Signature))
 		}
 		return false
 	}
@@ -218,7 +213,7 @@ func (e *Engine) agreed(s *Step) bool {
 }
 
 func (e *Engine) collect(s *Step) bool {
-	if !e.OneNode && e.Window.Results[s.number%shm.Cells].Done.Load() != s.number+1 {
+	if s.takesLane() && e.Window.Results[s.number%shm.Cells].Done.Load() != s.number+1 {
 		return false
 	}
 	if e.OneNode && s.Plan.Mode == plan.Sliced && !e.Window.AllReduced(s.number, e.Local) {

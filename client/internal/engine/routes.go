@@ -1,9 +1,6 @@
 package engine
 
 import (
-	"encoding/binary"
-
-	"github.com/ringd/ringd/client/internal/buffer"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/wire"
 )
@@ -14,11 +11,12 @@ type Route interface {
 	Begin(*Call)
 	// MayIssue can hold the call's next step back.
 	MayIssue(*Call) bool
-	// Contribute copies this rank's part into the window. Like Sum, it is not called for a step with no elements.
+	// Contribute copies this rank's part into the window. Like Deliver, it is called for a step with no elements only if the call's
+	// data goes by mail.
 	Contribute(*Step)
-	// Sum adds this rank's slice in a Sliced step. It returns false to be called again.
+	// Sum adds this rank's slice in a Sliced step that has elements. It returns false to be called again.
 	Sum(*Step) (bool, *wire.Fault)
-	// Deliver takes the result. It is called for such a step only if the call's data goes by mail.
+	// Deliver takes the result.
 	Deliver(*Step)
 	// Progress is polled for the oldest call, which ends once it is done and its steps are released.
 	Progress(*Call) (moved, done bool, fault *wire.Fault)
@@ -95,51 +93,3 @@ func (reduceScatter) Contribute(s *Step) {
 func (reduceScatter) Deliver(s *Step) {
 	s.Conclude(s.of(s.Out, 0, s.Count), s.piece(s.Board(), s.Rank))
 }
-
-// exchange is an all-to-all, or a gather or scatter that is not flat. Its one step gives the verdict, and its data goes by mail.
-type exchange struct{ verdictOnly }
-
-func (exchange) Begin(c *Call) {
-	t := &c.transfer
-	t.Kind, t.DType, t.Name, t.Watched = c.Kind, c.DType, c, c.Watched
-	t.In = c.split(t.In[:0], c.In, c.InPieces, c.InCounts, c.Kind == plan.Gather)
-	t.Out = c.split(t.Out[:0], c.Out, c.OutPieces, c.OutCounts, c.Kind == plan.Scatter)
-	c.digest = c.post.Announce(t, c.Signature.Seq)
-}
-
-// split appends each rank's part of one side of an exchange. With rootOnly, all of it is the root's.
-func (c *Call) split(parts []buffer.Buffer, whole buffer.Buffer, listed []buffer.Buffer, counts []int, rootOnly bool) []buffer.Buffer {
-	offset := 0
-	for rank := range c.Topology.Size() {
-		var part buffer.Buffer
-		switch {
-		case rootOnly && rank == c.Root:
-			part = whole
-		case counts != nil:
-			part = whole.Slice(offset, counts[rank]*c.DType.Size())
-			offset += part.Len()
-		case !rootOnly && (c.Kind == plan.AllToAll || c.Rank == c.Root):
-			part = pieceOf(whole, listed, rank, c.Topology.Size())
-		}
-		parts = append(parts, part)
-	}
-	return parts
-}
-
-func (exchange) Contribute(s *Step) { binary.LittleEndian.PutUint64(s.target(), s.digest) }
-
-func (exchange) Deliver(s *Step) {
-	var sum uint64
-	switch {
-	case s.Kind != plan.AllToAll:
-	case s.OneNode:
-		for local := range s.sources {
-			sum += binary.LittleEndian.Uint64(s.posting(local))
-		}
-	default:
-		sum = binary.LittleEndian.Uint64(s.Board())
-	}
-	s.post.Exchange(&s.transfer, sum == 0)
-}
-
-func (exchange) Progress(c *Call) (bool, bool, *wire.Fault) { return false, c.transfer.Done(), nil }

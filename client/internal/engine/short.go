@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/ringd/ringd/client/internal/buffer"
 	"github.com/ringd/ringd/client/internal/queue"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/data/shm"
@@ -20,7 +21,7 @@ import (
 // until it has seen equal signatures. If that takes long, or they differ, the pipeline makes the call from the start,
 // and posts the same bytes again.
 //
-// An all-to-all is never short. Its counts are not in its signature, so no rank knows that all ranks' data would fit.
+// An all-to-all's counts are not in its signature. So it must also see that all cells hold as much as its own.
 
 const (
 	// mostAhead is how many asynchronous calls are posted before the oldest are collected.
@@ -36,7 +37,8 @@ type ahead struct {
 }
 
 func (e *Engine) mayBeShort(ctx context.Context, spec *Spec, count int) bool {
-	return e.OneNode && !e.driving && !e.parked && len(e.incoming) == 0 && plan.FitsCell(spec.Kind, count*spec.DType.Size(), len(e.sources)) &&
+	return e.OneNode && !e.driving && !e.parked && len(e.incoming) == 0 &&
+		(plan.FitsCell(spec.Kind, count*spec.DType.Size(), len(e.sources)) || e.flatBytes(spec) >= 0) &&
 		!spec.Watched && spec.Device == nil && e.spans == nil && e.limit == math.MaxUint64 && ctx.Err() == nil
 }
 
@@ -54,8 +56,7 @@ func (e *Engine) runShort(spec *Spec, count int, patience time.Duration) bool {
 		return false
 	}
 	cell, bytes := e.ownCell(e.issued), e.postingBytes(spec, count)
-	e.postFlat(spec, cell.Data(bytes))
-	e.sign(&cell.Signature, spec, count, e.numbered)
+	e.fillCell(cell, spec, count, bytes, e.numbered)
 	cell.Stamp.Store(e.issued + 1)
 	e.announce(spec, count, 0)
 	// Owning the next cell's cache lines ahead of time takes their misses off the next call.
@@ -89,8 +90,7 @@ func (e *Engine) postAhead(c *Call) bool {
 	}
 	a.low, a.high = min(a.low, low), max(a.high, high)
 	cell := e.ownCell(e.issued + before)
-	e.postFlat(&c.Spec, cell.Data(e.postingBytes(&c.Spec, count)))
-	e.sign(&cell.Signature, &c.Spec, count, e.numbered+before)
+	e.fillCell(cell, &c.Spec, count, e.postingBytes(&c.Spec, count), e.numbered+before)
 	// Without a fence, a rank that is just falling asleep may be missed. Collecting rings again.
 	shm.Publish(&cell.Stamp, e.issued+before+1)
 	e.announce(&c.Spec, count, before)
@@ -118,7 +118,16 @@ func (e *Engine) collectSomeAhead(keep int, patience time.Duration) bool {
 	return true
 }
 
+func (e *Engine) fillCell(cell *shm.Cell, spec *Spec, count, bytes int, seq uint64) {
+	e.postFlat(spec, cell.Data(bytes))
+	e.sign(&cell.Signature, spec, count, seq)
+	cell.Posted = uint32(bytes + 1)
+}
+
 func (e *Engine) postingBytes(spec *Spec, count int) int {
+	if spec.Kind == plan.AllToAll {
+		return spec.In.Len() + buffer.Total(spec.InPieces)
+	}
 	return count * spec.DType.Size() * spec.Kind.InputPieces(len(e.sources))
 }
 
@@ -147,7 +156,7 @@ func (e *Engine) collectShort(spec *Spec, bytes int, patience time.Duration) boo
 				return false
 			}
 		}
-		if cell.Signature != *signature {
+		if cell.Signature != *signature || (spec.Kind == plan.AllToAll && int(cell.Posted) != bytes+1) {
 			return false
 		}
 	}

@@ -23,6 +23,8 @@ type Step struct {
 	ticket buffer.Ticket
 }
 
+func (s *Step) takesLane() bool { return !s.OneNode && !s.Plan.Pairwise }
+
 // Board holds the node's sum, and then the group's.
 func (s *Step) Board() []byte {
 	return s.Window.Board(s.number, s.small, s.slot, s.Count*s.Plan.Pieces*s.Plan.Carried.Size())

@@ -25,8 +25,8 @@ type group struct {
 	testing.TB
 	posts []*Post
 	links []*link.Set
-	// linked holds the pairs of ranks that have a connection.
-	linked map[[2]int]bool
+	// linked holds the pairs of ranks that have a connection, with its lane.
+	linked map[[3]int]bool
 	// fabric is nil unless the links take RDMA.
 	fabric *rdmatest.Fabric
 }
@@ -41,22 +41,22 @@ func (k keeper) Routed(wire.LinkRoute) {}
 func (k keeper) Broken(wire.LinkID, uint64, error) {}
 
 func (k keeper) Ask(id wire.LinkID, _ int) {
-	if pair := [2]int{min(k.rank, id.Peer), max(k.rank, id.Peer)}; !k.linked[pair] {
+	if pair := [3]int{min(k.rank, id.Peer), max(k.rank, id.Peer), id.Lane}; !k.linked[pair] {
 		k.linked[pair] = true
 		near, far := fixture.Sockets(k)
-		k.give(k.rank, id.Peer, near)
-		k.give(id.Peer, k.rank, far)
+		k.give(id.Lane, k.rank, id.Peer, near)
+		k.give(id.Lane, id.Peer, k.rank, far)
 	}
 }
 
-func (g *group) give(rank, partner int, socket *os.File) {
-	g.links[rank].Give(wire.LinkNews{ID: wire.LinkID{Lane: wire.Mail, Peer: partner}, State: wire.LinkOpen}, socket)
+func (g *group) give(lane, rank, partner int, socket *os.File) {
+	g.links[rank].Give(wire.LinkNews{ID: wire.LinkID{Lane: lane, Peer: partner}, State: wire.LinkOpen}, socket)
 }
 
 func newGroup(t testing.TB) *group { return newGroupOn(t, nil) }
 
 func newGroupOn(t testing.TB, fabric *rdmatest.Fabric) *group {
-	g, layout := &group{TB: t, linked: map[[2]int]bool{}, fabric: fabric}, fixture.Layout(2, 1)
+	g, layout := &group{TB: t, linked: map[[3]int]bool{}, fabric: fabric}, fixture.Layout(2, 1)
 	for node := range 2 {
 		topology := fixture.Topology(t, layout, node)
 		window, _ := fixture.Window(t, topology)
@@ -128,7 +128,7 @@ func TestMessagesWithOneTagMatchInOrderWhoeverComesFirst(t *testing.T) {
 		var sent, got [][]byte
 		for i := range 12 {
 			from, to, tag := random.IntN(3), random.IntN(3), random.Int64N(2)
-			size := []int{0, 1, eagerBytes, eagerBytes + 1, 300_000, plan.LendBytes + 1}[random.IntN(6)]
+			size := []int{0, 1, eagerBytes, eagerBytes + 1, remoteEagerBytes, 300_000, plan.LendBytes + 1}[random.IntN(7)]
 			sent, got = append(sent, bytes.Repeat([]byte{byte(i + 1)}, size)), append(got, make([]byte, size))
 			sends = append(sends, func() { transfers = append(transfers, g.start(from, plan.Send, to, tag, sent[i])) })
 			receives = append(receives, func() { transfers = append(transfers, g.start(to, plan.Receive, from, tag, got[i])) })
@@ -171,24 +171,6 @@ func TestAPairThatDisagreesIsNamed(t *testing.T) {
 	if fault := g.settle(0, 2); fault == nil || fault.Message != "send with tag 3 mismatch: rank 0 (node0) sent 100 uint8; rank 2 (node1) expected 7 uint8" {
 		t.Error(fault)
 	}
-
-	g = newGroup(t)
-	var digest uint64
-	exchanges := make([]Transfer, 3)
-	for rank := range exchanges {
-		x := &exchanges[rank]
-		*x = Transfer{Kind: plan.AllToAll, DType: kernel.Uint8, In: make([]buffer.Buffer, 3), Out: make([]buffer.Buffer, 3)}
-		if rank == 1 {
-			x.In[2] = buffer.Host(make([]byte, 5))
-		}
-		digest += g.posts[rank].Announce(x, 0)
-	}
-	for rank := range exchanges {
-		g.posts[rank].Exchange(&exchanges[rank], digest == 0)
-	}
-	if fault := g.settle(0, 1, 2); fault == nil || !slices.Equal(fault.Ranks, []int{1, 2}) || exchanges[0].Done() {
-		t.Error(fault)
-	}
 }
 
 func TestAReceiveFailsOnlyOnceItsDepartedPartnersMailIsIn(t *testing.T) {
@@ -207,7 +189,7 @@ func TestAReceiveFailsOnlyOnceItsDepartedPartnersMailIsIn(t *testing.T) {
 	}
 }
 
-// Rank 0 has a send, a receive and a gather pending, and the input is what rank 2 sends it.
+// Rank 0 has a send, a receive and a gather pending, and the input is what rank 2 sends it on both links.
 // Nothing outside the calls' buffers may be written.
 func FuzzStream(f *testing.F) {
 	const part = 100
@@ -219,19 +201,23 @@ func FuzzStream(f *testing.F) {
 		return input
 	}
 	f.Add(packets(shm.Packet{Kind: shm.Offer, ID: 1, Total: part}, shm.Packet{Kind: shm.Data, ID: 1, Total: part, Offset: 1, Length: part - 1, Lent: true},
-		shm.Packet{Kind: shm.Accept, ID: 1}, shm.Packet{Kind: shm.Offer, Tag: 1, Total: 3, Length: 3}, shm.Packet{Kind: shm.Confirmation, ID: 1, Tag: 3}))
-	f.Add(packets(shm.Packet{Kind: shm.Part, Total: part, Length: part}, shm.Packet{Kind: shm.Claim, Total: 1}))
-	f.Fuzz(func(t *testing.T, input []byte) {
+		shm.Packet{Kind: shm.Accept, ID: 1}, shm.Packet{Kind: shm.Offer, Tag: 1, Total: 3, Length: 3}, shm.Packet{Kind: shm.Confirmation, ID: 1},
+		shm.Packet{Kind: shm.Ready, Total: part}),
+		packets(shm.Packet{Kind: shm.Part, Call: plan.Gather, Total: part, Length: part, Lent: true}, shm.Packet{Kind: shm.Confirmation}))
+	f.Fuzz(func(t *testing.T, messages, parts []byte) {
 		g, memory := newGroup(t), make([]byte, 5*part)
-		near, far := fixture.Sockets(t)
-		g.linked[[2]int{0, 2}] = true
-		g.give(0, 2, near)
-		_, _ = far.Write(input[:min(len(input), 16<<10)])
+		for lane, input := range map[int][]byte{wire.Mail: messages, wire.Parts: parts} {
+			near, far := fixture.Sockets(t)
+			g.linked[[3]int{0, 2, lane}] = true
+			g.give(lane, 0, 2, near)
+			_, _ = far.Write(input[:min(len(input), 16<<10)])
+		}
 		g.start(0, plan.Send, 2, 0, memory[:part])
 		g.start(0, plan.Receive, AnySource, 0, memory[part:2*part])
-		gather := &Transfer{Kind: plan.Gather, DType: kernel.Uint8, In: make([]buffer.Buffer, 3), Out: []buffer.Buffer{2: buffer.Host(memory[3*part : 4*part])}}
-		g.posts[0].Announce(gather, 0)
-		g.posts[0].Exchange(gather, true)
+		gather := &Transfer{Kind: plan.Gather, DType: kernel.Uint8, Signature: &plan.Signature{Kind: plan.Gather, DType: kernel.Uint8},
+			In: make([]buffer.Buffer, 3), Out: []buffer.Buffer{2: buffer.Host(memory[3*part : 4*part])}}
+		g.posts[0].Exchange(gather)
+		gather.Verdict(true)
 		_ = g.settle(0)
 		if slices.Max(slices.Concat(memory[:part], memory[2*part:3*part], memory[4*part:])) > 0 {
 			t.Fatal("mail was written outside its buffer")
@@ -327,5 +313,47 @@ func BenchmarkPendingSends(b *testing.B) {
 			}
 			b.ReportMetric(float64(b.Elapsed())/float64(b.N*sends), "ns/send")
 		})
+	}
+}
+
+// A send may end only by the receive that really takes it, whichever of those were announced.
+func TestASendEndsOnlyOnceItsOwnReceiveHasBeenCalled(t *testing.T) {
+	for seed := range uint64(200) {
+		g, random := newGroup(t), rand.New(rand.NewPCG(seed, 0))
+		var sends, receives [2][]*Transfer
+		for range 30 {
+			switch tag := random.IntN(2); random.IntN(4) {
+			case 0:
+				data := bytes.Repeat([]byte{byte(len(sends[tag]))}, 1+len(sends[tag])%2*remoteEagerBytes)
+				sends[tag] = append(sends[tag], g.start(0, plan.Send, 2, int64(tag), data))
+			case 1:
+				room := make([]byte, 1+len(receives[tag])%2*remoteEagerBytes)
+				receives[tag] = append(receives[tag], g.start(2, plan.Receive, []int{0, 0, 0, AnySource}[random.IntN(4)], int64(tag), room))
+			default:
+				g.mustSettle(t, 2*random.IntN(2))
+			}
+		}
+		g.mustSettle(t, 0, 2)
+		for tag := range 2 {
+			for i, send := range sends[tag] {
+				if isReceived := i < len(receives[tag]); send.Done() != isReceived ||
+					(isReceived && (!receives[tag][i].Done() || !bytes.Equal(receives[tag][i].Data.Bytes(), send.Data.Bytes()))) {
+					t.Fatalf("seed %d: send %d with tag %d is done: %v, with %d receives", seed, i, tag, send.Done(), len(receives[tag]))
+				}
+			}
+		}
+	}
+}
+
+func TestASendThatDoesNotFitAnAnnouncedReceiveNeverEnds(t *testing.T) {
+	g := newGroup(t)
+	g.start(0, plan.Send, 2, 0, nil)
+	g.start(2, plan.Receive, 0, 0, nil)
+	g.mustSettle(t, 0, 2)
+	receive := g.start(2, plan.Receive, 0, 0, make([]byte, 7))
+	g.mustSettle(t, 2)
+	send := g.start(0, plan.Send, 2, 0, make([]byte, 8))
+	if fault := g.settle(0, 2); receive.answer != announced || send.Done() || fault == nil || fault.Cause != wire.Mismatch {
+		t.Errorf("done: %v, %v", send.Done(), fault)
 	}
 }

@@ -7,6 +7,7 @@ import (
 
 	"github.com/ringd/ringd/client/internal/buffer"
 	"github.com/ringd/ringd/client/internal/queue"
+	"github.com/ringd/ringd/internal/data/kernel"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/data/shm"
 	"github.com/ringd/ringd/internal/wire"
@@ -17,8 +18,8 @@ import (
 const (
 	// AnySource is the Partner of a receive that takes a message from whoever sends first.
 	AnySource = -1
-	// eagerBytes travel with the offer, which saves a round trip.
-	eagerBytes = 4096
+	// eagerBytes travel with the offer, which saves a round trip. Between nodes, that is worth a copy of remoteEagerBytes.
+	eagerBytes, remoteEagerBytes = 4096, 64 << 10
 )
 
 // Fit says which sends a receive takes. Any other is a mismatch.
@@ -59,7 +60,7 @@ func (p *Post) pendingWith(partner int) *int32 {
 // Start takes a send or receive.
 func (p *Post) Start(t *Transfer) *wire.Fault {
 	p.started++
-	t.id, t.state, t.order = 0, gated, p.started
+	t.id, t.state, t.answer, t.order = 0, gated, accepts, p.started
 	p.messages.Push(&t.byAge, t)
 	*p.pendingWith(t.Partner)++
 	p.showOldest()
@@ -77,28 +78,73 @@ func (p *Post) begin(t *Transfer) *wire.Fault {
 		return nil
 	}
 	if t.Kind == plan.Send {
-		t.id = t.order
-		p.sends.Push(t.name(), &t.inLine, t)
-		var eager buffer.Buffer
-		if t.Data.Len() <= eagerBytes && !t.Data.OnDevice() && !t.Watched {
-			eager = t.Data
-		}
-		p.enqueue(t, t.Partner, shm.Packet{Kind: shm.Offer, Tag: t.Tag, ID: t.id, Total: uint64(t.Data.Len())}, eager)
-		return nil
-	}
-	if early := p.matcher.offerFor(t); early != nil {
+		p.offer(t)
+	} else if early := p.matcher.offerFor(t); early != nil {
 		return p.match(t, &early.packet, early.data)
+	} else {
+		p.announce(t)
 	}
 	return nil
 }
 
-func (t *Transfer) fits(offer *shm.Packet) bool {
-	room := uint64(t.Data.Len())
-	return (offer.Total == room || (offer.Total < room && t.Fit == FewerBytes)) && (offer.DType == t.DType || t.Fit != SameElements)
+func (p *Post) offer(t *Transfer) {
+	t.id = t.order
+	p.sends.Push(t.name(), &t.inLine, t)
+	var eager buffer.Buffer
+	if p.isEager(t) {
+		eager = t.Data
+	}
+	p.enqueue(t, p.partner(&p.senders, t.Partner), shm.Packet{Kind: shm.Offer, Tag: t.Tag, ID: t.id, Total: uint64(t.Data.Len())}, eager)
+	p.awaitAnswer(t)
+}
+
+func (p *Post) isEager(t *Transfer) bool {
+	return !t.Data.OnDevice() && !t.Watched && (t.Data.Len() <= eagerBytes || (t.Data.Len() <= remoteEagerBytes && p.isRemote(t.Partner)))
+}
+
+// takes reports whether a receive with some room takes a send.
+func (f Fit) takes(room uint64, expected kernel.DType, bytes uint64, sent kernel.DType) bool {
+	return (bytes == room || (bytes < room && f == FewerBytes)) && (sent == expected || f != SameElements)
+}
+
+func (p *Post) takeMessage(from *partner) (bool, *wire.Fault) {
+	packet, fault := p.peek(from)
+	switch {
+	case packet == nil:
+		return false, fault
+	case packet.Kind == shm.Data:
+		return p.takeData(from, packet)
+	case packet.Length > remoteEagerBytes:
+		return false, p.corrupt("a damaged mailbox")
+	case int(packet.Length) > len(from.eager):
+		from.eager = make([]byte, min(2*packet.Length, remoteEagerBytes))
+	}
+	eager := from.eager[:packet.Length]
+	if outcome, err := from.Take(packet, buffer.Host(eager)); outcome != Done {
+		return outcome == Moved, p.failed(from, nil, err)
+	}
+	switch packet.Kind {
+	case shm.Offer:
+		return true, p.offered(packet, eager)
+	case shm.Accept:
+		if t := p.find(plan.Send, unmatched, packet); t != nil {
+			p.stopAwaiting(t)
+			p.accepted(t, packet.Total > 0)
+		}
+		return true, nil
+	case shm.Ready:
+		return true, p.takeReady(packet)
+	case shm.Receipt:
+		return true, p.settleLoan(from, packet, p.find(plan.Send, matched, packet))
+	case shm.Confirmation:
+		return true, p.settleLoan(from, packet, p.find(plan.Receive, matched, packet))
+	}
+	return false, p.corrupt("a damaged mailbox")
 }
 
 func (p *Post) offered(packet *shm.Packet, eager []byte) *wire.Fault {
 	if t := p.matcher.receiveFor(packet); t != nil {
+		p.announcements.matched(t)
 		return p.match(t, packet, eager)
 	}
 	if p.matcher.offerCount == maxOffers {
@@ -115,7 +161,7 @@ func (p *Post) match(t *Transfer, offer *shm.Packet, eager []byte) *wire.Fault {
 		*p.pendingWith(AnySource)--
 		*p.pendingWith(t.Partner)++
 	}
-	if !t.fits(offer) {
+	if !t.Fit.takes(uint64(t.Data.Len()), t.DType, offer.Total, offer.DType) {
 		return p.mismatch(fmt.Sprintf("send with tag %d", t.Tag), offer, t.Data.Len(), t.DType)
 	}
 	if t.Watched {
@@ -126,7 +172,10 @@ func (p *Post) match(t *Transfer, offer *shm.Packet, eager []byte) *wire.Fault {
 	// A device can copy only from a mailbox, so it asks for eager data again.
 	t.state, t.id, t.missing = matched, offer.ID, t.Data.Len()-copy(t.Data.Bytes(), eager)
 	p.receives.Push(t.name(), &t.inLine, t)
-	p.enqueue(t, t.Partner, shm.Packet{Kind: shm.Accept, ID: t.id, Total: uint64(t.missing)}, buffer.Buffer{})
+	if t.answer != announced {
+		p.enqueue(t, p.senders.byRank[t.Partner], shm.Packet{Kind: shm.Accept, ID: t.id, Total: uint64(t.missing)}, buffer.Buffer{})
+	}
+	p.retire(t)
 	return nil
 }
 
@@ -138,14 +187,10 @@ func (p *Post) find(kind plan.Kind, state state, packet *shm.Packet) *Transfer {
 	return nil
 }
 
-func (p *Post) accepted(packet *shm.Packet) {
-	t := p.find(plan.Send, unmatched, packet)
-	if t == nil {
-		return
-	}
+func (p *Post) accepted(t *Transfer, wantsData bool) {
 	t.state = matched
-	if packet.Total > 0 {
-		p.enqueue(t, t.Partner, shm.Packet{Kind: shm.Data, ID: t.id, Total: uint64(t.Data.Len())}, t.Data)
+	if wantsData {
+		p.enqueue(t, p.senders.byRank[t.Partner], shm.Packet{Kind: shm.Data, ID: t.id, Total: uint64(t.Data.Len())}, t.Data)
 	}
 	p.retire(t)
 }
@@ -155,7 +200,8 @@ func (p *Post) takeData(from *partner, packet *shm.Packet) (bool, *wire.Fault) {
 	if t == nil || packet.Total != uint64(t.Data.Len()) {
 		return false, p.corrupt("mail that nobody asked for")
 	}
-	return p.fill(from, packet, t, t.Data)
+	moved, _, fault := p.fill(from, packet, t, t.Data)
+	return moved, fault
 }
 
 // retire must follow whatever may have made a transfer Done.
@@ -218,5 +264,5 @@ func (p *Post) Orphaned(view *wire.View) *wire.Fault {
 }
 
 func (p *Post) drained(rank int) bool {
-	return !slices.ContainsFunc(p.partners, func(other *partner) bool { return (rank == AnySource || rank == other.rank) && !other.Drained() })
+	return !slices.ContainsFunc(p.senders.all, func(other *partner) bool { return (rank == AnySource || rank == other.rank) && !other.Drained() })
 }

@@ -5,9 +5,6 @@ package mail
 
 import (
 	"errors"
-	"fmt"
-	"slices"
-	"sync/atomic"
 
 	"github.com/ringd/ringd/client/internal/buffer"
 	"github.com/ringd/ringd/client/internal/queue"
@@ -18,83 +15,16 @@ import (
 	"github.com/ringd/ringd/internal/wire"
 )
 
-// Transfer is the mail of one call. Its owner sets the exported fields, and leaves it alone until it is Done.
-type Transfer struct {
-	// Kind, DType and Name are the call's. Name is the call itself, which the post only prints.
-	Kind  plan.Kind
-	DType kernel.DType
-	Name  fmt.Stringer
-	// Watched says that another backend carries the data, so that only its lengths travel.
-	Watched bool
-
-	// Partner, Tag and Data belong to a send or receive. A receive from AnySource learns its Partner.
-	Partner int
-	Tag     int64
-	Data    buffer.Buffer
-	Fit     Fit
-	// Patient says that a partner which has closed the group is no fault, until any goroutine sets Awaited.
-	Patient bool
-	Awaited atomic.Bool
-	// Ready, if set, is polled until the transfer may touch Data.
-	Ready func() (bool, error)
-
-	// In and Out hold each rank's part of an exchange.
-	In, Out []buffer.Buffer
-
-	// id names a send, and the receive that matches it, or is an exchange's sequence number.
-	id    uint64
-	state state
-	// unsent counts parcels, and missing counts bytes. loans counts the receipts and confirmations that are still to come.
-	unsent, missing, loans int
-	// order numbers the sends and receives as they start. inLine is a place at the gate, then among the receives, and then by name.
-	order         uint64
-	byAge, inLine queue.Place[*Transfer]
-}
-
-type state uint8
-
-const (
-	// gated waits for Ready, for an older transfer that it must not overtake, or for an exchange's verdict.
-	gated state = iota
-	unmatched
-	matched
-)
-
-// Done reports whether all has been sent and received.
-func (t *Transfer) Done() bool {
-	return t.state == matched && t.unsent == 0 && t.missing == 0 && t.loans == 0
-}
-
-// parcel is data on its way into a channel, as one packet or several.
-type parcel struct {
-	transfer *Transfer
-	packet   shm.Packet
-	data     buffer.Buffer
-}
-
-// partner is one other rank, or this one.
-type partner struct {
-	Channel
-	rank int
-	// broken is set once the daemon has been told of an error on the link.
-	broken bool
-	// An offer or its answer does not wait behind a long transfer.
-	urgent, bulk queue.Queue[parcel]
-	// putting is the queue whose next packet the channel has begun.
-	putting *queue.Queue[parcel]
-	// eager receives the data of an offer.
-	eager []byte
-}
-
 // Post is a rank's end of all its channels.
 type Post struct {
 	layout   *wire.Layout
 	topology *plan.Topology
 	rank     int
 	progress *shm.Progress
-	// partners holds the local ranks, and then one for each of the links.
-	partners      []*partner
-	byRank        map[int]*partner
+	// Sends and the parts of exchanges have channels of their own, so that a part which waits for its verdict holds no send up.
+	senders, exchangers partners
+	// followed counts the links that have a partner.
+	followed      int
 	links         *link.Set
 	loads, stores staging
 
@@ -105,8 +35,10 @@ type Post struct {
 	sends, receives    queue.Lists[name, *Transfer]
 	gate               gate
 	matcher            matcher
-	// exchanges holds those that have been announced, and are not done.
-	exchanges []*Transfer
+	announcements      announcements
+	// exchanges holds those that are not done. Only the oldest moves.
+	exchanges queue.Queue[*Transfer]
+	oldest    exchange
 	halted    bool
 	packet    shm.Packet
 }
@@ -115,31 +47,42 @@ type Post struct {
 func New(layout *wire.Layout, topology *plan.Topology, rank int, window *shm.Window, links *link.Set) *Post {
 	own := topology.LocalOf[rank]
 	p := &Post{layout: layout, topology: topology, rank: rank, progress: &window.Ranks[own].Progress, links: links,
-		byRank: map[int]*partner{}, loads: staging{memory: window.Staging(own, 0)}, stores: staging{memory: window.Staging(own, 1)},
-		gate: gate{routes: map[route]bool{}}}
-	for local, other := range topology.Ranks[topology.Self] {
-		p.add(other, &mailboxes{in: window.Mailbox(local, own), out: window.Mailbox(own, local), bell: &window.RankBell,
-			partner: shm.Sleeper(local), maxPayload: window.MaxPayload()})
+		loads: staging{memory: window.Staging(own, 0)}, stores: staging{memory: window.Staging(own, 1)}, gate: gate{routes: map[route]bool{}},
+		senders: partners{lane: wire.Mail}, exchangers: partners{lane: wire.Parts}}
+	for which, all := range []*partners{&p.senders, &p.exchangers} {
+		for local, other := range topology.Ranks[topology.Self] {
+			all.add(other, &mailboxes{in: window.Mailbox(which, local, own), out: window.Mailbox(which, own, local), bell: &window.RankBell,
+				partner: shm.Sleeper(local), maxPayload: window.MaxPayload()})
+		}
 	}
 	return p
 }
 
-func (p *Post) add(rank int, channel Channel) {
-	p.byRank[rank] = &partner{Channel: channel, rank: rank}
-	p.partners = append(p.partners, p.byRank[rank])
-}
-
 // followLinks adds a partner for each new link, which either end may have asked for.
 func (p *Post) followLinks() {
-	for _, l := range p.links.Mail[len(p.partners)-p.topology.Locals():] {
-		p.add(l.ID.Peer, &stream{link: l, loads: &p.loads, stores: &p.stores})
+	for _, l := range p.links.Mail[p.followed:] {
+		all := &p.senders
+		if l.ID.Lane == wire.Parts {
+			all = &p.exchangers
+		}
+		all.add(l.ID.Peer, &stream{link: l, loads: &p.loads, stores: &p.stores})
 	}
+	p.followed = len(p.links.Mail)
 }
 
-// Busy reports whether any transfer needs Advance.
-func (p *Post) Busy() bool {
-	return p.messages.Len() > 0 || (len(p.exchanges) > 0 && p.exchanges[0].state != gated)
+// partner makes the link to a rank if there is none.
+func (p *Post) partner(all *partners, rank int) *partner {
+	if all.byRank[rank] == nil {
+		p.links.Link(wire.LinkID{Lane: all.lane, Peer: rank})
+		p.followLinks()
+	}
+	return all.byRank[rank]
 }
+
+func (p *Post) isRemote(rank int) bool { return p.topology.NodeOf[rank] != p.topology.Self }
+
+// Busy reports whether any transfer needs Advance.
+func (p *Post) Busy() bool { return p.messages.Len() > 0 || p.exchanges.Len() > 0 }
 
 // Halt starts no further send or receive, since the epoch has ended.
 func (p *Post) Halt() { p.halted = true }
@@ -153,43 +96,40 @@ func (p *Post) Advance() (moved bool, fault *wire.Fault) {
 		moved, fault = p.openGate()
 	}
 	p.followLinks()
-	if fault == nil {
-		fault = p.each(p.put, &moved)
+	if fault == nil && p.messages.Len() > 0 {
+		fault = p.trade(p.senders.all, p.takeMessage, &moved)
 	}
-	if fault == nil {
-		p.links.PollMail()
-		fault = p.each(p.take, &moved)
+	if fault == nil && p.exchanges.Len() > 0 {
+		fault = p.advanceExchange(&moved)
 	}
 	if !moved && fault == nil && p.gate.Len() > 0 && p.gate.passed > 0 {
 		moved, fault = p.openGate()
 	}
 	if moved && fault == nil {
 		p.progress.Packets.Add(1)
-		p.exchanges = slices.DeleteFunc(p.exchanges, (*Transfer).Done)
 		p.showOldest()
 	}
 	return moved, fault
 }
 
-func (p *Post) each(move func(*partner) (bool, *wire.Fault), moved *bool) *wire.Fault {
-	for _, other := range p.partners {
-		did, fault := move(other)
+// trade gives some partners a turn at sending, and then one at receiving.
+func (p *Post) trade(partners []*partner, take func(*partner) (bool, *wire.Fault), moved *bool) (fault *wire.Fault) {
+	var did bool
+	for i := 0; i < len(partners) && fault == nil; i++ {
+		did, fault = p.put(partners[i])
 		*moved = *moved || did
-		if fault != nil {
-			return fault
-		}
 	}
-	return nil
+	p.links.PollMail()
+	for i := 0; i < len(partners) && fault == nil; i++ {
+		did, fault = take(partners[i])
+		*moved = *moved || did
+	}
+	return fault
 }
 
-func (p *Post) enqueue(t *Transfer, to int, packet shm.Packet, data buffer.Buffer) {
+func (p *Post) enqueue(t *Transfer, out *partner, packet shm.Packet, data buffer.Buffer) {
 	packet.From, packet.DType = int32(p.rank), t.DType
-	if p.byRank[to] == nil {
-		p.links.Link(wire.LinkID{Lane: wire.Mail, Peer: to})
-		p.followLinks()
-	}
-	out := p.byRank[to]
-	if packet.Kind == shm.Data || packet.Kind == shm.Part {
+	if packet.Kind == shm.Data || t.Kind < plan.Send {
 		out.bulk.Push(parcel{t, packet, data})
 	} else {
 		out.urgent.Push(parcel{t, packet, data})
@@ -218,6 +158,7 @@ func (p *Post) put(out *partner) (bool, *wire.Fault) {
 		next.transfer.unsent--
 		if next.packet.Lent {
 			next.transfer.loans++
+			out.due++
 		}
 		p.retire(next.transfer)
 		out.putting.Pop()
@@ -226,70 +167,43 @@ func (p *Post) put(out *partner) (bool, *wire.Fault) {
 	return true, nil
 }
 
-func (p *Post) take(from *partner) (bool, *wire.Fault) {
+// peek returns the partner's oldest packet, or nil.
+func (p *Post) peek(from *partner) (*shm.Packet, *wire.Fault) {
 	packet := &p.packet
 	found, err := from.Peek(packet)
 	switch {
 	case !found && !errors.Is(err, shm.ErrScribbled):
-		return false, p.failed(from, nil, err)
+		return nil, p.failed(from, nil, err)
 	case !found || int(packet.From) != from.rank || packet.Offset > packet.Total || uint64(packet.Length) > packet.Total-packet.Offset:
-	case packet.Kind == shm.Data:
-		return p.takeData(from, packet)
-	case packet.Kind == shm.Part || packet.Kind == shm.Claim:
-		return p.takePart(from, packet)
-	case packet.Length <= eagerBytes:
-		return p.takeNotice(from, packet)
+		return nil, p.corrupt("a damaged mailbox")
 	}
-	return false, p.corrupt("a damaged mailbox")
-}
-
-// takeNotice takes a packet that has little or no data.
-func (p *Post) takeNotice(from *partner, packet *shm.Packet) (bool, *wire.Fault) {
-	if int(packet.Length) > len(from.eager) {
-		from.eager = make([]byte, eagerBytes)
-	}
-	eager := from.eager[:packet.Length]
-	if outcome, err := from.Take(packet, buffer.Host(eager)); outcome != Done {
-		return outcome == Moved, p.failed(from, nil, err)
-	}
-	switch packet.Kind {
-	case shm.Offer:
-		return true, p.offered(packet, eager)
-	case shm.Accept:
-		p.accepted(packet)
-		return true, nil
-	case shm.Receipt, shm.Confirmation:
-		return true, p.settleLoan(packet)
-	}
-	return false, p.corrupt("a damaged mailbox")
+	return packet, nil
 }
 
 // fill takes a packet's payload to its place in a transfer's buffer.
-func (p *Post) fill(from *partner, packet *shm.Packet, t *Transfer, whole buffer.Buffer) (bool, *wire.Fault) {
+func (p *Post) fill(from *partner, packet *shm.Packet, t *Transfer, whole buffer.Buffer) (moved, isTaken bool, fault *wire.Fault) {
 	if outcome, err := from.Take(packet, whole.Slice(int(packet.Offset), int(packet.Length))); outcome != Done {
-		return outcome == Moved, p.failed(from, t, err)
+		return outcome == Moved, false, p.failed(from, t, err)
 	}
 	t.missing -= int(packet.Length)
 	if packet.Lent && packet.Offset+uint64(packet.Length) == packet.Total {
 		t.loans++
-		p.enqueue(t, from.rank, shm.Packet{Kind: shm.Receipt, ID: t.id, Tag: int64(packet.Kind)}, buffer.Buffer{})
+		from.due++
+		p.enqueue(t, from, shm.Packet{Kind: shm.Receipt, ID: t.id}, buffer.Buffer{})
 	}
 	p.retire(t)
-	return true, nil
+	return true, true, nil
 }
 
 // settleLoan takes a receipt, which it confirms, or a confirmation.
-func (p *Post) settleLoan(packet *shm.Packet) *wire.Fault {
-	t := p.exchange(packet.ID)
-	if packet.Tag == int64(shm.Data) {
-		t = p.find(map[shm.PacketKind]plan.Kind{shm.Receipt: plan.Send, shm.Confirmation: plan.Receive}[packet.Kind], matched, packet)
-	}
+func (p *Post) settleLoan(from *partner, packet *shm.Packet, t *Transfer) *wire.Fault {
 	if t == nil || t.loans == 0 {
 		return p.corrupt("mail that nobody asked for")
 	}
 	t.loans--
+	from.due--
 	if packet.Kind == shm.Receipt {
-		p.enqueue(t, int(packet.From), shm.Packet{Kind: shm.Confirmation, ID: t.id, Tag: packet.Tag}, buffer.Buffer{})
+		p.enqueue(t, from, shm.Packet{Kind: shm.Confirmation, ID: t.id}, buffer.Buffer{})
 	}
 	p.retire(t)
 	return nil
@@ -303,7 +217,7 @@ func (p *Post) failed(other *partner, t *Transfer, err error) *wire.Fault {
 	}
 	if isLinks && !other.broken {
 		other.broken = true
-		p.links.Broken(wire.LinkID{Lane: wire.Mail, Peer: other.rank}, 0, onLink.error)
+		p.links.Broken(wire.LinkID{Lane: other.lane, Peer: other.rank}, 0, onLink.error)
 	}
 	return nil
 }

@@ -36,7 +36,7 @@ type Label struct {
 
 // Rail spreads links over a peer's interfaces: large chunks by their lane, and mail by its sender.
 func (l Label) Rail() int {
-	if l.Lane == wire.Mail {
+	if wire.IsMail(l.Lane) {
 		return l.From
 	}
 	return max(l.Lane-1, 0)
@@ -60,7 +60,7 @@ func (p *Path) NodeOf(id wire.LinkID) int {
 	t := p.Topology
 	switch {
 	case id.Peer < 0:
-	case id.Lane == wire.Mail && id.Peer < t.Size():
+	case wire.IsMail(id.Lane) && id.Peer < t.Size():
 		return t.NodeOf[id.Peer]
 	case id.Lane >= 0 && id.Lane < len(p.Drivers) && id.Peer < t.Nodes():
 		return id.Peer
@@ -80,7 +80,7 @@ func (p *Path) Ask(owner int, request wire.LinkRequest) {
 	p.Pool.mu.Lock()
 	defer p.Pool.mu.Unlock()
 	k, node, self := key{owner, request.ID}, p.NodeOf(request.ID), p.Topology.Self
-	isLane := request.ID.Lane != wire.Mail
+	isLane := !wire.IsMail(request.ID.Lane)
 	if node < 0 || node == self || p.ctx.Err() != nil || p.sealed || (isLane && p.Drivers[request.ID.Lane] != owner) {
 		return
 	}
@@ -146,13 +146,13 @@ func (p *Path) Accept(node int, label Label, conn net.Conn) {
 func (p *Path) judge(node int, label Label) (k key, answer byte) {
 	t := p.Topology
 	k.id = wire.LinkID{Lane: label.Lane, Peer: node}
-	if label.Lane == wire.Mail {
+	if wire.IsMail(label.Lane) {
 		k.id.Peer = label.From
 	}
 	if p.NodeOf(k.id) != node || p.ctx.Err() != nil || p.sealed {
 		return k, epochEnded
 	}
-	if label.Lane != wire.Mail {
+	if !wire.IsMail(label.Lane) {
 		k.owner = p.Drivers[label.Lane]
 	} else {
 		k.owner = slices.Index(t.Ranks[t.Self], label.To)
@@ -185,7 +185,7 @@ func (p *Path) open(k key, node, number int, conn net.Conn) {
 		state.connections = append(state.connections, c)
 		p.Pool.add(c)
 		for _, other := range state.connections {
-			if other.number < state.opened-1 || p.sealed || (p.departed[k.owner] && k.id.Lane == wire.Mail) {
+			if other.number < state.opened-1 || p.sealed || (p.departed[k.owner] && wire.IsMail(k.id.Lane)) {
 				other.shutDown()
 			}
 		}

@@ -121,7 +121,7 @@ func (p *Path) flushed(local int) bool {
 	p.departed[local] = true
 	flushed := true
 	for c := range p.connections {
-		if c.owner == local && c.id.Lane == wire.Mail {
+		if c.owner == local && wire.IsMail(c.id.Lane) {
 			c.shutDown()
 			flushed = flushed && c.delivered()
 		}

@@ -97,7 +97,7 @@ func (m *Machine) LinkFailed(owner, node int, link wire.LinkFault, downPort stri
 	case link.Cause == wire.Mismatch:
 		m.explain(complaint{wire.Fault{Cause: wire.Mismatch, Host: peer, From: link.Seq,
 			Message: fmt.Sprintf("call #%d mismatch between %s and %s: %s", link.Seq+1, host, peer, how)}, -1})
-	case link.ID.Lane == wire.Mail:
+	case wire.IsMail(link.ID.Lane):
 		// That some rank other than the partner has left does not explain it.
 		m.investigate(node, how, func() bool { return !m.ended && m.state.Faults.Ending() == nil && !has(m.state.Left, link.ID.Peer) })
 	default:

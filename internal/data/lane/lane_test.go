@@ -99,7 +99,7 @@ func FuzzStep(f *testing.F) {
 		l, network := newLane(t)
 		for local, rank := range l.window.Ranks {
 			cell := l.post(local, plan.Signature{Count: count, Root: root, Kind: plan.Kind(kind), DType: kernel.DType(dtype), Op: kernel.Op(op), Flags: plan.Flags(flags)})
-			cell.Chunk, cell.Slot = chunk, slot
+			cell.Chunk, cell.Slot = uint32(chunk), slot
 			rank.Reduced.Store(1)
 		}
 		if l.Advance() == (network.broken != nil) {

@@ -90,7 +90,7 @@ func (l *Link) Impassable() wire.Impassable { return l.impassable }
 
 // ask asks for the next connection, once.
 func (l *Link) ask() {
-	if l.isAsking() || l.err != nil || (l.ID.Lane == wire.Mail && l.set.asking >= maxAsking) {
+	if l.isAsking() || l.err != nil || (wire.IsMail(l.ID.Lane) && l.set.asking >= maxAsking) {
 		return
 	}
 	l.asked = l.known + 1
@@ -134,7 +134,7 @@ func (l *Link) Receive(buffers [][]byte) (int, error) {
 		return n, nil
 	}
 	l.events |= unix.POLLIN
-	if len(l.unread) == 0 && l.ID.Lane != wire.Mail {
+	if len(l.unread) == 0 && !wire.IsMail(l.ID.Lane) {
 		l.askToReceive()
 	}
 	return 0, l.err

@@ -7,6 +7,7 @@ import (
 	"math"
 	"math/rand/v2"
 	"net/netip"
+	"os"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -34,6 +35,7 @@ type cluster struct {
 	linked map[[2]int]bool
 	// impassable is what the first node to ask for a link is told with it.
 	impassable wire.Impassable
+	sockets    func(testing.TB) (near, far *os.File)
 }
 
 type node struct {
@@ -58,7 +60,7 @@ func (n *node) Ask(id wire.LinkID, _ int) {
 	c, self := n.cluster, n.topology.Self
 	if pair := [2]int{min(self, id.Peer), max(self, id.Peer)}; !c.linked[pair] {
 		c.linked[pair] = true
-		near, far := fixture.Sockets(c)
+		near, far := c.sockets(c)
 		n.Give(wire.LinkNews{ID: id, State: wire.LinkOpen, Impassable: c.impassable}, near)
 		c.nodes[id.Peer].Give(wire.LinkNews{ID: wire.LinkID{Peer: self}, State: wire.LinkOpen}, far)
 	}
@@ -66,9 +68,13 @@ func (n *node) Ask(id wire.LinkID, _ int) {
 
 // newCluster gives node n the devices an and bn, on two rails. adjust may take them away.
 func newCluster(t testing.TB, random *rand.Rand, nodes int, adjust func(node int, config *rdma.Config)) *cluster {
-	c, layout := &cluster{Fabric: rdmatest.New(t, random), linked: map[[2]int]bool{}}, fixture.Layout(slices.Repeat([]int{1}, nodes)...)
-	for self := range nodes {
-		n := &node{cluster: c, topology: fixture.Topology(t, layout, self), window: make([]byte, 16<<20), quitsAt: -1}
+	return newClusterOf(t, random, fixture.Layout(slices.Repeat([]int{1}, nodes)...), 16<<20, adjust)
+}
+
+func newClusterOf(t testing.TB, random *rand.Rand, layout *wire.Layout, windowBytes int, adjust func(node int, config *rdma.Config)) *cluster {
+	c := &cluster{Fabric: rdmatest.New(t, random), linked: map[[2]int]bool{}, sockets: fixture.Sockets}
+	for self := range layout.Nodes {
+		n := &node{cluster: c, topology: fixture.Topology(t, layout, self), window: make([]byte, windowBytes), quitsAt: -1}
 		n.Set, layout.Nodes[self].RDMA = NewSet(n), true
 		config := rdma.Config{Layout: layout, Node: self, Window: n.window, Sealed: &n.sealed, Counters: new([shm.MaxLinks]shm.LinkCounters), Open: c.Open,
 			RDMA: wire.RDMA{DeadAfter: time.Hour, Ports: []wire.Port{rdmatest.Port(fmt.Sprint("a", self), "a"), rdmatest.Port(fmt.Sprint("b", self), "b")}}}
@@ -87,14 +93,11 @@ func newCluster(t testing.TB, random *rand.Rand, nodes int, adjust func(node int
 
 func withoutRDMA(node int, config *rdma.Config) { config.Layout.Nodes[node].RDMA = false }
 
-// add starts a call's first step with data, at a place in the window.
+// add starts a call's first step, at a place in the window.
 func (n *node) add(signature plan.Signature, at int, random *rand.Rand) []byte {
 	step := ring.Step{Number: signature.Seq, Signature: signature}
 	step.Plan.Make(n.topology, &signature)
-	for _, count := step.Plan.Span(0); count == 0 && signature.Count > 0; _, count = step.Plan.Span(step.Chunk) {
-		step.Chunk++
-	}
-	_, count := step.Plan.Span(step.Chunk)
+	_, count := step.Plan.Span(0)
 	step.Data = n.window[at:][:count*step.Plan.Pieces*step.Plan.Carried.Size()]
 	if random != nil {
 		for i := 0; i < len(step.Data); i += 8 {

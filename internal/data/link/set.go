@@ -68,7 +68,7 @@ func (s *Set) Link(id wire.LinkID) *Link {
 		if s.adapter == nil {
 			l.carrier = l
 		}
-		if id.Lane == wire.Mail {
+		if wire.IsMail(id.Lane) {
 			s.Mail = append(s.Mail, l)
 		}
 	}

@@ -2,44 +2,44 @@ package plan
 
 import "math/bits"
 
-// The model that chooses the algorithms between nodes counts time in the bytes that a link would carry meanwhile, at 25 Gbit/s:
-// 10 µs for a round's way through the network, and 5 µs for the processor's work on a message. It is fixed, and not measured,
-// because the algorithm decides the order of a sum.
+// Algorithm is how a call's chunks move between nodes. The package ring has them.
+type Algorithm uint8
+
 const (
-	roundBytes   = 32 << 10
+	// Doubling has each node trade the whole chunk with one partner in each round.
+	Doubling Algorithm = iota
+	// Hubs takes two rounds for any number of nodes: all send to the first two, and each of those answers half of them.
+	Hubs
+	// Sweep is one sweep: the rounds in which every node hears from every other, directly or not.
+	Sweep
+	// Split cuts the chunk into a segment for each node, and takes two sweeps.
+	Split
+	// Ring passes the chunk from neighbour to neighbour.
+	Ring
+)
+
+// The model that chooses among them counts time in the bytes that a link of 25 Gbit/s carries meanwhile: 25 µs for a round's
+// way through the network, and 5 µs for the processor's work on sending a message and receiving one. It is fixed, and not
+// measured, because the algorithm decides the order of a sum.
+const (
+	roundBytes   = 80 << 10
 	messageBytes = 16 << 10
 	// doublingBytes bounds a chunk times its rounds, if all of it is sent in each. A link's inbox must hold as much.
 	doublingBytes = 256 << 10
-	// bulkBytes is where sparing a call its copies saves more than a step for the verdict costs.
-	bulkBytes = 256 << 10
+	// mostRadix keeps a node's partners in a round few, since each costs a connection, and all send to its port at once.
+	mostRadix = 4
+	// mostPairwise is the largest group in which every rank may talk to every other. Beyond it, the messages take far longer
+	// than a verdict's rounds.
+	mostPairwise = 32
 )
 
-// A sweep is the rounds in which every node hears from every other, directly or not. In a round of radix k, a node has k-1
-// partners on each side, and knows k times as many nodes afterwards.
-
-// chooseSweep returns the radices of the cheapest sweep.
-func chooseSweep(nodes int) (best []int) {
-	for rounds := 1; 1<<(rounds-1) < nodes; rounds++ {
-		if radices := evenRadices(nodes, rounds); best == nil || sweepCost(radices) < sweepCost(best) {
-			best = radices
-		}
+// chooseRadices plans a sweep. In a round of radix k, a node has k-1 partners on each side, and knows k times as many nodes afterwards.
+func chooseRadices(nodes int) (radices []int) {
+	rounds := 0
+	for power(mostRadix, rounds) < nodes {
+		rounds++
 	}
-	return best
-}
-
-// sweepCost leaves out the data.
-func sweepCost(radices []int) int { return len(radices)*roundBytes + partners(radices)*messageBytes }
-
-func partners(radices []int) (count int) {
-	for _, radix := range radices {
-		count += radix - 1
-	}
-	return count
-}
-
-// evenRadices returns nearly equal numbers whose product is at least nodes.
-func evenRadices(nodes, rounds int) (radices []int) {
-	for ; rounds > 0 && nodes > 1; rounds-- {
+	for ; rounds > 0; rounds-- {
 		radix := 2
 		for power(radix, rounds) < nodes {
 			radix++
@@ -57,26 +57,48 @@ func power(base, exponent int) int {
 	return result
 }
 
-// SplitPays reports whether a chunk of an all-reduce, broadcast or reduce is better off cut into a segment for each node,
-// which takes two sweeps, than whole. An all-reduce then goes by doubling, and the others in one sweep.
-func (t *Topology) SplitPays(kind Kind, bytes int) bool {
-	nodes := t.Nodes()
-	if kind.Rooted() {
-		return partners(t.Radices)*bytes > sweepCost(t.Radices)+2*bytes*(nodes-1)/nodes
+// choose returns the cheapest algorithm for a call of some bytes, of which a step carries chunk.
+func (t *Topology) choose(kind Kind, bytes, chunk int) Algorithm {
+	nodes, partners := t.Nodes(), 0
+	for _, radix := range t.Radices {
+		partners += radix - 1
 	}
-	// The nodes beyond a power of two add a round before the others, and one after.
-	rounds := bits.Len(uint(nodes)) - 1
-	if nodes&(nodes-1) != 0 {
-		rounds += 2
+	sweep := len(t.Radices)*roundBytes + partners*messageBytes
+	split := 2 * (sweep + chunk*(nodes-1)/nodes)
+	// The nodes beyond a power of two add a round, and another if they are more than half as many.
+	rounds := bits.Len(uint(nodes - 1))
+	if nodes < 1<<rounds && 4*nodes > 3<<rounds {
+		rounds++
 	}
-	return rounds*bytes > doublingBytes
+	doubling := rounds * (roundBytes + messageBytes + chunk)
+	hubs := 2*roundBytes + (nodes+nodes/2)*(messageBytes/2+chunk)
+
+	switch {
+	// Only the ring can lend. Its many rounds go unnoticed if a segment keeps a link busy until the next begins to arrive.
+	case !kind.Rooted() && bytes > LendBytes && chunk/nodes >= roundBytes:
+		return Ring
+	case kind == AllGather || kind == ReduceScatter:
+		return Sweep
+	// For a broadcast or reduce, one sweep would be as quick, but takes twice the messages.
+	case chunk <= SmallBytes && hubs < doubling:
+		return Hubs
+	case kind == AllReduce && doubling <= split && rounds*chunk <= doublingBytes:
+		return Doubling
+	case kind == AllReduce:
+		return Split
+	}
+	whole := sweep + partners*bytes
+	switch split += 2 * (bytes - chunk); {
+	case chunk/nodes >= bulkBytes && (nodes-1)*(roundBytes+messageBytes)+bytes <= min(whole, split):
+		return Ring
+	case whole <= split:
+		return Sweep
+	}
+	return Split
 }
 
-// ringPays reports whether a call is better off in the ring, which can spare it its copies, but takes a round for each node.
-// Those go unnoticed if a segment keeps a link busy until the next begins to arrive. A chain needs no large chunks for that.
-func (t *Topology) ringPays(kind Kind, bytes int) bool {
-	if !kind.Rooted() {
-		bytes = min(bytes, t.ChunkBytes)
-	}
-	return t.Nodes() <= 3 || bytes/t.Nodes() >= 2*roundBytes
+// PairwisePays reports whether an all-to-all, gather or scatter should have its verdict in one trip, for a message between
+// each two ranks. Most all-to-alls have those anyway, and the root of the others has as many to handle, one after the other.
+func (t *Topology) PairwisePays(kind Kind) bool {
+	return t.Size() <= mostPairwise && (kind == AllToAll || (t.Nodes() > 1 && t.Busiest <= 2))
 }

@@ -11,6 +11,9 @@ const flatBytes = 32 << 10
 // LendBytes is the most that is sent with a copy. While a tensor is in the cache, that costs less than pinning its pages.
 const LendBytes = 2 << 20
 
+// bulkBytes is the shortest segment that is worth a frame, and a system call, of its own.
+const bulkBytes = 16 << 10
+
 // Mode says how a node's ranks combine their chunks.
 type Mode uint8
 
@@ -30,31 +33,31 @@ type Plan struct {
 	DType, Carried kernel.DType
 	Op             kernel.Op
 	Mode           Mode
-	// Mailed says that the call's data travels pair by pair, after a step that only gives the verdict.
-	Mailed bool
+	Algorithm      Algorithm
+	// Bulk says that each segment travels by itself, so that nodes may send from, and receive into, their callers' memory.
+	Bulk bool
+	// Mailed says that the call's data travels pair by pair, beside a step that only gives the verdict. In a Pairwise call
+	// every rank sends to every other, if only its signature. That is the verdict, and so the step stays on its node.
+	Mailed, Pairwise bool
 	// Pieces is 1, or the group's size where a chunk has a piece for each rank.
 	Pieces int
 	// Steps is at least one, so that every call has a verdict.
 	Steps int
 
 	count, perChunk int
-	bulk, lends     bool
+	lends           bool
 }
 
-// Bulk reports whether the call goes round the ring, where nodes may send from, and receive into, their callers' memory.
-// Its first step only gives the verdict. In any other call each step does.
-func (p *Plan) Bulk() bool { return p.bulk }
-
-// Lends reports whether they may also send without a copy. Such a call ends with a closing step, which shows that all
+// Lends reports whether nodes may send without a copy. Such a call ends with a closing step, which shows that all
 // that was sent has been read while its sender was still in the call.
 func (p *Plan) Lends() bool { return p.lends }
 
 // Closes reports whether a step is the closing one.
 func (p *Plan) Closes(chunk int) bool { return p.lends && chunk == p.Steps-1 }
 
-// Ringed reports whether the call is a bulk all-reduce. Then a step's end also shows that all that the step before has sent
-// has been read.
-func (p *Plan) Ringed() bool { return p.bulk && p.Kind == AllReduce }
+// Ringed reports whether the call is an all-reduce round the ring. Then a step's end also shows that all that the step before
+// has sent has been read.
+func (p *Plan) Ringed() bool { return p.Algorithm == Ring && p.Kind == AllReduce }
 
 // FitsCell reports whether each rank's whole input to a collective fits in a cell. bytes are those of the
 // signature's count. On one node such a call is one Flat step.
@@ -71,8 +74,9 @@ func (p *Plan) Make(t *Topology, s *Signature) {
 		return
 	}
 	p.Mailed = s.Kind == AllToAll || s.Kind == Gather || s.Kind == Scatter
+	p.Pairwise = p.Mailed && s.Flags&Watched == 0 && t.PairwisePays(s.Kind)
 	switch {
-	case s.Kind == AllToAll:
+	case s.Kind == AllToAll && !p.Pairwise:
 		// The step sums a digest of the counts, which is zero when every pair agrees.
 		p.Kind, p.DType, p.Op, p.count = AllReduce, kernel.Int64, kernel.Sum, 1
 	case s.Kind == Barrier || p.Mailed || !hasData:
@@ -93,15 +97,7 @@ func (p *Plan) Make(t *Topology, s *Signature) {
 		p.Steps = (p.count + p.perChunk - 1) / p.perChunk
 	}
 	if !oneNode {
-		carried := p.count * p.Pieces * p.Carried.Size()
-		p.bulk = carried > bulkBytes && t.ringPays(p.Kind, carried)
-		p.lends = p.bulk && carried > LendBytes && t.Lanes == 1
-		if p.bulk {
-			p.Steps++
-		}
-		if p.lends {
-			p.Steps++
-		}
+		p.chooseAlgorithm(t)
 	}
 
 	bytes := p.count * p.DType.Size()
@@ -117,6 +113,17 @@ func (p *Plan) Make(t *Topology, s *Signature) {
 	}
 }
 
+func (p *Plan) chooseAlgorithm(t *Topology) {
+	element := p.Pieces * p.Carried.Size()
+	bytes, chunk := p.count*element, min(p.count, p.perChunk)*element
+	p.Algorithm = t.choose(p.Kind, bytes, chunk)
+	p.Bulk = p.Algorithm == Ring || (!p.Kind.Rooted() && p.Algorithm >= Sweep && chunk/t.Nodes() >= bulkBytes)
+	p.lends = p.Algorithm == Ring && bytes > LendBytes && t.Lanes == 1
+	if p.lends {
+		p.Steps++
+	}
+}
+
 // Widen plans a call again, with chunks that fill their slots. All ranks must do so, before its first step.
 func (p *Plan) Widen(t *Topology, s *Signature) {
 	wide := *t
@@ -124,14 +131,8 @@ func (p *Plan) Widen(t *Topology, s *Signature) {
 	p.Make(&wide, s)
 }
 
-// Span gives the elements that a step covers: of the tensor, or of each piece. A verdict or closing step covers none.
+// Span gives the elements that a step covers: of the tensor, or of each piece. A closing step covers none.
 func (p *Plan) Span(chunk int) (offset, count int) {
-	if p.bulk {
-		chunk--
-	}
-	if chunk < 0 {
-		return 0, 0
-	}
 	offset = min(chunk*p.perChunk, p.count)
 	return offset, min(p.perChunk, p.count-offset)
 }

@@ -62,7 +62,7 @@ func NewTopology(nodeOf []int, self, lanes int) (*Topology, error) {
 	case lanes < 1 || lanes > MaxLanes:
 		return nil, fmt.Errorf("a ring has 1 to %d lanes, not %d", MaxLanes, lanes)
 	}
-	t.Radices = chooseSweep(t.Nodes())
+	t.Radices = chooseRadices(t.Nodes())
 	t.ChunkBytes = chunkBytes(t.Nodes(), t.Busiest)
 	const deviceChunkBytes, mostGPUs = 1 << 20, 16
 	t.SlotBytes = t.ChunkBytes

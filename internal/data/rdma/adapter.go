@@ -36,6 +36,8 @@ type Config struct {
 	Sealed   *atomic.Uint64
 	Counters *[shm.MaxLinks]shm.LinkCounters
 	Open     func(device string) (Device, error)
+	// Quota is the process's if it is nil.
+	Quota *Quota
 }
 
 // Adapter holds one owner's devices and streams, for one epoch. It belongs to one goroutine at a time.
@@ -75,21 +77,24 @@ func NewAdapter(config Config) *Adapter {
 // InUse reports whether any link has taken RDMA.
 func (a *Adapter) InUse() bool { return a.proved > 0 }
 
-// process counts what all adapters hold.
-var process struct {
-	sync.Mutex
+// Quota counts what the adapters of one process hold.
+type Quota struct {
+	mu              sync.Mutex
 	streams, pinned int
 }
 
+var process Quota
+
 // reserve takes a share of that, and returns how to give it back.
-func reserve(streams, bytes int) (release func(), err error) {
-	process.Lock()
-	defer process.Unlock()
-	if process.streams+streams > shm.MaxLinks || process.pinned+bytes > mostPinned {
+func (a *Adapter) reserve(streams, bytes int) (release func(), err error) {
+	q := cmp.Or(a.Quota, &process)
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.streams+streams > shm.MaxLinks || q.pinned+bytes > mostPinned {
 		return nil, Lack(fmt.Sprintf("has a process with as many RDMA links as one may have (%d, in %d MiB)", shm.MaxLinks, mostPinned>>20))
 	}
-	process.streams, process.pinned = process.streams+streams, process.pinned+bytes
-	return func() { _, _ = reserve(-streams, -bytes) }, nil // giving back cannot fail
+	q.streams, q.pinned = q.streams+streams, q.pinned+bytes
+	return func() { _, _ = a.reserve(-streams, -bytes) }, nil // giving back cannot fail
 }
 
 // Lack is an error that another port would not mend. Its text follows a host's name.
@@ -109,7 +114,7 @@ func (a *Adapter) open(port wire.Port, isLane bool) (_ *openStream, err error) {
 	if isLane {
 		inboxBytes = laneInboxBytes
 	}
-	release, err := reserve(1, inboxBytes+outboxBytes)
+	release, err := a.reserve(1, inboxBytes+outboxBytes)
 	if err != nil {
 		return nil, err
 	}
@@ -172,7 +177,7 @@ func (a *Adapter) use(name string, withWindow bool) (*device, error) {
 	// Its pages count once, however many cards have them.
 	if a.windows == 0 {
 		var err error
-		a.releaseWindow, err = reserve(0, len(a.Window))
+		a.releaseWindow, err = a.reserve(0, len(a.Window))
 		if err != nil {
 			return d, err
 		}

@@ -90,7 +90,7 @@ type Negotiation struct {
 // Negotiate starts with a link whose TCP stream has carried nothing yet.
 func (a *Adapter) Negotiate(id wire.LinkID, tcp TCP) *Negotiation {
 	n := &Negotiation{Route: wire.LinkRoute{ID: id, Impassable: wire.Impassable{}}, adapter: a, tcp: tcp, peer: id.Peer}
-	if id.Lane == wire.Mail {
+	if wire.IsMail(id.Lane) {
 		n.peer = a.Layout.Members[id.Peer].Node
 	}
 	if peer := a.Layout.Nodes[n.peer]; !peer.RDMA {
@@ -184,7 +184,7 @@ func (n *Negotiation) compose() (_ *message, err error) {
 		if why := n.tcp.Impassable()[n.pairs[0].String()]; why != "" && !a.Required {
 			return &message{Remembered: why}, nil
 		}
-		n.candidate, err = a.open(n.pairs[0].ours, n.Route.ID.Lane != wire.Mail)
+		n.candidate, err = a.open(n.pairs[0].ours, !wire.IsMail(n.Route.ID.Lane))
 		if err != nil {
 			return nil, err
 		}

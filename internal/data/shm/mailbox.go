@@ -17,13 +17,13 @@ const (
 	Offer PacketKind = iota + 1
 	// Accept answers an offer. Its Total is zero unless Data must follow.
 	Accept
+	// Ready announces a receive, and so answers the next offer with its tag ahead of time. Its Total is the receive's length.
+	Ready
 	// Data is part of an accepted send.
 	Data
-	// Part is part of an all-to-all, gather or scatter that has had its verdict.
+	// Part is some of what an all-to-all, gather or scatter has for one rank. Its Tag is the sender's share of a digest.
 	Part
-	// Claim says how much an all-to-all would have sent, once its counts are known to disagree.
-	Claim
-	// Receipt says that all of a Data or Part that was lent has been read. Its Tag is that kind.
+	// Receipt says that all of a Data or Part that was lent has been read.
 	Receipt
 	// Confirmation answers a Receipt. It shows that the sender's call lasted as long, so that what was read was its data.
 	Confirmation
@@ -38,6 +38,8 @@ type Packet struct {
 	DType kernel.DType
 	// Lent says that the payload was sent without a copy.
 	Lent bool
+	// Fit says which sends a Ready takes.
+	Fit  uint8
 	From int32
 	// Length counts the bytes that follow.
 	Length uint32
@@ -45,7 +47,17 @@ type Packet struct {
 	// ID numbers the sender's sends, or is the collective's sequence number.
 	ID            uint64
 	Total, Offset uint64
-	_             [16]byte
+	// These complete the signature of a Part's call.
+	Count uint64
+	Root  int32
+	Call  plan.Kind
+	Flags plan.Flags
+	_     [2]byte
+}
+
+// Signature is that of a Part's call.
+func (p *Packet) Signature() plan.Signature {
+	return plan.Signature{Seq: p.ID, Count: p.Count, Root: p.Root, Kind: p.Call, DType: p.DType, Flags: p.Flags}
 }
 
 // Bytes views the packet as it travels.
@@ -70,9 +82,10 @@ func mailboxBytes(t *plan.Topology) int {
 // MaxPayload bounds a packet's Length.
 func (w *Window) MaxPayload() int { return w.layout.mailboxBytes / 4 }
 
-// Mailbox returns the queue between two local ranks.
-func (w *Window) Mailbox(from, to int) Mailbox {
-	l, index := &w.layout, to*w.layout.locals+from
+// Mailbox returns one of the two queues from a local rank to another: 0 for sends, and 1 for the parts of collectives.
+func (w *Window) Mailbox(which, from, to int) Mailbox {
+	l := &w.layout
+	index := (which*l.locals+to)*l.locals + from
 	start := l.mailboxes + index*l.mailboxBytes
 	return Mailbox{
 		cursors: (*cursors)(unsafe.Pointer(&w.memory[l.cursors+index*int(unsafe.Sizeof(cursors{}))])),
@@ -83,7 +96,7 @@ func (w *Window) Mailbox(from, to int) Mailbox {
 // Staging is where a rank's mail passes between a device and another node: 0 outwards, and 1 inwards.
 func (w *Window) Staging(local, direction int) []byte {
 	l := &w.layout
-	return w.memory[l.mailboxes+(l.locals*l.locals+2*local+direction)*l.mailboxBytes:][:l.mailboxBytes]
+	return w.memory[l.mailboxes+(2*l.locals*l.locals+2*local+direction)*l.mailboxBytes:][:l.mailboxBytes]
 }
 
 // Payload is a packet's data, in two parts where it wraps round the end of the mailbox.

@@ -58,7 +58,7 @@ func TestTheDaemonsShareOfAWindowStaysWithinItsBudget(t *testing.T) {
 
 func TestAMailboxIsAQueue(t *testing.T) {
 	window, _ := openTestWindow(t, make([]int, 64), 1)
-	mailbox, random := window.Mailbox(3, 5), rand.New(rand.NewPCG(1, 1))
+	mailbox, random := window.Mailbox(1, 3, 5), rand.New(rand.NewPCG(1, 1))
 	var queued [][]byte
 	for round := range 5000 {
 		data := bytes.Repeat([]byte{byte(round), 1, 2}, random.IntN(window.MaxPayload()/3+1))

@@ -37,11 +37,13 @@ type Cell struct {
 	// Stamp is the step's number plus one, and is written last.
 	Stamp     atomic.Uint64
 	Signature plan.Signature
-	Chunk     uint64
-	Slot      uint32
-	Place     Place
-	tiny      [TinyBytes]byte
-	data      [plan.SmallBytes + lineBytes - 64]byte
+	Chunk     uint32
+	// Posted counts in an all-to-all on one node. It is one more than the bytes in the cell, or 0 if they need the mail.
+	Posted uint32
+	Slot   uint32
+	Place  Place
+	tiny   [TinyBytes]byte
+	data   [plan.SmallBytes + lineBytes - 64]byte
 }
 
 // Place says where a rank has put a chunk that is too large for its cell.
@@ -167,8 +169,8 @@ func layOut(t *plan.Topology) layout {
 	l.ranks = roundUp(int(unsafe.Sizeof(Common{})), pageBytes)
 	l.slotData = l.ranks + l.locals*l.rankBytes
 	l.cursors = l.slotData + (l.locals+1)*l.slots*l.chunkBytes
-	l.mailboxes = l.cursors + roundUp(l.locals*l.locals*int(unsafe.Sizeof(cursors{})), pageBytes)
-	l.spans = roundUp(l.mailboxes+l.locals*(l.locals+2)*l.mailboxBytes, pageBytes)
+	l.mailboxes = l.cursors + roundUp(2*l.locals*l.locals*int(unsafe.Sizeof(cursors{})), pageBytes)
+	l.spans = roundUp(l.mailboxes+2*l.locals*(l.locals+1)*l.mailboxBytes, pageBytes)
 	l.total = l.spans + l.locals*spansBytes
 	return l
 }
