@@ -18,23 +18,16 @@ INTEL = CACHE / "intel"
 
 
 @dataclass(frozen=True)
-class Call:
-    collective: str = "all-reduce"
-    # How long all ranks sleep before each.
-    idle_ms: int = 0
-
-
-@dataclass(frozen=True)
 class Contender(ABC):
     name: str
 
     @abstractmethod
-    def command(self, hosts: Hosts, layout: str, sizes: list[int], call: Call) -> list[str] | None:
+    def command(self, hosts: Hosts, layout: str, sizes: list[int]) -> list[str] | None:
         """Returns None where this contender does not take part."""
 
-    def measure(self, hosts: Hosts, layout: str, sizes: list[int], call: Call) -> list[float]:
+    def measure(self, hosts: Hosts, layout: str, sizes: list[int]) -> list[float]:
         """Returns the microseconds per call at each size, or nothing."""
-        command = self.command(hosts, layout, sizes, call)
+        command = self.command(hosts, layout, sizes)
         if command is None:
             return []
         output = run(hosts.on("head", command), hosts.env)
@@ -48,21 +41,36 @@ class Contender(ABC):
 class Ringd(Contender):
     flags: tuple[str, ...] = ()
 
-    def command(self, hosts: Hosts, layout: str, sizes: list[int], call: Call) -> list[str] | None:
-        bench = [RINGD, "bench", "--json", "--sizes", ",".join(map(str, sizes)), f"--idle={call.idle_ms}ms", *self.flags]
-        bench += ["--collective", call.collective]
-        return [*hosts.ringd_run(layout), *bench]
+    def command(self, hosts: Hosts, layout: str, sizes: list[int]) -> list[str] | None:
+        return [*hosts.ringd_run(layout), RINGD, "bench", "--json", "--sizes", ",".join(map(str, sizes)), *self.flags]
 
 
 @dataclass(frozen=True)
 class Mpi(Contender):
-    mpirun: str
+    # These are mpibench.c and calls.c, as built against it. oneCCL has only the first.
     program: str
+    calls: str | None
+
+    @abstractmethod
+    def launcher(self, hosts: Hosts, layout: str) -> list[str] | None:
+        """Returns None where this MPI does not take part."""
+
+    def launch(self, hosts: Hosts, layout: str, command: list[str]) -> list[str] | None:
+        launcher = self.launcher(hosts, layout)
+        return launcher and [*launcher, "-n", str(sum(ranks_per_node(layout))), *placed(layout), *command]
+
+    def command(self, hosts: Hosts, layout: str, sizes: list[int]) -> list[str] | None:
+        return self.launch(hosts, layout, [self.program, *map(str, sizes)])
+
+
+@dataclass(frozen=True)
+class OpenSourceMpi(Mpi):
+    mpirun: str
     is_hydra: bool = False
     # Open MPI 5's hierarchical collectives are twice as fast or twice as slow, by layout and link.
     without_han: bool = False
 
-    def command(self, hosts: Hosts, layout: str, sizes: list[int], call: Call) -> list[str] | None:
+    def launcher(self, hosts: Hosts, layout: str) -> list[str] | None:
         nodes = ranks_per_node(layout)
         crowded = sum(nodes) > CORES
         if (self.is_hydra and crowded) or (self.without_han and len(nodes) == 1):
@@ -72,46 +80,43 @@ class Mpi(Contender):
             flags = ["-H", hosts.slots(layout), "--mca", "mpi_yield_when_idle", str(int(crowded))]
         if self.without_han:
             flags += ["--mca", "coll", "^han"]
-        return [self.mpirun, "--bind-to", "none", *flags, *mpi_ranks(self.program, layout, sizes, call)]
-
-
-def mpi_ranks(program: str, layout: str, sizes: list[int], call: Call) -> list[str]:
-    return ["-n", str(sum(ranks_per_node(layout))), *placed(layout), program, call.collective, str(call.idle_ms), *map(str, sizes)]
+        return [self.mpirun, "--bind-to", "none", *flags]
 
 
 @dataclass(frozen=True)
-class Intel(Contender):
-    program: str
+class Intel(Mpi):
     is_oneccl: bool = False
 
-    def command(self, hosts: Hosts, layout: str, sizes: list[int], call: Call) -> list[str] | None:
+    def launcher(self, hosts: Hosts, layout: str) -> list[str] | None:
         nodes = ranks_per_node(layout)
-        if len(set(nodes)) > 1 or (self.is_oneccl and call.collective != "all-reduce"):
+        if len(set(nodes)) > 1:
             return None
         variables = [f"I_MPI_ROOT={INTEL}", f"CCL_ROOT={INTEL}", f"LD_LIBRARY_PATH={INTEL}/lib", f"FI_PROVIDER_PATH={INTEL}/lib"]
         variables += ["FI_PROVIDER=tcp", "I_MPI_PIN=0"]
         if sum(nodes) * (2 if self.is_oneccl else 1) > CORES:  # oneCCL adds a thread to each rank
             variables += ["I_MPI_THREAD_YIELD=2", "I_MPI_SPIN_COUNT=1", "CCL_YIELD=sched_yield", "CCL_SPIN_COUNT=1"]
         launcher = [str(INTEL / "bin" / "mpiexec.hydra"), "-bootstrap", "ssh", "-ppn", str(nodes[0])]
-        launcher += ["-hosts", re.sub(r":\d+", "", hosts.slots(layout))]
-        return ["env", *variables, *launcher, *mpi_ranks(self.program, layout, sizes, call)]
+        return ["env", *variables, *launcher, "-hosts", re.sub(r":\d+", "", hosts.slots(layout))]
 
 
 @dataclass(frozen=True)
 class Gloo(Contender):
     python: str
 
-    def command(self, hosts: Hosts, layout: str, sizes: list[int], call: Call) -> list[str] | None:
+    def command(self, hosts: Hosts, layout: str, sizes: list[int]) -> list[str] | None:
         # The wrapper only supplies RANK and MASTER_ADDR.
-        return None if call != Call() else [*hosts.ringd_run(layout), self.python, str(HERE / "gloobench.py"), *map(str, sizes)]
+        return [*hosts.ringd_run(layout), self.python, str(HERE / "gloobench.py"), *map(str, sizes)]
 
 
-def compile_mpibench(peer: str, mpicc: str) -> str:
-    program = str(BUILD / f"mpibench-{peer}")
-    # conda-forge's MPICH leaves out the path to its own library.
-    command = [mpicc, "-O2", "-o", program, str(HERE / "mpibench.c"), f"-Wl,-rpath,{CACHE / peer / 'lib'}"]
-    run(command, os.environ | {"OMPI_CC": "cc", "MPICH_CC": "cc"})
+def compile_for(peer: str, source: str, compiler: list[str], libraries: list[str]) -> str:
+    program = str(BUILD / f"{source}-{peer}")
+    run([*compiler, "-O2", "-o", program, str(HERE / f"{source}.c"), *libraries], os.environ | {"OMPI_CC": "cc", "MPICH_CC": "cc"})
     return program
+
+
+def compile_calls(peer: str, compiler: list[str], libraries: list[str]) -> str:
+    run(["make", "-C", str(ROOT), "lib"])
+    return compile_for(peer, "calls", compiler, [f"-I{ROOT}/client/c", f"{ROOT}/bin/libringd.so.1", f"-Wl,-rpath,{ROOT}/bin", *libraries])
 
 
 @functools.cache
@@ -122,13 +127,13 @@ def python_with_ringd() -> str:
 
 def install_intel(peer: str) -> tuple[list[Contender], str]:
     run([str(ROOT / "scripts" / "fetch-tool"), "intel"])
-    is_oneccl, program = peer == "oneccl", str(BUILD / f"mpibench-{peer}")
+    is_oneccl = peer == "oneccl"
     compiler, libraries = (["c++", "-xc++", "-DONECCL"], ["-l:libccl.so.1", "-lintlc"]) if is_oneccl else (["cc"], [])
-    paths = [f"-I{INTEL}/include", f"-L{INTEL}/lib", f"-Wl,-rpath,{INTEL}/lib"]
-    run([*compiler, "-O2", *paths, "-o", program, str(HERE / "mpibench.c"), *libraries, "-lmpi"])
+    libraries = [f"-I{INTEL}/include", f"-L{INTEL}/lib", f"-Wl,-rpath,{INTEL}/lib", *libraries, "-lmpi"]
+    program, calls = compile_for(peer, "mpibench", compiler, libraries), None if is_oneccl else compile_calls(peer, compiler, libraries)
     name, package = ("oneCCL", "oneccl_cpu") if is_oneccl else ("Intel MPI", "impi_rt")
     version = next(INTEL.glob(f"lib/python*/site-packages/{package}-*")).name.removesuffix(".dist-info").rpartition("-")[2]
-    return [Intel(name, program, is_oneccl)], f"{name} {version}"
+    return [Intel(name, program, calls, is_oneccl)], f"{name} {version}"
 
 
 def install(peer: str) -> tuple[list[Contender], str]:
@@ -149,10 +154,11 @@ def install(peer: str) -> tuple[list[Contender], str]:
         mpirun, mpicc = (str(CACHE / peer / "bin" / tool) for tool in ("mpirun", "mpicc"))
     version = next(word for word in run([mpirun, "--version"]).split() if word[0].isdigit())
     family = "MPICH" if peer == "mpich5" else "Open MPI"
-    name, program = f"{family} {version.split('.')[0]}", compile_mpibench(peer, mpicc)
-    variants: list[Contender] = [Mpi(name, mpirun, program, is_hydra=peer == "mpich5")]
+    libraries = [f"-Wl,-rpath,{CACHE / peer / 'lib'}"]  # conda-forge's MPICH leaves out the path to its own
+    name, programs = f"{family} {version.split('.')[0]}", (compile_for(peer, "mpibench", [mpicc], libraries), compile_calls(peer, [mpicc], libraries))
+    variants: list[Contender] = [OpenSourceMpi(name, *programs, mpirun, is_hydra=peer == "mpich5")]
     if peer == "ompi5":
-        variants.append(Mpi(f"{name} ^han", mpirun, program, without_han=True))
+        variants.append(OpenSourceMpi(f"{name} ^han", *programs, mpirun, without_han=True))
     return variants, f"{family} {version}"
 
 

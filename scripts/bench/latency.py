@@ -7,16 +7,16 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
-from contenders import Contender
-from hosts import BUILD, RINGD, ROOT, TESTCLUSTER, Hosts, open_hosts, run, say
-from samples import KIB, MIB, Results, Sample, ratio, show_layout, show_number, show_ratio, show_size, table
+import turns
+from contenders import Contender, compile_calls
+from hosts import RINGD, TESTCLUSTER, Hosts, open_hosts, run, say
+from samples import KIB, MIB, Results, Sample, ratio, show_layout, show_ratio, show_size, table
+from tables import TCP_SHARE
 
 MBITS, DELAY_MICROSECONDS = 50, 12500
 BOUNDED = ("all-reduce", "all-gather", "reduce-scatter")
-CALLS = (*BOUNDED, "broadcast", "reduce", "all-to-all", "barrier")
-SOURCE = str(Path(__file__).with_name("calls.c"))
+CALLS = (*BOUNDED, "broadcast", "reduce", "barrier", "all-to-all", "gather", "scatter", "send")
 
 
 def bound(call: str, nodes: int, size: int) -> float:
@@ -26,9 +26,18 @@ def bound(call: str, nodes: int, size: int) -> float:
     return min(2 * half, rounds * (DELAY_MICROSECONDS + whole)) if call == "all-reduce" else half
 
 
+def time_calls(part: str, layout: str, hosts: Hosts, pace: str, cells: list[tuple[str, int]]) -> Iterator[Sample]:
+    say(f"{part} {layout}")
+    nodes, ranks = map(int, layout.split("x"))
+    slots = ",".join(f"node{node + 1:02}:{ranks}" for node in range(nodes))
+    launcher = ["mpirun.openmpi", "--bind-to", "none", "-H", slots, "--mca", "mpi_yield_when_idle", "1", RINGD, "run", "--"]
+    command = [*launcher, compile_calls("ompi4", ["mpicc.openmpi"], []), pace, *(f"{call}:{size}" for call, size in cells)]
+    return turns.take_turns(part, layout, "Open MPI", run(hosts.on("head", command), hosts.env), cells)
+
+
 @dataclass(frozen=True)
 class Slowed:
-    """Each layout gets a cluster of its own. A series is named "call/contender"."""
+    """Each layout gets a cluster of its own."""
 
     name: str = "latency"
     layouts: tuple[str, ...] = ("3x1", "8x1", "12x1", "24x1", "6x2")
@@ -38,32 +47,51 @@ class Slowed:
         return hosts.clustered
 
     def run(self, _: Hosts, layout: str, peers: list[Contender], rounds: int) -> Iterator[Sample]:
-        nodes, ranks = map(int, layout.split("x"))
-        ours, theirs, library = str(BUILD / "calls"), str(BUILD / "calls-mpi"), ROOT / "bin"
-        run(["make", "-C", str(ROOT), "lib"])
-        run(["cc", "-O2", "-DRINGD", f"-I{ROOT}/client/c", "-o", ours, SOURCE, f"{library}/libringd.so.1", f"-Wl,-rpath,{library}"])
-        run(["mpicc.openmpi", "-O2", "-o", theirs, SOURCE])
-        slots = ",".join(f"node{node + 1:02}:{ranks}" for node in range(nodes))
-        launchers = {
-            "ringd": ["srun", "--quiet", f"-N{nodes}", f"--ntasks-per-node={ranks}", RINGD, "run", "--", ours],
-            "Open MPI": ["mpirun.openmpi", "--bind-to", "none", "-H", slots, "--mca", "mpi_yield_when_idle", "1", theirs],
-        }
-        cells = [(call, size) for call in CALLS for size in (self.sizes[:1] if call == "barrier" else self.sizes)]
-        with open_hosts(clustered=True, nodes=nodes) as hosts:
+        with open_hosts(clustered=True, nodes=int(layout.partition("x")[0])) as hosts:
             run([TESTCLUSTER, "rate", str(MBITS)], hosts.env)
             run([TESTCLUSTER, "delay", str(DELAY_MICROSECONDS)], hosts.env)
-            for contender, launcher in launchers.items():
-                say(f"{self.name} {layout} {contender}")
-                times = run(hosts.on("head", [*launcher, *(f"{call}:{size}" for call, size in cells)]), hosts.env).split()
-                for (call, size), time in zip(cells, times, strict=True):
-                    yield Sample(self.name, layout, f"{call}/{contender}", size, float(time))
+            for calls in (BOUNDED, CALLS[len(BOUNDED) :]):  # each has the deadline of a command
+                cells = [(call, size) for call in calls for size in (self.sizes[:1] if call == "barrier" else self.sizes)]
+                yield from time_calls(self.name, layout, hosts, "once", cells)
 
     def render(self, results: Results) -> str:
-        rows = (
-            [show_layout(layout), series, *(show_number(results.cell(layout, series, size)) for size in results.sizes)]
-            for layout, series in itertools.product(results.layouts, sorted(results.series))
-        )
-        return f"{in_brief(results)}\n\n{table(['Layout', 'µs per call', *map(show_size, results.sizes)], rows, labels=2)}"
+        return f"{in_brief(results)}\n\n{turns.times(results)}"
+
+
+def crowd_mbits(size: int) -> int:
+    """Small calls need a slower link, or the cores that all nodes share would be their limit."""
+    return 10 if size <= MIB else 50
+
+
+@dataclass(frozen=True)
+class Crowd:
+    """All-reduce on many nodes, whose links have a limit and no delay."""
+
+    name: str = "crowd"
+    layouts: tuple[str, ...] = ("40x1",)
+    sizes: tuple[int, ...] = (256 * KIB, MIB, 8 * MIB, 64 * MIB)
+
+    def can_run(self, hosts: Hosts, layout: str) -> bool:
+        return hosts.clustered
+
+    def run(self, _: Hosts, layout: str, peers: list[Contender], rounds: int) -> Iterator[Sample]:
+        with open_hosts(clustered=True, nodes=int(layout.partition("x")[0])) as hosts:
+            for mbits, sizes in itertools.groupby(self.sizes, crowd_mbits):
+                run([TESTCLUSTER, "rate", str(mbits)], hosts.env)
+                yield from time_calls(self.name, layout, hosts, "alone", [("all-reduce", size) for size in sizes])
+
+    def render(self, results: Results) -> str:
+        return f"{shares_of_wire(results)}\n\n{turns.times(results)}"
+
+
+def shares_of_wire(results: Results) -> str:
+    def share(layout: str, size: int) -> str:
+        nodes = int(layout.partition("x")[0])
+        wire = 2 * (nodes - 1) / nodes * size * 8 / (crowd_mbits(size) * TCP_SHARE)
+        return show_ratio(ratio(wire, results.cell(layout, "all-reduce/ringd", size)), "{:.0%}")
+
+    rows = ([show_layout(layout), *(share(layout, size) for size in results.sizes)] for layout in results.layouts)
+    return table(["Share of the wire", *map(show_size, results.sizes)], rows)
 
 
 def in_brief(results: Results) -> str:

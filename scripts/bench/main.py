@@ -21,6 +21,7 @@ from contenders import PEERS, install_all
 from hosts import BUILD, CORES, RINGD, ROOT, RunError, cluster_obstacle, open_hosts, ranks_per_node, run, say
 from parts import ON_THE_PAGE, PARTS, Census, Part, Timing
 from samples import KIB, MIB, Results, Sample
+from turns import Turns
 
 PAGE = ROOT / "docs" / "performance.md"
 DATA = PAGE.with_suffix(".csv")
@@ -70,9 +71,9 @@ def narrow(part: Part, layouts: str | None, sizes: str | None) -> Part:
     if layouts:
         part = dataclasses.replace(part, layouts=tuple(layouts.split(",")))
     for layout in part.layouts:
-        if part.name == "latency":
+        if part.name in ("latency", "crowd"):
             if not re.fullmatch(r"([2-9]|[1-9][0-9])x[1-4]", layout):
-                raise ValueError(f"the part latency wants layouts such as 12x1, not {layout!r}; choose others with --parts")
+                raise ValueError(f"the part {part.name} wants layouts such as 12x1, not {layout!r}; choose others with --parts")
         elif part.name != "scale":
             ranks_per_node(layout)
         elif not re.fullmatch(r"[1-9][0-9]{0,2}x1", layout):
@@ -91,7 +92,7 @@ def describe_machine(versions: list[str]) -> str:
 def measure(options: argparse.Namespace) -> Path:
     """Returns the file of raw results. It is also written when a run fails or is interrupted."""
     BUILD.mkdir(parents=True, exist_ok=True)
-    has_peers = any(isinstance(part, Timing) and part.has_peers for part in options.parts)
+    has_peers = any(isinstance(part, Turns) or (isinstance(part, Timing) and part.has_peers) for part in options.parts)
     peers, versions = install_all(options.peers if has_peers else [])
     if has_peers and "mpich5" in options.peers:
         say(f"MPICH spins while it waits, so it is skipped where ranks outnumber the {CORES} cores")

@@ -1,17 +1,13 @@
-// mpibench COLLECTIVE IDLE_MILLISECONDS BYTES...: what "ringd bench --json" measures, for any MPI.
-// The data is float32 on the heap, and BYTES is the largest buffer. An all-reduce sums in place. The time is the median
-// over batches of the slowest rank's mean. Compiled as C++ with -DONECCL, it gives the all-reduce to oneCCL.
+// mpibench BYTES...: what "ringd bench --json" measures, for any MPI: a sum in place, of float32 on the heap. The time is the
+// median over batches of the slowest rank's mean. Compiled as C++ with -DONECCL, it gives the all-reduce to oneCCL.
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 enum { BATCHES = 9, BYTES_PER_BATCH = 32 << 20, MAX_ITERATIONS = 200 };
-enum { ALL_REDUCE, BROADCAST, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, COLLECTIVES };
-static const char *const names[] = {"all-reduce", "broadcast", "all-gather", "reduce-scatter", "all-to-all"};
 
-static int rank, world, collective;
+static int rank, world;
 
 #ifdef ONECCL
 #include <oneapi/ccl.hpp>
@@ -41,54 +37,27 @@ static void fail(const char *why) {
   MPI_Abort(MPI_COMM_WORLD, 1);
 }
 
-// count is that of one piece, where the collective has a piece for each rank.
-static void call(float *in, float *out, long count) {
-  switch (collective) {
-  case ALL_REDUCE: sum(in, count); break;
-  case BROADCAST: MPI_Bcast(in, count, MPI_FLOAT, 0, MPI_COMM_WORLD); break;
-  case ALL_GATHER: MPI_Allgather(in, count, MPI_FLOAT, out, count, MPI_FLOAT, MPI_COMM_WORLD); break;
-  case REDUCE_SCATTER: MPI_Reduce_scatter_block(in, out, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD); break;
-  case ALL_TO_ALL: MPI_Alltoall(in, count, MPI_FLOAT, out, count, MPI_FLOAT, MPI_COMM_WORLD); break;
-  }
-}
-
-static float given(int by, long i) { return by + i % 251; }
-
-static float summed(long i) { return world * (world - 1) / 2 + world * (i % 251); }
-
-static int is_right(const float *in, const float *out, long count, long i) {
-  switch (collective) {
-  case ALL_REDUCE: return in[i] == summed(i);
-  case BROADCAST: return in[i] == given(0, i);
-  case ALL_GATHER: return out[i] == given(i / count, i % count);
-  case REDUCE_SCATTER: return i >= count || out[i] == summed(rank * count + i);
-  default: return out[i] == given(i / count, rank * count + i % count);
-  }
-}
-
-static double measure(long bytes, long idle_ms) {
+static double measure(long bytes) {
   if (bytes < 4 || bytes > 1L << 32) fail("a size must be 4 bytes to 4 GiB");
-  long pieces = collective >= ALL_GATHER ? world : 1, count = bytes / 4 < pieces ? 1 : bytes / 4 / pieces, all = count * pieces;
-  float *in = (float *)malloc(4 * all), *out = (float *)malloc(4 * all);
-  if (!in || !out) fail("out of memory");
-  for (long i = 0; i < all; i++) in[i] = given(rank, i);
-  call(in, out, count);
-  for (long i = 0; i < all; i++)
-    if (!is_right(in, out, count, i)) fail("wrong result");
-  memset(in, 0, 4 * all);
+  long count = bytes / 4;
+  float *x = (float *)malloc(4 * count);
+  if (!x) fail("out of memory");
+  for (long i = 0; i < count; i++) x[i] = rank + i % 251;
+  sum(x, count);
+  for (long i = 0; i < count; i++)
+    if (x[i] != world * (world - 1) / 2 + world * (i % 251)) fail("wrong result");
+  memset(x, 0, 4 * count);
 
   long iterations = BYTES_PER_BATCH / bytes;
-  iterations = idle_ms || iterations < 1 ? 1 : iterations > MAX_ITERATIONS ? (long)MAX_ITERATIONS : iterations;
-  const struct timespec idle = {idle_ms / 1000, idle_ms % 1000 * 1000000};
+  iterations = iterations < 1 ? 1 : iterations > MAX_ITERATIONS ? (long)MAX_ITERATIONS : iterations;
   double times[BATCHES];
   for (int batch = 0; batch < BATCHES; batch++) {
     MPI_Barrier(MPI_COMM_WORLD);
-    if (idle_ms) nanosleep(&idle, NULL);
     double start = MPI_Wtime();
-    for (long i = 0; i < iterations; i++) call(in, out, count);
+    for (long i = 0; i < iterations; i++) sum(x, count);
     times[batch] = (MPI_Wtime() - start) / iterations;
   }
-  free(in), free(out);
+  free(x);
   MPI_Allreduce(MPI_IN_PLACE, times, BATCHES, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
   qsort(times, BATCHES, sizeof *times, ascending);
   return times[BATCHES / 2];
@@ -98,11 +67,9 @@ int main(int argc, char **argv) {
   MPI_Init(&argc, &argv);
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   MPI_Comm_size(MPI_COMM_WORLD, &world);
-  while (argc > 2 && collective < COLLECTIVES && strcmp(argv[1], names[collective])) collective++;
-  if (argc <= 2 || collective == COLLECTIVES) fail("usage: mpibench COLLECTIVE IDLE_MILLISECONDS BYTES...");
-  for (int i = 3; i < argc; i++) {
+  for (int i = 1; i < argc; i++) {
     long bytes = atol(argv[i]);
-    double seconds = measure(bytes, atol(argv[2]));
+    double seconds = measure(bytes);
     if (rank == 0) printf("{\"bytes\": %ld, \"time_us\": %.4f}\n", bytes, seconds * 1e6), fflush(stdout);
   }
   return MPI_Finalize();

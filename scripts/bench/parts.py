@@ -10,19 +10,19 @@ import daemons
 import latency
 import restarts
 import tables
-from contenders import HERE, Call, Contender, Ringd, python_with_ringd
+import turns
+from contenders import HERE, Contender, Ringd, python_with_ringd
 from hosts import BUILD, Hosts, RunError, run, say
 from samples import KIB, MIB, Results, Sample, show_number
 
 # A cell is measured only once if its calls are this long, or this many times the fastest peer's.
 LONG_CALL_MICROSECONDS = 100_000
 HOPELESS_FACTOR = 10
-ALL_REDUCE = Call()
 
 
 @dataclass(frozen=True)
 class Timing:
-    """Times a collective. Each round runs every contender once, and a different one goes first."""
+    """Times an all-reduce. Each round runs every contender once, and a different one goes first."""
 
     name: str
     render: Callable[[Results], str]
@@ -30,7 +30,6 @@ class Timing:
     sizes: tuple[int, ...]
     variants: tuple[Contender, ...] = (Ringd("ringd"),)
     has_peers: bool = False
-    call: Call = ALL_REDUCE
     shaped: bool = False
     # Only the headline is worth all rounds.
     is_headline: bool = False
@@ -60,7 +59,7 @@ class Timing:
 
     def measure(self, hosts: Hosts, layout: str, contender: Contender, sizes: list[int]) -> list[Sample]:
         try:
-            times = contender.measure(hosts, layout, sizes, self.call)
+            times = contender.measure(hosts, layout, sizes)
         except RunError as error:
             if isinstance(contender, Ringd):
                 raise
@@ -128,13 +127,14 @@ PAIRS = ("1x2", "2x1", "2x2")
 OTHER_COLLECTIVES = ("broadcast", "all-gather", "reduce-scatter", "all-to-all")
 ODD_SIZES = tuple(4 * (2**power + 1) for power in range(2, 24))
 
-Part = Timing | TorchScript | Census | latency.Slowed
+Part = Timing | TorchScript | Census | turns.Turns | latency.Slowed | latency.Crowd
 
 PARTS: tuple[Part, ...] = (
     Timing("speed", tables.against_peers, SPEED_LAYOUTS, SIX_SIZES, has_peers=True, is_headline=True),
     Timing("shaped", tables.against_wire, ("2x2", "4x1"), (25 * MIB,), has_peers=True, shaped=True),
-    Timing("idle", tables.against_peers, ("1x2", "2x2", "2x1"), (4 * KIB, MIB), has_peers=True, call=Call(idle_ms=50)),
-    *(Timing(name, tables.against_peers, PAIRS, SIX_SIZES[:5], has_peers=True, call=Call(name)) for name in OTHER_COLLECTIVES),
+    turns.Turns("loop", "loop", ("all-reduce",), ("1x2",), SIX_SIZES),
+    turns.Turns("idle", "idle", ("all-reduce",), PAIRS, (4 * KIB, MIB)),
+    turns.Turns("collectives", "once", OTHER_COLLECTIVES, PAIRS, SIX_SIZES[:5]),
     Timing("sweep", tables.steps, ("1x3", "3x1", "3+1+1"), ODD_SIZES),
     versus("half", (MIB, 25 * MIB), {name: f"--dtype={name}" for name in ("float32", "float16", "bfloat16")}),
     versus("async", (8, 4 * KIB), {"blocking": "", "1,000 in flight": "--async=1000"}),
@@ -147,6 +147,7 @@ PARTS: tuple[Part, ...] = (
     TorchScript("shaped-steps", tables.training_steps, "torch_steps.py", ("2x1",), shaped=True),
     TorchScript("watch", tables.watching, "torch_watch.py", ("1x2", "2x1")),
     latency.Slowed(),
+    latency.Crowd(),
     Census("startup", daemons.startup, ("3x2",), uses_srun=True),
     Census("scale", daemons.scale, ("64x1", "256x1") if (os.cpu_count() or 1) > 2 else ("64x1",)),
     Census("restarts", restarts.times, ("2x2", "3x1"), uses_srun=True),
@@ -158,9 +159,10 @@ PARTS: tuple[Part, ...] = (
 ON_THE_PAGE: dict[str, Callable[[Results], str]] = {
     "speed": tables.speedups,
     "shaped": tables.wire_in_brief,
-    **dict.fromkeys(("idle", *OTHER_COLLECTIVES), tables.peers_in_brief),
+    **dict.fromkeys(("loop", "idle", "collectives"), turns.speedups),
     **dict.fromkeys(("half", "async", "shared", "elastic", "tracing"), tables.variants_in_brief),
     "latency": latency.in_brief,
+    "crowd": latency.shares_of_wire,
     "torch": tables.gloo_in_brief,
     **dict.fromkeys(("steps", "shaped-steps"), tables.training_in_brief),
     "watch": tables.watching,

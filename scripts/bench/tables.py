@@ -8,7 +8,8 @@ from hosts import ranks_per_node
 from samples import Results, ratio, show_layout, show_number, show_ratio, show_size, table
 
 # An Ethernet frame of 1,514 bytes carries 1,448 of TCP's.
-WIRE_BYTES_PER_MICROSECOND = 125 * 1448 / 1514
+TCP_SHARE = 1448 / 1514
+WIRE_BYTES_PER_MICROSECOND = 125 * TCP_SHARE
 
 
 def time_rows(results: Results, layout: str) -> list[list[str]]:
