@@ -6,6 +6,7 @@ import "C"
 import (
 	"context"
 	"errors"
+	"math/bits"
 	"time"
 	"unsafe"
 
@@ -71,7 +72,7 @@ func goCall(call *C.struct_call) C.ringd_status_t {
 			}
 			deliver = func() { *sender = C.int(source) }
 		}
-		return m.follow(func(ctx context.Context) pending {
+		return follow(m, func(ctx context.Context) comm.Request {
 			if m.onDevice {
 				return gpu.Submit(ctx, c, &spec, m.stream, m.patience)
 			}
@@ -198,9 +199,9 @@ func (s *side) buffer(spec *engine.Spec, start unsafe.Pointer, count C.size_t, p
 		return none, nil
 	case start == nil:
 		return none, errs.Invalid(spec.Kind, "the %s is NULL", s.name)
-	case uintptr(start)%uintptr(element) != 0:
+	case uintptr(start)&uintptr(element-1) != 0:
 		return none, errs.Invalid(spec.Kind, "the %s is not aligned for %v", s.name, spec.DType)
-	case count > C.size_t(maxBufferBytes/element/pieces):
+	case count > maxBufferBytes || int(count)*pieces > maxBufferBytes>>bits.TrailingZeros(uint(element)):
 		return none, errs.Invalid(spec.Kind, "the count is %d, more than memory holds", count)
 	case s.gpu != nil:
 		return buffer.On(s.gpu, uintptr(start), int(count)*element*pieces), nil

@@ -53,6 +53,9 @@ type callOptions struct {
 }
 
 func readOptions(given *C.ringd_options_t) (callOptions, error) {
+	if given == nil {
+		return callOptions{patience: engine.Forever}, nil
+	}
 	options, err := readSized("ringd_options_t", given)
 	if err != nil {
 		return callOptions{}, err
@@ -101,9 +104,12 @@ func (m callOptions) context() (context.Context, context.CancelCauseFunc) {
 }
 
 // follow starts a call, and returns its result or, when patience ends, hands out its request.
-func (m callOptions) follow(start func(context.Context) pending, deliver func()) error {
+func follow[P pending](m callOptions, start func(context.Context) P, deliver func()) error {
 	ctx, cancel := m.context()
-	began := time.Now()
+	var began time.Time
+	if m.patience != engine.Async && m.patience != engine.Forever {
+		began = time.Now()
+	}
 	call := start(ctx)
 	ended, err := call.Wait(0)
 	switch {
@@ -127,7 +133,7 @@ func (m callOptions) follow(start func(context.Context) pending, deliver func())
 
 // runTask is follow for a function that blocks.
 func (m callOptions) runTask(body func(context.Context) error, deliver func()) error {
-	return m.follow(func(ctx context.Context) pending {
+	return follow(m, func(ctx context.Context) comm.Request {
 		return comm.Go(func() error { return catching(func() error { return body(ctx) }) })
 	}, deliver)
 }

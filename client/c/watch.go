@@ -53,7 +53,7 @@ func goCompare(call *C.struct_call) C.ringd_status_t {
 			return order.Note(&spec)
 		}
 		spec.Timeout, m.timeout = m.timeout, 0
-		return m.follow(func(ctx context.Context) pending { return order.Compare(ctx, &spec, m.patience) }, nil)
+		return follow(m, func(ctx context.Context) pending { return order.Compare(ctx, &spec, m.patience) }, nil)
 	})
 }
 

@@ -144,7 +144,9 @@ static double warm_up(contender *call, const struct call *c) {
     if (!is_right(c)) fail("a result is wrong");
     memset(c->in, 0, 4 * c->whole); /* repeated sums of anything else would overflow */
     double seconds = turn(call, c, turn_seconds);
-    return seconds < turn_seconds ? turn(call, c, seconds) : seconds;
+    if (seconds > turn_seconds) return seconds;
+    for (int i = 0; i < MOST_CALLS / 4; i++) call(c); /* each contender then has touched all its own memory */
+    return turn(call, c, seconds);
 }
 
 static void measure(const struct call *c) {

@@ -135,10 +135,6 @@ def span(ratios: Iterable[float | None]) -> str:
     return f"{show_ratio(min(known, default=None))} to {show_ratio(max(known, default=None))}"
 
 
-def peers_in_brief(results: Results) -> str:
-    return on_each_layout({layout: show_ratio(mean) for layout, mean in mean_speedups(results).items()})
-
-
 def variants_in_brief(results: Results) -> str:
     first, *others = results.series
     cells = itertools.product(results.layouts, others, results.sizes)

@@ -1,7 +1,11 @@
 // Package buffer describes where a call's data comes from and goes to.
 package buffer
 
-import "unsafe"
+import (
+	"unsafe"
+
+	"github.com/ringd/ringd/internal/data/kernel"
+)
 
 // Ticket stands for the copies that a device had been given when it was issued. Zero is always reached.
 type Ticket uint64
@@ -96,6 +100,19 @@ func (b Buffer) Store(offset int, window []byte) {
 		b.memory.Store(b.address+uintptr(offset), window)
 	} else {
 		copy(b.Bytes()[offset:offset+len(window)], window)
+	}
+}
+
+// streamBytes is an output that would push itself out of the cache before its caller reads it.
+const streamBytes = 8 << 20
+
+// StoreOnce is Store for memory that the call does not read, in an output of some bytes in all. It spares a large one the
+// fetch of each cache line.
+func (b Buffer) StoreOnce(offset int, window []byte, outputBytes int) {
+	if outputBytes >= streamBytes && b.IsHost() {
+		kernel.CopyStreaming(b.Bytes()[offset:offset+len(window)], window)
+	} else {
+		b.Store(offset, window)
 	}
 }
 

@@ -41,7 +41,7 @@ func (direct) Deliver(s *Step) {
 	switch {
 	case s.Kind == plan.AllGather:
 		if own := pieceOf(s.Out, s.OutPieces, s.Rank, s.Topology.Size()); !own.Overlaps(s.In) {
-			own.Store(s.at(), s.of(s.In, 0, s.Count).Bytes())
+			own.StoreOnce(s.at(), s.of(s.In, 0, s.Count).Bytes(), own.Len())
 		}
 	case s.Kind == plan.Broadcast || s.sumsInOutput():
 	case s.Kind == plan.ReduceScatter:

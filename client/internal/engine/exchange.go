@@ -47,10 +47,10 @@ func (exchange) Contribute(s *Step) {
 	if !s.OneNode {
 		s.post.Exchange(&s.transfer)
 	} else if s.Plan.Pairwise {
-		cell, bytes := s.ownCell(s.number), s.flatBytes(&s.Spec)
-		cell.Posted = uint32(bytes + 1)
+		bytes := s.flatBytes(&s.Spec)
+		s.ownCell(s.number).Posted = uint32(bytes + 1)
 		if bytes > 0 {
-			s.postFlat(&s.Spec, cell.Data(bytes))
+			s.postFlat(&s.Spec, s.cellData(s.Local, s.number, bytes))
 		}
 	}
 }
@@ -81,11 +81,10 @@ func (exchange) Deliver(s *Step) {
 func (s *Step) takeFromCells() bool {
 	bytes := s.flatBytes(&s.Spec)
 	for local := range s.sources {
-		cell := s.cell(local, s.number)
-		if bytes < 0 || int(cell.Posted) != bytes+1 {
+		if bytes < 0 || int(s.cell(local, s.number).Posted) != bytes+1 {
 			return false
 		}
-		s.sources[local] = cell.Data(bytes)
+		s.sources[local] = s.cellData(local, s.number, bytes)
 	}
 	s.takeFlat(&s.Spec, nil)
 	return true

@@ -54,6 +54,14 @@ func (m *Member) cell(local int, step uint64) *shm.Cell {
 
 func (m *Member) ownCell(step uint64) *shm.Cell { return &m.Self.Cells[step%shm.Cells] }
 
+// cellData is where a local rank puts a small step's chunk. Two ranks that are alone swap cells after each use, as they do slots.
+func (m *Member) cellData(local int, step uint64, bytes int) []byte {
+	if bytes > shm.TinyBytes && m.OneNode && m.paired() {
+		local ^= int(step / shm.Cells % 2)
+	}
+	return m.cell(local, step).Data(bytes)
+}
+
 // These do not read the rank's own flags, whose cache lines the ranks that poll them have taken.
 
 func (m *Member) othersStarted(seq uint64) bool {

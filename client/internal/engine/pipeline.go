@@ -216,7 +216,7 @@ func (e *Engine) collect(s *Step) bool {
 	if s.takesLane() && e.Window.Results[s.number%shm.Cells].Done.Load() != s.number+1 {
 		return false
 	}
-	if e.OneNode && s.Plan.Mode == plan.Sliced && !e.Window.AllReduced(s.number, e.Local) {
+	if e.OneNode && s.Plan.Mode == plan.Sliced && !s.keepsSlices() && !e.Window.AllReduced(s.number, e.Local) {
 		return false
 	}
 	e.collected++

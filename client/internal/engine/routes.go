@@ -38,6 +38,8 @@ func routeFor(c *Call) Route {
 		return broadcast{}
 	case c.Kind == plan.AllGather:
 		return allGather{}
+	case c.Kind == plan.ReduceScatter && c.OneNode && c.Device == nil:
+		return sumOfPieces{}
 	case c.Kind == plan.ReduceScatter:
 		return reduceScatter{}
 	case c.Plan.Mode == plan.Sliced && !c.In.OnDevice():
@@ -66,20 +68,34 @@ func (broadcast) Contribute(s *Step) {
 
 func (broadcast) Deliver(s *Step) {
 	if s.Root != s.Rank {
-		s.Out.Store(s.at(), s.Board())
+		s.Out.StoreOnce(s.at(), s.Board(), s.Out.Len())
 	}
 }
 
 type allGather struct{ verdictOnly }
 
-func (allGather) Contribute(s *Step) { s.In.Load(s.piece(s.Board(), s.Rank), s.at()) }
+func (allGather) Contribute(s *Step) { s.In.Load(s.gathered(s.Rank), s.at()) }
 
 func (allGather) Deliver(s *Step) {
-	for rank := range s.Topology.Size() {
-		if out := pieceOf(s.Out, s.OutPieces, rank, s.Topology.Size()); !s.In.Overlaps(out) {
-			out.Store(s.at(), s.piece(s.Board(), rank))
+	size := s.Topology.Size()
+	for distance := range size {
+		rank := (s.Rank + distance) % size
+		out, piece := pieceOf(s.Out, s.OutPieces, rank, size), s.gathered(rank)
+		if rank == s.Rank && s.In.IsHost() {
+			piece = s.of(s.In, 0, s.Count).Bytes() // the posted copy has moved to its readers' caches
+		}
+		if !s.In.Overlaps(out) {
+			out.StoreOnce(s.at(), piece, size*out.Len())
 		}
 	}
+}
+
+// gathered is where a rank puts its piece of an all-gather.
+func (s *Step) gathered(rank int) []byte {
+	if s.OneNode {
+		return s.posting(rank)[:s.Count*s.Plan.DType.Size()]
+	}
+	return s.piece(s.Board(), rank)
 }
 
 type reduceScatter struct{ verdictOnly }
@@ -92,4 +108,20 @@ func (reduceScatter) Contribute(s *Step) {
 
 func (reduceScatter) Deliver(s *Step) {
 	s.Conclude(s.of(s.Out, 0, s.Count), s.piece(s.Board(), s.Rank))
+}
+
+// sumOfPieces is a reduce-scatter from host memory on one node. A rank's slice is its own piece, which it sums straight into
+// its output.
+type sumOfPieces struct{ verdictOnly }
+
+func (sumOfPieces) Contribute(s *Step) {
+	for distance := 1; distance < len(s.sources); distance++ {
+		rank := s.Neighbour(distance)
+		pieceOf(s.In, s.InPieces, rank, len(s.sources)).Load(s.piece(s.target(), rank), s.at())
+	}
+}
+
+func (sumOfPieces) Sum(s *Step) (bool, *wire.Fault) {
+	own := pieceOf(s.In, s.InPieces, s.Rank, len(s.sources))
+	return s.sumSlice(s.of(own, 0, s.Count).Bytes(), s.of(s.Out, 0, s.Count).Bytes())
 }

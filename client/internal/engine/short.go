@@ -56,13 +56,13 @@ func (e *Engine) runShort(spec *Spec, count int, patience time.Duration) bool {
 		return false
 	}
 	cell, bytes := e.ownCell(e.issued), e.postingBytes(spec, count)
-	e.fillCell(cell, spec, count, bytes, e.numbered)
+	e.fillCell(spec, count, bytes, 0)
 	cell.Stamp.Store(e.issued + 1)
 	e.announce(spec, count, 0)
 	// Owning the next cell's cache lines ahead of time takes their misses off the next call.
 	next := e.ownCell(e.issued + 1)
 	next.Slot = 0
-	if bytes <= shm.TinyBytes {
+	if bytes <= shm.TinyBytes || e.paired() {
 		return e.collectShort(spec, bytes, patience)
 	}
 	shm.Share(cell.Data(bytes))
@@ -90,7 +90,7 @@ func (e *Engine) postAhead(c *Call) bool {
 	}
 	a.low, a.high = min(a.low, low), max(a.high, high)
 	cell := e.ownCell(e.issued + before)
-	e.fillCell(cell, &c.Spec, count, e.postingBytes(&c.Spec, count), e.numbered+before)
+	e.fillCell(&c.Spec, count, e.postingBytes(&c.Spec, count), before)
 	// Without a fence, a rank that is just falling asleep may be missed. Collecting rings again.
 	shm.Publish(&cell.Stamp, e.issued+before+1)
 	e.announce(&c.Spec, count, before)
@@ -118,9 +118,11 @@ func (e *Engine) collectSomeAhead(keep int, patience time.Duration) bool {
 	return true
 }
 
-func (e *Engine) fillCell(cell *shm.Cell, spec *Spec, count, bytes int, seq uint64) {
-	e.postFlat(spec, cell.Data(bytes))
-	e.sign(&cell.Signature, spec, count, seq)
+// fillCell posts all but the stamp. before counts the earlier calls that have been posted and not collected.
+func (e *Engine) fillCell(spec *Spec, count, bytes int, before uint64) {
+	cell := e.ownCell(e.issued + before)
+	e.postFlat(spec, e.cellData(e.Local, e.issued+before, bytes))
+	e.sign(&cell.Signature, spec, count, e.numbered+before)
 	cell.Posted = uint32(bytes + 1)
 }
 
@@ -132,7 +134,6 @@ func (e *Engine) postingBytes(spec *Spec, count int) int {
 }
 
 // announce shows the daemon a call that has been stamped, and wakes the ranks that have waited only for this one.
-// before counts the earlier calls that have been posted and not collected.
 func (e *Engine) announce(spec *Spec, count int, before uint64) {
 	seq := e.numbered + before
 	e.sign(&e.Self.Recent[seq%shm.History], spec, count, seq)
@@ -147,7 +148,7 @@ func (e *Engine) collectShort(spec *Spec, bytes int, patience time.Duration) boo
 	step, signature := e.issued, &e.Self.Recent[e.numbered%shm.History]
 	for local, rank := range e.Window.Ranks {
 		cell := &rank.Cells[step%shm.Cells]
-		e.sources[local] = cell.Data(bytes)
+		e.sources[local] = e.cellData(local, step, bytes)
 		if local == e.Local {
 			continue
 		}

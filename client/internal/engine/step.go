@@ -34,7 +34,7 @@ func (s *Step) Board() []byte {
 func (s *Step) posting(local int) []byte {
 	bytes := s.Count * s.Plan.Pieces * s.Plan.DType.Size()
 	if s.small {
-		return s.cell(local, s.number).Data(bytes)
+		return s.cellData(local, s.number, bytes)
 	}
 	return s.slotOf(local, bytes)
 }
@@ -59,8 +59,14 @@ func (s *Step) slotOf(local, bytes int) []byte {
 	return s.Window.Slot(local, s.slot, bytes)
 }
 
+// keepsSlices reports whether each rank needs only the slice that it sums itself.
+func (s *Step) keepsSlices() bool { return s.OneNode && s.Plan.Kind == plan.ReduceScatter }
+
 // slice bounds the elements of the chunk that a local rank sums.
 func (s *Step) slice(local int) (start, end int) {
+	if s.keepsSlices() {
+		return local * s.Count, (local + 1) * s.Count
+	}
 	return plan.Share(s.Count*s.Plan.Pieces, len(s.sources), local)
 }
 

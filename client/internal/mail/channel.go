@@ -67,8 +67,8 @@ func (m *mailboxes) Peek(packet *shm.Packet) (bool, error) {
 func (m *mailboxes) Take(packet *shm.Packet, into buffer.Buffer) (Outcome, error) {
 	if m.storing == 0 {
 		payload := m.in.Payload(packet)
-		into.Store(0, payload[0])
-		into.Store(len(payload[0]), payload[1])
+		into.StoreOnce(0, payload[0], int(packet.Total))
+		into.StoreOnce(len(payload[0]), payload[1], int(packet.Total))
 		m.storing = into.Mark()
 	}
 	if done, err := into.Reached(m.storing); !done {

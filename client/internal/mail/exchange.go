@@ -126,8 +126,9 @@ func (p *Post) advanceExchange(moved *bool) *wire.Fault {
 		*moved = true
 	}
 	if x.state == matched && x.uncopied > 0 {
-		start := x.In[p.rank].Len() - x.uncopied
-		copied := copy(x.Out[p.rank].Bytes()[start:], x.In[p.rank].Bytes()[start:][:min(x.uncopied, copyBytes)])
+		own, copied := x.In[p.rank].Bytes(), min(x.uncopied, copyBytes)
+		start := len(own) - x.uncopied
+		x.Out[p.rank].StoreOnce(start, own[start:][:copied], len(own))
 		x.uncopied, x.missing, *moved = x.uncopied-copied, x.missing-copied, true
 	}
 	if x.state != matched || x.unsent > 1 || x.uncopied > 0 || slices.ContainsFunc(x.partners, func(other *partner) bool { return other.due > 0 }) {

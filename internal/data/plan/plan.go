@@ -92,8 +92,12 @@ func (p *Plan) Make(t *Topology, s *Signature) {
 		p.Pieces = t.Size()
 	}
 	p.perChunk = p.count
-	if p.count*p.Carried.Size() > t.ChunkBytes || p.Pieces > 1 {
-		p.perChunk = (t.ChunkBytes / p.Pieces &^ 63) / p.Carried.Size()
+	chunkBytes := t.ChunkBytes
+	if oneNode && p.Kind == Broadcast { // the others can only copy a chunk out once the root has copied it in
+		chunkBytes = min(max(p.count*p.Carried.Size()/8, 2*SmallBytes), chunkBytes)
+	}
+	if p.count*p.Carried.Size() > chunkBytes || p.Pieces > 1 {
+		p.perChunk = (chunkBytes / p.Pieces &^ 63) / p.Carried.Size()
 		p.Steps = (p.count + p.perChunk - 1) / p.perChunk
 	}
 	if !oneNode {
