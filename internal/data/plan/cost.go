@@ -74,8 +74,9 @@ func (t *Topology) choose(kind Kind, bytes, chunk int) Algorithm {
 	hubs := 2*roundBytes + (nodes+nodes/2)*(messageBytes/2+chunk)
 
 	switch {
-	// Only the ring can lend. Its many rounds go unnoticed if a segment keeps a link busy until the next begins to arrive.
-	case !kind.Rooted() && bytes > LendBytes && chunk/nodes >= roundBytes:
+	// The ring works in the cache. Its many rounds go unnoticed if a segment keeps a link busy until well after the next has
+	// begun to arrive. It is worth a little more where it can lend.
+	case !kind.Rooted() && (chunk/nodes >= 2*roundBytes || (chunk/nodes >= roundBytes && bytes > LendBytes)):
 		return Ring
 	case kind == AllGather || kind == ReduceScatter:
 		return Sweep
