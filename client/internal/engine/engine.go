@@ -62,12 +62,13 @@ type Engine struct {
 	changed sync.Cond
 	driving bool
 	// parked says that there is work with no driver. The first caller to wait takes it, or else the timer, which runs if timed.
-	parked, timed bool
-	timer         *time.Timer
-	incoming      []*Call
-	spare         []*Call
-	ahead         ahead
-	latest        *wire.View
+	// parkedAnew says that the timer was started for earlier work.
+	parked, timed, parkedAnew bool
+	timer                     *time.Timer
+	incoming                  []*Call
+	spare                     []*Call
+	ahead                     ahead
+	latest                    *wire.View
 	// awaited is what a caller has last found unfinished. waiters counts the callers that are blocked, and asked says
 	// that one has looked since the driver last slept.
 	awaited Request
@@ -254,8 +255,10 @@ func (e *Engine) park() {
 		e.work <- struct{}{}
 		return
 	}
-	e.driving, e.parked = false, e.busy()
-	e.startTimerLocked()
+	e.driving, e.parked, e.parkedAnew = false, e.busy(), e.timed
+	if e.parked {
+		e.startTimerLocked()
+	}
 }
 
 func (e *Engine) startTimerLocked() {
@@ -270,7 +273,10 @@ func (e *Engine) takeOver() {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.timed = false
-	if e.parked || len(e.incoming) > 0 || !e.collectAhead(0, Async) {
+	if e.parked && e.parkedAnew {
+		e.parkedAnew = false
+		e.startTimerLocked()
+	} else if e.parked || len(e.incoming) > 0 || !e.collectAhead(0, Async) {
 		e.wakeDriverLocked()
 	}
 }

@@ -57,6 +57,12 @@ func (p *Post) pendingWith(partner int) *int32 {
 	return &p.pending[partner-AnySource]
 }
 
+// AwaitsThisNode reports whether any send or receive may need a local rank.
+func (p *Post) AwaitsThisNode() bool {
+	isAwaited := func(rank int) bool { return *p.pendingWith(rank) > 0 }
+	return isAwaited(AnySource) || slices.ContainsFunc(p.topology.Ranks[p.topology.Self], isAwaited)
+}
+
 // Start takes a send or receive.
 func (p *Post) Start(t *Transfer) *wire.Fault {
 	p.started++
