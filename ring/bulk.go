@@ -9,7 +9,7 @@ import "github.com/ringd/ringd/internal/data/plan"
 const lendBytes = 32 << 10
 
 // beginBulk sends the verdict beside the data, as a sweep of empty frames, if the step may be its call's first on the lane. Later
-// steps stand behind that one on each link. A sum by sweeps needs none, because only its last fold writes output.
+// steps stand behind that one on each link. A sum by sweeps needs none, because the last fold of its first sweep is one.
 func (p *program) beginBulk(isFirst bool) {
 	for range p.nodes {
 		p.writers = append(p.writers, none)
@@ -47,7 +47,9 @@ func (p *program) addSegment(action action, peer int, offset segments, node int)
 	}
 	if writer != none {
 		t.from = p.transfers[writer].to
-	} else if action != send {
+	}
+	// A store need not wait for an earlier fold, since what it brings contains that sum.
+	if action == store || (action != send && writer == none) {
 		t.after = p.verdict
 	}
 	if action != send {
@@ -56,7 +58,9 @@ func (p *program) addSegment(action action, peer int, offset segments, node int)
 	// Lent memory must stay as it is until the next node has read it. Within a step, only what depends on that is written
 	// over it. After the step, the caller's memory stays until the closing step, and Data until the end of the next step.
 	isCallers := step.Memory != nil && (writer == none || !step.Plan.Kind.Reduces()) && step.Plan.Kind != plan.Reduce
-	t.lent = action == send && step.Lend && step.Plan.Lends() && t.end-t.start >= lendBytes && (step.Plan.Ringed() || isCallers)
+	// A call's first send is copied. Recalling it after a mismatch would take the end of the call before with it.
+	isFirst := step.Chunk == 0 && writer == none
+	t.lent = action == send && step.Lend && step.Plan.Lends() && !isFirst && t.end-t.start >= lendBytes && (step.Plan.Ringed() || isCallers)
 	return index
 }
 

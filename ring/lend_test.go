@@ -2,6 +2,7 @@ package ring
 
 import (
 	"bytes"
+	"maps"
 	"math/rand/v2"
 	"slices"
 	"testing"
@@ -100,6 +101,7 @@ func randomCallers(t *testing.T, random *rand.Rand) (c *cluster, callers []*call
 
 // One node may give up at any moment and reuse its memory. Whoever finishes must still be right.
 func TestLentMemoryIsNeverReadTooLate(t *testing.T) {
+	lent := map[plan.Kind]int{}
 	for seed := range uint64(60) {
 		random := rand.New(rand.NewPCG(seed, 0))
 		c, callers, inputs := randomCallers(t, random)
@@ -116,18 +118,46 @@ func TestLentMemoryIsNeverReadTooLate(t *testing.T) {
 				running, quits = slices.Delete(running, index, index+1), false
 			}
 		}
-		outputs, lent := make([][]byte, len(callers)), 0
+		outputs := make([][]byte, len(callers))
 		for node, r := range callers {
 			outputs[node] = r.result
-			lent += c.pipe(node, (node+1)%len(callers)).lent
+			lent[r.signature.Kind] += c.pipe(node, (node+1)%len(callers)).lent
 			if r.result == nil && len(running) == len(callers) {
 				t.Fatalf("seed %d: node %d has not finished: %v", seed, node, c.errors)
 			}
 		}
 		if signature := callers[0].signature; !naiveMatches(c.pumps[0].topology, signature, inputs, outputs) {
 			t.Fatalf("seed %d: %v on %d nodes is wrong", seed, signature, len(callers))
-		} else if lent == 0 {
-			t.Fatalf("seed %d: %v lent nothing", seed, signature)
+		}
+	}
+	if len(lent) < 4 || slices.Contains(slices.Collect(maps.Values(lent)), 0) {
+		t.Errorf("some kind of call has lent nothing: %v", lent)
+	}
+}
+
+// The node that disagrees takes another algorithm, so its frames come where others' were to be read straight into the output.
+func TestAMismatchWritesNothingToTheCallersMemory(t *testing.T) {
+	for _, kind := range []plan.Kind{plan.AllReduce, plan.AllGather, plan.ReduceScatter, plan.Broadcast} {
+		for _, segmentBytes := range []uint64{48 << 10, 200 << 10} {
+			const nodes = 8
+			for odd := range nodes {
+				c := newCluster(t, rand.New(rand.NewPCG(1, uint64(odd))), onePerNode(nodes), nodes)
+				c.add(odd, plan.Signature{Kind: plan.AllReduce, DType: kernel.Int32, Op: kernel.Sum, Count: 256})
+				signature := plan.Signature{Kind: kind, DType: kernel.Int32, Op: kernel.Sum, Count: nodes * segmentBytes / 4}
+				if kind >= plan.AllGather {
+					signature.Count /= nodes
+				}
+				var callers []*caller
+				for _, pump := range slices.Delete(slices.Clone(c.pumps), odd, odd+1) {
+					r := &caller{pump: pump, signature: signature, in: bytes.Repeat([]byte{1}, int(nodes*segmentBytes)), out: make([]byte, nodes*segmentBytes)}
+					r.plan.Make(pump.topology, &signature)
+					r.direct, callers = r.plan.Bulk, append(callers, r)
+					r.advance()
+				}
+				if finished := c.settle(); finished > 0 || slices.ContainsFunc(callers, func(r *caller) bool { return slices.Max(r.out) > 0 }) {
+					t.Errorf("%v with node %d at odds: %d have finished, or output was written", signature, odd, finished)
+				}
+			}
 		}
 	}
 }

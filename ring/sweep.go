@@ -78,6 +78,9 @@ func (p *program) combine(offset segments) int {
 			}
 		}
 	}
+	if p.step.Memory != nil {
+		p.verdict = p.writers[p.self]
+	}
 	return last
 }
 

@@ -155,7 +155,10 @@ def install(peer: str) -> tuple[list[Contender], str]:
     version = next(word for word in run([mpirun, "--version"]).split() if word[0].isdigit())
     family = "MPICH" if peer == "mpich5" else "Open MPI"
     libraries = [f"-Wl,-rpath,{CACHE / peer / 'lib'}"]  # conda-forge's MPICH leaves out the path to its own
-    name, programs = f"{family} {version.split('.')[0]}", (compile_for(peer, "mpibench", [mpicc], libraries), compile_calls(peer, [mpicc], libraries))
+    name, programs = (
+        f"{family} {version.split('.')[0]}",
+        (compile_for(peer, "mpibench", [mpicc], libraries), compile_calls(peer, [mpicc], libraries)),
+    )
     variants: list[Contender] = [OpenSourceMpi(name, *programs, mpirun, is_hydra=peer == "mpich5")]
     if peer == "ompi5":
         variants.append(OpenSourceMpi(f"{name} ^han", *programs, mpirun, without_han=True))

@@ -1,6 +1,6 @@
 """Collectives on a network with latency, beside Open MPI and the bounds.
 
-It is one of 25 Gbit/s and 25 µs, slowed 500 times, so that a time shows rounds and bytes, and not this machine's processors.
+It is one of 25 Gbit/s and 25 µs, slowed 500 times or more, so that a time shows rounds and bytes, and not this machine's processors.
 """
 
 import itertools
@@ -19,11 +19,16 @@ BOUNDED = ("all-reduce", "all-gather", "reduce-scatter")
 CALLS = (*BOUNDED, "broadcast", "reduce", "barrier", "all-to-all", "gather", "scatter", "send")
 
 
+def slowdown(nodes: int) -> int:
+    """How many times slower still the network must be, for two cores to carry all nodes' packets."""
+    return 1 if nodes <= 16 else 4
+
+
 def bound(call: str, nodes: int, size: int) -> float:
     """The microseconds of an algorithm that has one partner in each round."""
     rounds, whole = math.ceil(math.log2(nodes)), size * 8 / MBITS
     half = rounds * DELAY_MICROSECONDS + whole * (nodes - 1) / nodes
-    return min(2 * half, rounds * (DELAY_MICROSECONDS + whole)) if call == "all-reduce" else half
+    return slowdown(nodes) * (min(2 * half, rounds * (DELAY_MICROSECONDS + whole)) if call == "all-reduce" else half)
 
 
 def time_calls(part: str, layout: str, hosts: Hosts, pace: str, cells: list[tuple[str, int]]) -> Iterator[Sample]:
@@ -47,10 +52,11 @@ class Slowed:
         return hosts.clustered
 
     def run(self, _: Hosts, layout: str, peers: list[Contender], rounds: int) -> Iterator[Sample]:
-        with open_hosts(clustered=True, nodes=int(layout.partition("x")[0])) as hosts:
-            run([TESTCLUSTER, "rate", str(MBITS)], hosts.env)
-            run([TESTCLUSTER, "delay", str(DELAY_MICROSECONDS)], hosts.env)
-            for calls in (BOUNDED, CALLS[len(BOUNDED) :]):  # each has the deadline of a command
+        nodes = int(layout.partition("x")[0])
+        with open_hosts(clustered=True, nodes=nodes) as hosts:
+            run([TESTCLUSTER, "rate", str(MBITS / slowdown(nodes))], hosts.env)
+            run([TESTCLUSTER, "delay", str(DELAY_MICROSECONDS * slowdown(nodes))], hosts.env)
+            for calls in zip(CALLS[::2], CALLS[1::2], strict=True):  # all together would outlast a command's deadline
                 cells = [(call, size) for call in calls for size in (self.sizes[:1] if call == "barrier" else self.sizes)]
                 yield from time_calls(self.name, layout, hosts, "once", cells)
 

@@ -35,7 +35,11 @@ class Turns:
         cells = [(call, size) for call in self.calls for size in self.sizes]
         arguments = [self.pace, *(f"{call}:{size}" for call, size in cells)]
         for peer in peers * ((rounds + 1) // 2):
-            if isinstance(peer, Mpi) and peer.calls and (command := peer.launch(hosts, layout, [RINGD, "run", "--", peer.calls, *arguments])):
+            if (
+                isinstance(peer, Mpi)
+                and peer.calls
+                and (command := peer.launch(hosts, layout, [RINGD, "run", "--", peer.calls, *arguments]))
+            ):
                 say(f"{self.name} {layout} {peer.name}")
                 yield from take_turns(self.name, layout, peer.name, run(hosts.on("head", command), hosts.env), cells)
 

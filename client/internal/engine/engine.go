@@ -203,7 +203,9 @@ func (e *Engine) Submit(ctx context.Context, spec *Spec, patience time.Duration)
 
 	e.accept(c)
 	if patience == Async {
-		e.advance()
+		if e.advance() {
+			e.advance() // the first turn may have found that a send's data is wanted
+		}
 		e.park()
 		return request
 	}

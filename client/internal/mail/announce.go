@@ -13,11 +13,11 @@ import (
 // The sender gives each such announcement to its oldest send with that tag that lacks an answer. That is the one which the
 // receive will match, because answers arrive in order, and no receive is announced behind one that may take the offer first.
 
-// answer is how a receive tells the sender.
-type answer uint8
+// manner is how a receive answers its sender.
+type manner uint8
 
 const (
-	accepts answer = iota
+	accepts manner = iota
 	announced
 	// obstructs accepts too, but waits for an offer from another node, and so keeps later receives from being announced.
 	obstructs
@@ -44,16 +44,16 @@ func (p *Post) announce(t *Transfer) {
 	}
 	out := p.senders.byRank[t.Partner]
 	if out == nil || p.announcements.obstructing > 0 || t.Data.OnDevice() || t.Watched {
-		t.answer = obstructs
+		t.manner = obstructs
 		p.announcements.obstructing++
 		return
 	}
-	t.answer = announced
+	t.manner = announced
 	p.enqueue(t, out, shm.Packet{Kind: shm.Ready, Tag: t.Tag, Fit: uint8(t.Fit), Total: uint64(t.Data.Len())}, buffer.Buffer{})
 }
 
 func (a *announcements) matched(receive *Transfer) {
-	if receive.answer == obstructs {
+	if receive.manner == obstructs {
 		a.obstructing--
 	}
 }
@@ -66,7 +66,7 @@ func (p *Post) awaitAnswer(t *Transfer) {
 	if early := a.early.First(to); early != nil {
 		a.early.Remove(to, &early.place)
 		a.count--
-		p.answer(t, &early.packet)
+		p.pair(t, &early.packet)
 		return
 	}
 	t.isUnanswered = true
@@ -84,7 +84,7 @@ func (p *Post) takeReady(packet *shm.Packet) *wire.Fault {
 	a, from := &p.announcements, address{int(packet.From), packet.Tag}
 	if t := a.unanswered.First(from); t != nil {
 		p.stopAwaiting(t)
-		p.answer(t, packet)
+		p.pair(t, packet)
 		return nil
 	}
 	if a.count == maxOffers {
@@ -97,8 +97,8 @@ func (p *Post) takeReady(packet *shm.Packet) *wire.Fault {
 	return nil
 }
 
-// answer leaves a send that does not fit waiting. Its receiver names the mismatch.
-func (p *Post) answer(t *Transfer, ready *shm.Packet) {
+// pair gives a send its announcement. One that does not fit goes on waiting, and its receiver names the mismatch.
+func (p *Post) pair(t *Transfer, ready *shm.Packet) {
 	if Fit(ready.Fit).takes(ready.Total, ready.DType, uint64(t.Data.Len()), t.DType) {
 		p.accepted(t, !p.isEager(t) && !t.Watched && t.Data.Len() > 0)
 	}

@@ -8,9 +8,9 @@ import (
 	"github.com/ringd/ringd/internal/wire"
 )
 
-// An exchange is an all-to-all, gather or scatter. Each part goes straight to the rank that wants it, at once, and waits in
-// its channel until that rank has the verdict. In a pairwise exchange even an empty part is sent, and so a rank has the verdict
-// when it has seen the start of each. Otherwise the call's step gives it.
+// An exchange is an all-to-all, gather or scatter. Each part goes straight to the rank that wants it. Its start leaves at once,
+// and waits in its channel until that rank has the verdict. In a pairwise exchange even an empty part is sent, and so a rank has
+// the verdict when it has seen the start of each. Otherwise the call's step gives it.
 
 // copyBytes is how much of its own part a rank copies in one turn, so that the channels stay busy meanwhile.
 const copyBytes = 256 << 10
@@ -22,13 +22,15 @@ type exchange struct {
 	partners []*partner
 	// hearsAll says that empty parts travel too. unheard counts those of which nothing has been seen.
 	hearsAll bool
-	unheard  int
+	// hasSentRest says that the parts have been posted whole.
+	hasSentRest bool
+	unheard     int
 	// digest sums the shares that are known. uncopied counts the bytes at the end of this rank's own part.
 	digest   uint64
 	uncopied int
 }
 
-// Digest returns this rank's share of one whose sum over all ranks is zero if each pair agrees on its counts.
+// Digest returns a number whose sum over all ranks is zero if each pair agrees on its counts.
 func (p *Post) Digest(t *Transfer) (digest uint64) {
 	for rank := range p.topology.Size() {
 		digest += pairDigest(p.rank, rank, t.In[rank].Len()) - pairDigest(rank, p.rank, t.Out[rank].Len())
@@ -46,7 +48,7 @@ func pairDigest(from, to, bytes int) uint64 {
 	return mix(mix(uint64(from)<<32|uint64(to)) + uint64(bytes))
 }
 
-// Exchange starts one. All ranks must start theirs in the same order.
+// Exchange queues a call. All ranks must queue theirs in the same order.
 func (p *Post) Exchange(t *Transfer) {
 	t.id, t.state, t.missing = t.Signature.Seq, gated, buffer.Total(t.Out)
 	t.unsent++ // until it is the oldest
@@ -88,7 +90,6 @@ func (p *Post) keepsOwn() bool {
 // postParts sends, and starts to expect, those parts of the oldest exchange that travel.
 func (p *Post) postParts(travels func(part buffer.Buffer) bool) {
 	x, size := &p.oldest, p.topology.Size()
-	s := x.Signature
 	for distance := range size {
 		rank := (p.rank + distance) % size // so that no rank is everybody's first
 		in, out := x.In[rank], x.Out[rank]
@@ -98,17 +99,35 @@ func (p *Post) postParts(travels func(part buffer.Buffer) bool) {
 		other := p.partner(&p.exchangers, rank)
 		x.partners = append(x.partners, other)
 		if travels(in) {
-			packet := shm.Packet{Kind: shm.Part, Tag: int64(x.digest), Total: uint64(in.Len()), ID: s.Seq, Count: s.Count, Root: s.Root, Call: s.Kind, Flags: s.Flags}
-			if x.Watched {
-				in = buffer.Buffer{}
-			}
-			p.enqueue(x.Transfer, other, packet, in)
+			p.postPart(other, 0, x.startBytes(in))
 		}
 		if travels(out) {
 			other.due, other.isHeard = other.due+1, false
 			x.unheard++
 		}
 	}
+}
+
+// startBytes is how much of a part leaves before the verdict. A socket must be able to take it while its reader is late, or
+// the connection could not be ended, and a device's data would hold the staging that all channels share.
+func (x *exchange) startBytes(part buffer.Buffer) int {
+	switch {
+	case x.Watched || part.OnDevice():
+		return 0
+	case x.Pairwise:
+		return min(part.Len(), remoteEagerBytes)
+	}
+	return min(part.Len(), eagerBytes) // there may be thousands
+}
+
+func (p *Post) postPart(to *partner, start, end int) {
+	x, data := &p.oldest, buffer.Buffer{}
+	s, part := x.Signature, x.In[to.rank]
+	if start < end {
+		data = part.Slice(start, end-start)
+	}
+	p.enqueue(x.Transfer, to, shm.Packet{Kind: shm.Part, Tag: int64(x.digest), Total: uint64(part.Len()), Offset: uint64(start),
+		ID: s.Seq, Count: s.Count, Root: s.Root, Call: s.Kind, Flags: s.Flags}, data)
 }
 
 func (p *Post) advanceExchange(moved *bool) *wire.Fault {
@@ -118,12 +137,21 @@ func (p *Post) advanceExchange(moved *bool) *wire.Fault {
 		x.hearsAll = true
 		p.postParts(func(part buffer.Buffer) bool { return part.Len() == 0 || x.Watched })
 	}
+	if x.state == matched && !x.hasSentRest {
+		x.hasSentRest = true
+		for _, other := range x.partners {
+			if part := x.In[other.rank]; x.startBytes(part) < part.Len() {
+				p.postPart(other, x.startBytes(part), part.Len())
+			}
+		}
+	}
 	if fault := p.trade(x.partners, p.takePart, moved); fault != nil {
 		return fault
 	}
 	if x.Pairwise && x.state == gated && x.unheard == 0 {
 		x.Verdict(x.digest == 0)
 		*moved = true
+		return p.advanceExchange(moved)
 	}
 	if x.state == matched && x.uncopied > 0 {
 		own, copied := x.In[p.rank].Bytes(), min(x.uncopied, copyBytes)
@@ -131,7 +159,7 @@ func (p *Post) advanceExchange(moved *bool) *wire.Fault {
 		x.Out[p.rank].StoreOnce(start, own[start:][:copied], len(own))
 		x.uncopied, x.missing, *moved = x.uncopied-copied, x.missing-copied, true
 	}
-	if x.state != matched || x.unsent > 1 || x.uncopied > 0 || slices.ContainsFunc(x.partners, func(other *partner) bool { return other.due > 0 }) {
+	if !x.hasSentRest || x.unsent > 1 || x.uncopied > 0 || slices.ContainsFunc(x.partners, func(other *partner) bool { return other.due > 0 }) {
 		return nil
 	}
 	x.unsent, x.Transfer, *moved = 0, nil, true

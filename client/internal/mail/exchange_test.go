@@ -11,6 +11,7 @@ import (
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/data/rdma/rdmatest"
 	"github.com/ringd/ringd/internal/data/shm"
+	"github.com/ringd/ringd/internal/testbed/fixture"
 )
 
 // allToAll returns each rank's transfer. A part's bytes name its call and its sender, and an output starts as zeros.
@@ -143,3 +144,41 @@ func TestSmallMailTakesOneTrip(t *testing.T) {
 type mute struct{ Channel }
 
 func (mute) Put(*shm.Packet, buffer.Buffer) (Outcome, error) { return Blocked, nil }
+
+// device has host memory for its own, and copies at once.
+type device []byte
+
+func (d device) Load(window []byte, address uintptr)  { copy(window, d[address:]) }
+func (d device) Store(address uintptr, window []byte) { copy(d[address:], window) }
+func (device) Mark() buffer.Ticket                    { return 0 }
+func (device) Reached(buffer.Ticket) (bool, error)    { return true, nil }
+
+func onDevice(memory []byte) buffer.Buffer { return buffer.On(device(memory), 0, len(memory)) }
+
+func TestPartsOnADeviceLeaveTheStagingFreeUntilTheVerdict(t *testing.T) {
+	for _, isPairwise := range []bool{true, false} {
+		g, transfers := newGroupOf(t, nil, fixture.Layout(1, 1, 1)), allToAll(0, isPairwise, func(int, int) int { return 1 << 20 })
+		got := transfers[2].Out[0].Bytes()
+		for _, transfer := range transfers {
+			for rank := range 3 {
+				transfer.In[rank], transfer.Out[rank] = onDevice(transfer.In[rank].Bytes()), onDevice(transfer.Out[rank].Bytes())
+			}
+		}
+		g.posts[0].Exchange(transfers[0])
+		g.mustSettle(t, 0, 1, 2)
+		send := &Transfer{Kind: plan.Send, DType: kernel.Uint8, Partner: 1, Data: onDevice([]byte{1})}
+		_ = g.posts[0].Start(send)
+		g.start(1, plan.Receive, 0, 0, []byte{0})
+		g.mustSettle(t, 0, 1, 2)
+		if !send.Done() {
+			t.Errorf("pairwise %v: a send waits for the exchange", isPairwise)
+		}
+		g.posts[1].Exchange(transfers[1])
+		g.posts[2].Exchange(transfers[2])
+		g.judge(transfers)
+		g.mustSettle(t, 0, 1, 2)
+		if !transfers[0].Done() || !transfers[1].Done() || !transfers[2].Done() || slices.Min(got) != 1 {
+			t.Errorf("pairwise %v: not all has arrived", isPairwise)
+		}
+	}
+}

@@ -20,7 +20,7 @@ import (
 	"github.com/ringd/ringd/internal/wire"
 )
 
-// group is three ranks, of which the first two share a node. Its links are socket pairs.
+// group is three ranks, of which the first two usually share a node. Its links are socket pairs.
 type group struct {
 	testing.TB
 	posts []*Post
@@ -56,8 +56,12 @@ func (g *group) give(lane, rank, partner int, socket *os.File) {
 func newGroup(t testing.TB) *group { return newGroupOn(t, nil) }
 
 func newGroupOn(t testing.TB, fabric *rdmatest.Fabric) *group {
-	g, layout := &group{TB: t, linked: map[[3]int]bool{}, fabric: fabric}, fixture.Layout(2, 1)
-	for node := range 2 {
+	return newGroupOf(t, fabric, fixture.Layout(2, 1))
+}
+
+func newGroupOf(t testing.TB, fabric *rdmatest.Fabric, layout *wire.Layout) *group {
+	g := &group{TB: t, linked: map[[3]int]bool{}, fabric: fabric}
+	for node := range layout.Nodes {
 		topology := fixture.Topology(t, layout, node)
 		window, _ := fixture.Window(t, topology)
 		for _, rank := range topology.Ranks[node] {
@@ -353,7 +357,7 @@ func TestASendThatDoesNotFitAnAnnouncedReceiveNeverEnds(t *testing.T) {
 	receive := g.start(2, plan.Receive, 0, 0, make([]byte, 7))
 	g.mustSettle(t, 2)
 	send := g.start(0, plan.Send, 2, 0, make([]byte, 8))
-	if fault := g.settle(0, 2); receive.answer != announced || send.Done() || fault == nil || fault.Cause != wire.Mismatch {
+	if fault := g.settle(0, 2); receive.manner != announced || send.Done() || fault == nil || fault.Cause != wire.Mismatch {
 		t.Errorf("done: %v, %v", send.Done(), fault)
 	}
 }

@@ -13,8 +13,8 @@ import (
 	"github.com/ringd/ringd/internal/wire"
 )
 
-// A send is offered, accepted, then streamed, so no data waits for a receive that has not been called. Sends
-// with one tag match a partner's receives in order.
+// A send is offered, with its data if that is small. Larger data follows once the receive has answered, so that it never
+// waits in a channel. Sends with one tag match a partner's receives in order.
 const (
 	// AnySource is the Partner of a receive that takes a message from whoever sends first.
 	AnySource = -1
@@ -66,7 +66,7 @@ func (p *Post) AwaitsThisNode() bool {
 // Start takes a send or receive.
 func (p *Post) Start(t *Transfer) *wire.Fault {
 	p.started++
-	t.id, t.state, t.answer, t.order = 0, gated, accepts, p.started
+	t.id, t.state, t.manner, t.order = 0, gated, accepts, p.started
 	p.messages.Push(&t.byAge, t)
 	*p.pendingWith(t.Partner)++
 	p.showOldest()
@@ -178,7 +178,7 @@ func (p *Post) match(t *Transfer, offer *shm.Packet, eager []byte) *wire.Fault {
 	// A device can copy only from a mailbox, so it asks for eager data again.
 	t.state, t.id, t.missing = matched, offer.ID, t.Data.Len()-copy(t.Data.Bytes(), eager)
 	p.receives.Push(t.name(), &t.inLine, t)
-	if t.answer != announced {
+	if t.manner != announced {
 		p.enqueue(t, p.senders.byRank[t.Partner], shm.Packet{Kind: shm.Accept, ID: t.id, Total: uint64(t.missing)}, buffer.Buffer{})
 	}
 	p.retire(t)

@@ -78,7 +78,7 @@ func (s *stream) Put(packet *shm.Packet, data buffer.Buffer) (result Outcome, er
 
 func (s *stream) write(packet *shm.Packet, data buffer.Buffer) (Outcome, error) {
 	packet.Length = uint32(min(data.Len(), longestPacket))
-	packet.Lent = s.lender != nil && packet.Total > plan.LendBytes && data.Len() > 0 && !data.OnDevice()
+	packet.Lent = s.lender != nil && packet.Total > plan.LendBytes && packet.Offset+uint64(data.Len()) == packet.Total && !data.OnDevice()
 	header, sent := packet.Bytes()[min(s.put, shm.PacketBytes):], max(s.put-shm.PacketBytes, 0)
 	rest := data.Slice(sent, int(packet.Length)-sent)
 	payload := rest.Bytes()

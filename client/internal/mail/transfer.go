@@ -43,8 +43,8 @@ type Transfer struct {
 	state state
 	// unsent counts parcels, and missing counts bytes. loans counts the receipts and confirmations that are still to come.
 	unsent, missing, loans int
-	// answer is a receive's. isUnanswered says that a send to another node lacks one, and then it has a place byTag.
-	answer       answer
+	// manner is a receive's. isUnanswered says that a send to another node lacks its answer, and then it has a place byTag.
+	manner       manner
 	isUnanswered bool
 	// order numbers the sends and receives as they start. inLine is a place at the gate, then among the receives, and then by name.
 	order                uint64

@@ -94,7 +94,7 @@ func (p *Plan) Make(t *Topology, s *Signature) {
 	p.perChunk = p.count
 	chunkBytes := t.ChunkBytes
 	if oneNode && p.Kind == Broadcast { // the others can only copy a chunk out once the root has copied it in
-		chunkBytes = min(max(p.count*p.Carried.Size()/8, 2*SmallBytes), chunkBytes)
+		chunkBytes = min(max(p.count*p.Carried.Size()/4+64, 2*SmallBytes), chunkBytes)
 	}
 	if p.count*p.Carried.Size() > chunkBytes || p.Pieces > 1 {
 		p.perChunk = (chunkBytes / p.Pieces &^ 63) / p.Carried.Size()

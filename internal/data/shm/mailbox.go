@@ -75,6 +75,7 @@ type Mailbox struct {
 }
 
 func mailboxBytes(t *plan.Topology) int {
+	// A rank has this much for sends, and as much for parts.
 	const perRank, smallest, largest = 2 << 20, 32 << 10, 512 << 10
 	return min(max(perRank>>bits.Len(uint(t.Locals()-1)), smallest), largest)
 }
