@@ -20,7 +20,7 @@ func (p *program) beginBulk(isFirst bool) {
 	} else if p.step.Plan.Kind.Reduces() {
 		return
 	}
-	if !isFirst {
+	if !isFirst || !p.step.Plan.SkipsBoard {
 		return
 	}
 	last, have := none, 1

@@ -151,7 +151,7 @@ func TestAMismatchWritesNothingToTheCallersMemory(t *testing.T) {
 				for _, pump := range slices.Delete(slices.Clone(c.pumps), odd, odd+1) {
 					r := &caller{pump: pump, signature: signature, in: bytes.Repeat([]byte{1}, int(nodes*segmentBytes)), out: make([]byte, nodes*segmentBytes)}
 					r.plan.Make(pump.topology, &signature)
-					r.direct, callers = r.plan.Bulk, append(callers, r)
+					r.direct, callers = r.plan.SkipsBoard, append(callers, r)
 					r.advance()
 				}
 				if finished := c.settle(); finished > 0 || slices.ContainsFunc(callers, func(r *caller) bool { return slices.Max(r.out) > 0 }) {

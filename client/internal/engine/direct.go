@@ -11,7 +11,7 @@ type direct struct{ verdictOnly }
 
 func (c *Call) mayBeDirect() bool {
 	// A node's pieces lie apart in the caller's memory, unless it has only one. An RDMA card reads only the window.
-	return c.direct && c.Plan.Bulk && !c.links.UsesRDMA() && c.Plan.Mode == plan.Direct && c.Device == nil && (c.Plan.Pieces == 1 || c.Topology.Busiest == 1)
+	return c.direct && c.Plan.SkipsBoard && !c.links.UsesRDMA() && c.Plan.Mode == plan.Direct && c.Device == nil && (c.Plan.Pieces == 1 || c.Topology.Busiest == 1)
 }
 
 // sumsInOutput reports whether partial sums may go to the caller's output. An average cannot be divided there while

@@ -33,6 +33,8 @@ type Progress struct {
 	// InBackend says that a watched backend holds the rank up.
 	InBackend bool
 	GPU       string
+	// Carried changes whenever the node's lanes move any bytes.
+	Carried uint64
 }
 
 // Config places a Machine.

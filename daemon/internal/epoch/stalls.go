@@ -25,6 +25,9 @@ type stalls struct {
 	stillSince time.Duration
 	// hasFinishedCall is set once a local rank has finished a collective.
 	hasFinishedCall bool
+	// carriedAt is when the lanes were last seen to move.
+	carried   uint64
+	carriedAt time.Duration
 }
 
 func (m *Machine) surveyPeriod() time.Duration {
@@ -55,6 +58,9 @@ func (m *Machine) observe(local int) (stalled time.Duration) {
 		r.moves, r.stalledSince = p.Moves, m.now
 	}
 	m.hasFinishedCall = m.hasFinishedCall || p.Finished > 0
+	if p.Carried != m.carried {
+		m.carried, m.carriedAt = p.Carried, m.now
+	}
 	if p.Naps != r.naps {
 		r.naps, r.nappedAt = p.Naps, m.now
 	}
@@ -95,7 +101,11 @@ func (m *Machine) InStall() bool {
 
 // followStalls surveys a stall, since ranks that disagree may never meet in the data path.
 func (m *Machine) followStalls() {
-	if m.longestStall() < diagnose.StallAfter+m.holdBack() || m.surveying || m.now < m.surveyAt {
+	stalled := m.longestStall()
+	if stalled < m.DeadAfter { // until a warning is due, a survey would only add to the load of slow links
+		stalled = min(stalled, m.now-m.carriedAt)
+	}
+	if stalled < diagnose.StallAfter+m.holdBack() || m.surveying || m.now < m.surveyAt {
 		return
 	}
 	m.surveying = true

@@ -39,6 +39,9 @@ func (g *group) progress(local int) epoch.Progress {
 	}
 	p.InMail = p.InBackend || shared.MailKind.Load() != 0
 	p.Moves = p.Started + p.Finished + shared.Reduced.Load() + shared.Released.Load() + shared.Packets.Load()
+	for lane := range g.Layout.Lanes {
+		p.Carried += g.window.Lanes[lane].Moves.Load()
+	}
 	return p
 }
 

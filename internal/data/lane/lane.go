@@ -62,6 +62,7 @@ func (l *Lane) Advance() bool {
 	if l.pump.Running() == 0 || !l.pump.Advance() {
 		return moved
 	}
+	shm.Publish(&l.queue.Moves.Uint64, l.queue.Moves.Load()+1)
 	for {
 		step, finished := l.pump.Finished()
 		if !finished {

@@ -57,16 +57,17 @@ func (c *cluster) start(v variant, seq, odd int) call {
 	size := c.nodes[0].topology.Size()
 	signature := plan.Signature{Seq: uint64(seq), Kind: v.kind, DType: kernel.Uint8, Op: kernel.Sum, Count: 1 + c.Random.Uint64N(40), Root: c.Random.Int32N(int32(size))}
 	made := call{variant: v, root: c.nodes[0].topology.NodeOf[signature.Root]}
+	skipsBoard := v.bulk && (v.algorithm == plan.Ring || c.Random.IntN(4) > 0)
 	for self, n := range c.nodes {
 		step := ring.Step{Number: signature.Seq, Signature: signature}
 		step.Plan.Make(n.topology, &signature)
-		step.Plan.Algorithm, step.Plan.Bulk = v.algorithm, v.bulk
+		step.Plan.Algorithm, step.Plan.Bulk, step.Plan.SkipsBoard = v.algorithm, v.bulk, skipsBoard
 		if self == odd {
 			step.Signature.Op = kernel.Max
 		}
 		input := make([]byte, int(signature.Count)*step.Plan.Pieces)
 		_, _ = rand.NewChaCha8([32]byte{byte(seq), byte(self)}).Read(input)
-		output, isDirect := bytes.Clone(input), v.bulk && c.Random.IntN(3) > 0
+		output, isDirect := bytes.Clone(input), skipsBoard && c.Random.IntN(3) > 0
 		step.Data = output
 		if isDirect {
 			step.Data, step.Memory = make([]byte, len(input)), memory{bytes.Clone(input), output}

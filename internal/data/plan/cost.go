@@ -26,6 +26,8 @@ const (
 	messageBytes = 16 << 10
 	// doublingBytes bounds a chunk times its rounds, if all of it is sent in each. A link's inbox must hold as much.
 	doublingBytes = 256 << 10
+	// bulkBytes is the shortest segment that is worth a frame of its own, and readBytes one that is worth a system call.
+	bulkBytes, readBytes = 4 << 10, 16 << 10
 	// mostRadix keeps a node's partners in a round few, since each costs a connection, and all send to its port at once.
 	mostRadix = 4
 	// mostPairwise is the largest group in which every rank may talk to every other. Beyond it, the messages take far longer
@@ -55,6 +57,20 @@ func power(base, exponent int) int {
 		result *= base
 	}
 	return result
+}
+
+func (p *Plan) chooseAlgorithm(t *Topology) {
+	element := p.Pieces * p.Carried.Size()
+	bytes, chunk := p.count*element, min(p.count, p.perChunk)*element
+	segment := chunk / t.Nodes()
+	p.Algorithm = t.choose(p.Kind, bytes, chunk)
+	p.Bulk = p.Algorithm == Ring || (!p.Kind.Rooted() && p.Algorithm >= Sweep && segment >= bulkBytes)
+	// What an all-gather receives into its output waits for the verdict, which the first round's data must last long enough to hide.
+	p.SkipsBoard = p.Bulk && (p.Kind != AllGather || segment*(t.Radices[0]-1) >= (len(t.Radices)-1)*roundBytes || p.Algorithm == Ring)
+	p.lends = p.Algorithm == Ring && bytes > LendBytes && t.Lanes == 1
+	if p.lends {
+		p.Steps++
+	}
 }
 
 // choose returns the cheapest algorithm for a call of some bytes, of which a step carries chunk.
@@ -90,7 +106,7 @@ func (t *Topology) choose(kind Kind, bytes, chunk int) Algorithm {
 	}
 	whole := sweep + partners*bytes
 	switch split += 2 * (bytes - chunk); {
-	case chunk/nodes >= bulkBytes && (nodes-1)*(roundBytes+messageBytes)+bytes <= min(whole, split):
+	case chunk/nodes >= readBytes && (nodes-1)*(roundBytes+messageBytes)+bytes <= min(whole, split):
 		return Ring
 	case whole <= split:
 		return Sweep

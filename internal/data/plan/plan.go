@@ -11,9 +11,6 @@ const flatBytes = 32 << 10
 // LendBytes is the most that is sent with a copy. While a tensor is in the cache, that costs less than pinning its pages.
 const LendBytes = 2 << 20
 
-// bulkBytes is the shortest segment that is worth a frame, and a system call, of its own.
-const bulkBytes = 16 << 10
-
 // Mode says how a node's ranks combine their chunks.
 type Mode uint8
 
@@ -34,8 +31,9 @@ type Plan struct {
 	Op             kernel.Op
 	Mode           Mode
 	Algorithm      Algorithm
-	// Bulk says that each segment travels by itself, so that nodes may send from, and receive into, their callers' memory.
-	Bulk bool
+	// Bulk says that each segment travels by itself. If the call SkipsBoard too, nodes may send from, and receive into, their
+	// callers' memory.
+	Bulk, SkipsBoard bool
 	// Mailed says that the call's data travels pair by pair, beside a step that only gives the verdict. In a Pairwise call
 	// every rank sends to every other, if only its signature. That is the verdict, and so the step stays on its node.
 	Mailed, Pairwise bool
@@ -114,17 +112,6 @@ func (p *Plan) Make(t *Topology, s *Signature) {
 		p.Mode = Direct
 	default:
 		p.Mode = Sliced
-	}
-}
-
-func (p *Plan) chooseAlgorithm(t *Topology) {
-	element := p.Pieces * p.Carried.Size()
-	bytes, chunk := p.count*element, min(p.count, p.perChunk)*element
-	p.Algorithm = t.choose(p.Kind, bytes, chunk)
-	p.Bulk = p.Algorithm == Ring || (!p.Kind.Rooted() && p.Algorithm >= Sweep && chunk/t.Nodes() >= bulkBytes)
-	p.lends = p.Algorithm == Ring && bytes > LendBytes && t.Lanes == 1
-	if p.lends {
-		p.Steps++
 	}
 }
 

@@ -124,6 +124,8 @@ type Result struct {
 type Lane struct {
 	Bell  Bell
 	Steps [Cells]atomic.Uint64
+	// Moves counts the turns in which the lane has moved bytes, so that a slow step starts no survey.
+	Moves Counter
 }
 
 // Common is the part of a window that belongs to no rank.
