@@ -43,6 +43,7 @@ type transfer struct {
 type program struct {
 	self, nodes int
 	radices     []int
+	oneRound    [1]int
 	transfers   []transfer
 	step        *Step
 	// writers has, in a bulk step, the transfer that last wrote each node's segment.
@@ -67,6 +68,10 @@ func (p *program) build(t *plan.Topology, step *Step) {
 	if step.Plan.Closes(step.Chunk) {
 		p.closing()
 		return
+	}
+	if step.Plan.OneRound {
+		p.oneRound[0] = p.nodes
+		p.radices = p.oneRound[:]
 	}
 	if step.Plan.Bulk {
 		p.beginBulk(step.Chunk == 0 || t.Lanes > 1)

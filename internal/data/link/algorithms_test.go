@@ -22,20 +22,22 @@ var mostNodes = flag.Int("most-nodes", 13, "run every algorithm on each number o
 
 // variant is an algorithm for a kind of call. The test sets it in the plan, so that a few bytes take the way of many.
 type variant struct {
-	kind      plan.Kind
-	algorithm plan.Algorithm
-	bulk      bool
+	kind             plan.Kind
+	algorithm        plan.Algorithm
+	bulk, isOneRound bool
 }
 
 func variants() (all []variant) {
 	for _, kind := range []plan.Kind{plan.AllReduce, plan.Broadcast, plan.Reduce} {
-		all = append(all, variant{kind, plan.Hubs, false}, variant{kind, plan.Split, false}, variant{kind, plan.Ring, true})
+		all = append(all, variant{kind, plan.Hubs, false, false}, variant{kind, plan.Split, false, false}, variant{kind, plan.Ring, true, false})
 	}
 	for _, kind := range []plan.Kind{plan.AllGather, plan.ReduceScatter} {
-		all = append(all, variant{kind, plan.Sweep, false}, variant{kind, plan.Sweep, true}, variant{kind, plan.Ring, true})
+		all = append(all, variant{kind, plan.Sweep, false, false}, variant{kind, plan.Sweep, true, false},
+			variant{kind, plan.Sweep, true, true}, variant{kind, plan.Ring, true, false})
 	}
-	return append(all, variant{plan.AllReduce, plan.Doubling, false}, variant{plan.AllReduce, plan.Split, true},
-		variant{plan.Broadcast, plan.Sweep, false}, variant{plan.Reduce, plan.Sweep, false})
+	return append(all, variant{plan.AllReduce, plan.Doubling, false, false}, variant{plan.AllReduce, plan.Split, true, false},
+		variant{plan.AllReduce, plan.Split, true, true},
+		variant{plan.Broadcast, plan.Sweep, false, false}, variant{plan.Reduce, plan.Sweep, false, false})
 }
 
 // memory is a caller's own. Its out starts as a copy of in.
@@ -62,6 +64,7 @@ func (c *cluster) start(v variant, seq, odd int) call {
 		step := ring.Step{Number: signature.Seq, Signature: signature}
 		step.Plan.Make(n.topology, &signature)
 		step.Plan.Algorithm, step.Plan.Bulk, step.Plan.SkipsBoard = v.algorithm, v.bulk, skipsBoard
+		step.Plan.OneRound = v.isOneRound
 		if self == odd {
 			step.Signature.Op = kernel.Max
 		}

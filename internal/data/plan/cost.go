@@ -26,10 +26,11 @@ const (
 	messageBytes = 16 << 10
 	// doublingBytes bounds a chunk times its rounds, if all of it is sent in each. A link's inbox must hold as much.
 	doublingBytes = 256 << 10
-	// bulkBytes is the shortest segment that is worth a frame of its own, and readBytes one that is worth a system call.
-	bulkBytes, readBytes = 4 << 10, 16 << 10
+	// bulkBytes is the shortest segment that is worth a frame of its own.
+	bulkBytes = 4 << 10
 	// mostRadix keeps a node's partners in a round few, since each costs a connection, and all send to its port at once.
-	mostRadix = 4
+	// Only long segments are worth a round with up to mostInOneRound.
+	mostRadix, mostInOneRound = 4, 64
 	// mostPairwise is the largest group in which every rank may talk to every other. Beyond it, the messages take far longer
 	// than a verdict's rounds.
 	mostPairwise = 32
@@ -65,8 +66,10 @@ func (p *Plan) chooseAlgorithm(t *Topology) {
 	segment := chunk / t.Nodes()
 	p.Algorithm = t.choose(p.Kind, bytes, chunk)
 	p.Bulk = p.Algorithm == Ring || (!p.Kind.Rooted() && p.Algorithm >= Sweep && segment >= bulkBytes)
-	// What an all-gather receives into its output waits for the verdict, which the first round's data must last long enough to hide.
-	p.SkipsBoard = p.Bulk && (p.Kind != AllGather || segment*(t.Radices[0]-1) >= (len(t.Radices)-1)*roundBytes || p.Algorithm == Ring)
+	// A segment that lasts as long on the wire as its message takes the processor can go straight to its node.
+	p.OneRound = p.Bulk && p.Algorithm != Ring && segment >= messageBytes && t.Nodes() <= mostInOneRound
+	// What an all-gather receives into its output waits for the verdict, which short segments would not hide.
+	p.SkipsBoard = p.Bulk && (p.Kind != AllGather || segment >= messageBytes || len(t.Radices) == 1)
 	p.lends = p.Algorithm == Ring && bytes > LendBytes && t.Lanes == 1
 	if p.lends {
 		p.Steps++
@@ -106,7 +109,7 @@ func (t *Topology) choose(kind Kind, bytes, chunk int) Algorithm {
 	}
 	whole := sweep + partners*bytes
 	switch split += 2 * (bytes - chunk); {
-	case chunk/nodes >= readBytes && (nodes-1)*(roundBytes+messageBytes)+bytes <= min(whole, split):
+	case chunk/nodes >= messageBytes && (nodes-1)*(roundBytes+messageBytes)+bytes <= min(whole, split):
 		return Ring
 	case whole <= split:
 		return Sweep

@@ -34,6 +34,8 @@ type Plan struct {
 	// Bulk says that each segment travels by itself. If the call SkipsBoard too, nodes may send from, and receive into, their
 	// callers' memory.
 	Bulk, SkipsBoard bool
+	// OneRound says that the call's sweeps have all other nodes for partners, in place of the topology's rounds.
+	OneRound bool
 	// Mailed says that the call's data travels pair by pair, beside a step that only gives the verdict. In a Pairwise call
 	// every rank sends to every other, if only its signature. That is the verdict, and so the step stays on its node.
 	Mailed, Pairwise bool
