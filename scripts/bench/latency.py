@@ -65,8 +65,8 @@ class Slowed:
 
 
 def crowd_mbits(size: int) -> int:
-    """Small calls need a slower link, or the cores that all nodes share would be their limit."""
-    return 10 if size <= MIB else 50
+    """On faster links, the two cores that all nodes share would be the limit."""
+    return 10 if size <= MIB else 20
 
 
 @dataclass(frozen=True)
