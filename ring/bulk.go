@@ -58,9 +58,9 @@ func (p *program) addSegment(action action, peer int, offset segments, node int)
 	// Lent memory must stay as it is until the next node has read it. Within a step, only what depends on that is written
 	// over it. After the step, the caller's memory stays until the closing step, and Data until the end of the next step.
 	isCallers := step.Memory != nil && (writer == none || !step.Plan.Kind.Reduces()) && step.Plan.Kind != plan.Reduce
-	// A call's first send is copied. Recalling it after a mismatch would take the end of the call before with it.
-	isFirst := step.Chunk == 0 && writer == none
-	t.lent = action == send && step.Lend && step.Plan.Lends() && !isFirst && t.end-t.start >= lendBytes && (step.Plan.Ringed() || isCallers)
+	// The sends that start a call are copied. Recalling them after a mismatch would take the end of the call before with them.
+	isEarly := step.Chunk == 0 && writer == none
+	t.lent = action == send && step.Lend && step.Plan.Lends() && !isEarly && t.end-t.start >= lendBytes && (step.Plan.Ringed() || isCallers)
 	return index
 }
 

@@ -22,9 +22,9 @@ type exchange struct {
 	partners []*partner
 	// hearsAll says that empty parts travel too. unheard counts those of which nothing has been seen.
 	hearsAll bool
+	unheard  int
 	// hasSentRest says that the parts have been posted whole.
 	hasSentRest bool
-	unheard     int
 	// digest sums the shares that are known. uncopied counts the bytes at the end of this rank's own part.
 	digest   uint64
 	uncopied int
@@ -51,7 +51,7 @@ func pairDigest(from, to, bytes int) uint64 {
 // Exchange queues a call. All ranks must queue theirs in the same order.
 func (p *Post) Exchange(t *Transfer) {
 	t.id, t.state, t.missing = t.Signature.Seq, gated, buffer.Total(t.Out)
-	t.unsent++ // until it is the oldest
+	t.unsent++ // so that it is not Done before it has left the queue
 	if t.Watched {
 		t.missing = 0
 	}

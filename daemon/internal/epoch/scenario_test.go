@@ -77,6 +77,25 @@ func TestALateRankIsNoFaultAndOneNodeLooksIntoIt(t *testing.T) {
 	c.wantFault(t, []int{0, 9}, wire.Timeout, []int{5}, "waiting for rank 5 (node5)")
 }
 
+func TestASlowStepStartsNoSurveyUntilAWarningIsDue(t *testing.T) {
+	c := newCluster(t, 1, 0, 1, 1)
+	c.allEnter()
+	trickle := func(span time.Duration) {
+		for range span / (50 * time.Millisecond) {
+			for _, r := range c.ranks {
+				r.progress.Carried++
+			}
+			c.run(50 * time.Millisecond)
+		}
+	}
+	trickle(c.nodes[0].DeadAfter - time.Second)
+	early := c.surveys
+	trickle(3 * time.Second)
+	if early > 0 || c.surveys == 0 {
+		t.Errorf("%d surveys before, and %d in all", early, c.surveys)
+	}
+}
+
 func TestAStoppedRankIsLostOnlyIfAnotherWaits(t *testing.T) {
 	c := newCluster(t, 1, 0, 2, 2)
 	c.allEnter()
