@@ -37,7 +37,7 @@ int main(int argc, char **argv) {
         check(ringd_comm_close(comm));
         if (sum == size * (size + 1) / 2 && ringd_rank == rank) report("sum", rank, size);
     }
-    MPI_Finalize();
+    /* Once any rank has finalized, it may exit, and a restart may end the others. */
     report("mpi", rank, size);
-    return 0;
+    return MPI_Finalize();
 }
