@@ -1,7 +1,8 @@
 /* calls PACE COLLECTIVE:BYTES...: times ringd and an MPI in the same processes, in short alternating turns, so that whatever the
  * host does to its cores meets both. For each call it prints ringd's microseconds, the MPI's, and the median of their ratios.
  * BYTES is the largest buffer, of float32. An all-reduce sums in place, and a send goes from the first rank to the last. PACE is:
- *   once   each call from a start that all ranks share until the last has finished, which needs the test cluster's one clock
+ *   once   each call from a start that all ranks share until the last has finished, which needs the test cluster's one clock.
+ *          Ranks spin until a start that is near, so short calls need a core for each.
  *   alone  the same, without the MPI
  *   loop   calls that follow each other at once
  *   idle   each call after 50 ms of sleep */

@@ -134,7 +134,7 @@ PARTS: tuple[Part, ...] = (
     Timing("shaped", tables.against_wire, ("2x2", "4x1"), (25 * MIB,), has_peers=True, shaped=True),
     turns.Turns("loop", "loop", ("all-reduce",), ("1x2",), SIX_SIZES),
     turns.Turns("idle", "idle", ("all-reduce",), PAIRS, (4 * KIB, MIB)),
-    turns.Turns("collectives", "once", OTHER_COLLECTIVES, PAIRS, SIX_SIZES[:5]),
+    turns.Turns("collectives", "once", OTHER_COLLECTIVES, PAIRS[:2], SIX_SIZES[:5]),
     Timing("sweep", tables.steps, ("1x3", "3x1", "3+1+1"), ODD_SIZES),
     versus("half", (MIB, 25 * MIB), {name: f"--dtype={name}" for name in ("float32", "float16", "bfloat16")}),
     versus("async", (8, 4 * KIB), {"blocking": "", "1,000 in flight": "--async=1000"}),

@@ -99,7 +99,7 @@ func (g *guests) outlivePorts(t *testing.T) {
 		}
 		expect(t, l.status(""), parts...)
 	}
-	goesOn(0, "rdma rxe1:1,rxe2:1")
+	goesOn(0, "links over rdma rxe1:1: ")
 	t.Cleanup(func() { g.shell(t, 2, "ip link set eth1 up; tc qdisc del dev eth2 root || true") })
 	g.shell(t, 2, "ip link set eth1 down")
 	goesOn(1, "port rxe1:1 of node2 is down", "links over rdma rxe2:1: ")

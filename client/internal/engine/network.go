@@ -53,7 +53,7 @@ func (n *network) advanceLanes() (moved bool) {
 
 // driverOf says where whoever runs a step's lane sleeps.
 func (e *Engine) driverOf(s *Step) (*shm.Bell, shm.Sleepers) {
-	index := e.Topology.Lane(s.chunk)
+	index := e.Topology.Lane(&s.Plan, s.chunk)
 	if driver := e.drivers[index]; driver >= 0 {
 		return &e.Window.RankBell, shm.Sleeper(driver)
 	}

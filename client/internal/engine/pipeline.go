@@ -153,7 +153,7 @@ func (e *Engine) publish(s *Step) bool {
 	}
 	e.posted++
 	if s.takesLane() && e.Local == 0 {
-		lane := e.Topology.Lane(s.chunk)
+		lane := e.Topology.Lane(&s.Plan, s.chunk)
 		e.Window.Lanes[lane].Steps[e.laneCounts[lane]%shm.Cells].Store(e.posted)
 		e.laneCounts[lane]++
 	}

@@ -10,7 +10,7 @@ import (
 const mostStreams = 4
 
 // Lanes is how many a node would like a group to have, given its local ranks and the cores that they share with the daemon.
-// The first lane carries small chunks. Large ones get a lane for each spare core, or else for every two ranks that have a
+// The first lane carries calls of one chunk. Longer ones get a lane for each spare core, or else for every two ranks that have a
 // core, and as many for each rail. streams is the user's choice of that number, or zero.
 func Lanes(ranks, cores, rails, streams int, isSubgroup bool) int {
 	wanted := min(cores, ranks) / 2

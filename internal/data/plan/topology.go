@@ -96,10 +96,10 @@ func (t *Topology) Locals() int { return len(t.Ranks[t.Self]) }
 // Seat is a rank's position when ranks are listed node by node, as pieces are in a chunk.
 func (t *Topology) Seat(rank int) int { return t.First[t.NodeOf[rank]] + t.LocalOf[rank] }
 
-// Lane says which lane carries a chunk. Where there are several, the first has only the steps that start a call, so
+// Lane says which lane carries a chunk of a call. Where there are several, the first has only the calls of one step, so
 // that a rank can run it and leave the others to spare cores.
-func (t *Topology) Lane(chunk int) int {
-	if t.Lanes == 1 || chunk == 0 {
+func (t *Topology) Lane(p *Plan, chunk int) int {
+	if t.Lanes == 1 || p.Steps == 1 {
 		return 0
 	}
 	return 1 + chunk%(t.Lanes-1)
