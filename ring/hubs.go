@@ -3,7 +3,7 @@ package ring
 import "github.com/ringd/ringd/internal/data/plan"
 
 // hubs runs a very small call in two rounds. All nodes send to the first two, which both add in node order, and each answers
-// half of them. With two, that takes no more messages than doubling, and one would be twice as long in answering.
+// half of them. With two, that takes about as many messages as doubling, and one would be twice as long in answering.
 func (p *program) hubs(kind plan.Kind, bytes, root int) {
 	const hubs = 2
 	bytesIf := func(isNeeded bool) int {

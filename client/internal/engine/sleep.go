@@ -74,10 +74,8 @@ func (e *Engine) block(rings uint32, onLinks bool, limit time.Duration) {
 	switch {
 	case !onLinks:
 		bell.Sleep(self, rings, limit)
-	case e.direct || (!e.post.Busy() && len(e.lanes) == len(e.drivers)):
-		e.links.Wait(limit) // the oldest step is on this rank's links, and depends on nothing more from this node
-	case e.calls.Len() == 0 && !e.post.AwaitsThisNode():
-		e.links.Wait(limit)
+	case e.direct, !e.post.Busy() && len(e.lanes) == len(e.drivers), e.calls.Len() == 0 && !e.post.AwaitsThisNode():
+		e.links.Wait(limit) // the oldest step, or all mail, is on this rank's links, and depends on nothing more from this node
 	default:
 		var relaying sync.WaitGroup
 		relaying.Go(func() {
