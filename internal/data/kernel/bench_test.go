@@ -3,6 +3,7 @@ package kernel
 import (
 	"bytes"
 	"fmt"
+	"math/rand/v2"
 	"testing"
 )
 
@@ -67,5 +68,39 @@ func BenchmarkCopy(b *testing.B) {
 				}
 			}
 		})
+	}
+}
+
+// BenchmarkCodec counts the bytes of the floats, which are taken in pieces of 64 KiB from a buffer in the cache or beyond it.
+func BenchmarkCodec(b *testing.B) {
+	const piece = 64 << 10
+	for _, size := range []int{256 << 10, 64 << 20} {
+		for _, set := range availableSets() {
+			run := func(name string, dtype DType, prepare func(sample []byte) func(plain []byte)) {
+				b.Run(fmt.Sprintf("bytes=%d/%s/%s/%s", size, set, name, dtype), func(b *testing.B) {
+					sample := normalFloats(rand.New(rand.NewPCG(1, 2)), dtype, piece/dtype.Size())
+					data, work := bytes.Repeat(sample, size/piece), prepare(sample)
+					b.SetBytes(piece)
+					for at := 0; b.Loop(); at = (at + piece) % size {
+						work(data[at:][:piece])
+					}
+				})
+			}
+			short := make([]byte, MostPacked(piece))
+			for _, t := range []DType{Float32, BFloat16, Float64} {
+				run("pack", t, func([]byte) func([]byte) { return func(plain []byte) { packWith(set, short, plain, t.Size()) } })
+				run("unpack", t, func(sample []byte) func([]byte) {
+					src := packed(set, sample, t.Size())
+					return func(plain []byte) { _ = unpackWith(set, plain, src, t.Size()) }
+				})
+			}
+			for name, carry := range map[string][]byte{"quantize": nil, "quantize-carrying": make([]byte, ToInt8.Bytes(piece))} {
+				run(name, Float32, func([]byte) func([]byte) { return func(plain []byte) { quantizeWith(set, short, plain, carry) } })
+			}
+			run("dequantize", Float32, func(sample []byte) func([]byte) {
+				quantizeWith(set, short, sample, nil)
+				return func(plain []byte) { dequantizeWith(set, plain, short) }
+			})
+		}
 	}
 }

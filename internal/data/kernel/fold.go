@@ -1,11 +1,11 @@
-// Package kernel combines buffers element by element: the arithmetic of a reduction.
+// Package kernel works on buffers element by element: the arithmetic of a reduction, and the packing and rounding of floats.
 //
 // The assembly kernels and their portable twin give the same bits for every input, so
 // ranks on different processors agree.
 package kernel
 
-//go:generate go run -C gen ./amd64 -out ../fold_amd64.s
-//go:generate go run -C gen ./arm64 -out ../fold_arm64.s
+//go:generate go run -C gen ./amd64 -out ../fold_amd64.s -codec ../codec_amd64.s
+//go:generate go run -C gen ./arm64 -out ../fold_arm64.s -codec ../codec_arm64.s
 
 // Fold describes one reduction. In and Op must pass Check. Out equals In, except that a
 // half type may be widened to Float32 and Float32 may be rounded to a half type.
@@ -37,7 +37,7 @@ const (
 	portable instructionSet = iota
 	neon
 	avx2
-	avx512 // avx2, with wider loops for sums of half types
+	avx512 // avx2, with wider loops for sums of half types, packing and quantizing
 )
 
 var bestSet = detectSet()

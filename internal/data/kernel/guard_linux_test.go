@@ -9,7 +9,7 @@ import (
 )
 
 // guardedPage returns a page between two that fault when touched.
-func guardedPage(t *testing.T) []byte {
+func guardedPage(t testing.TB) []byte {
 	size := os.Getpagesize()
 	mapping, err := syscall.Mmap(-1, 0, 3*size, syscall.PROT_NONE, syscall.MAP_ANON|syscall.MAP_PRIVATE)
 	if err != nil {

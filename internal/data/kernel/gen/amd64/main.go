@@ -2,6 +2,10 @@
 package main
 
 import (
+	"flag"
+	"log"
+	"os"
+
 	"github.com/mmcloughlin/avo/build"
 	"github.com/mmcloughlin/avo/operand"
 	"github.com/mmcloughlin/avo/reg"
@@ -12,6 +16,7 @@ import (
 const cacheLine = 64
 
 func main() {
+	codecPath := flag.String("codec", "codec_amd64.s", "the file for the kernels that pack and quantize")
 	build.ConstraintExpr("!purego")
 	for _, kernel := range spec.Kernels() {
 		writeKernel(kernel)
@@ -19,6 +24,9 @@ func main() {
 	writeStreamLines()
 	writeFeatureBits()
 	build.Generate()
+	if err := os.WriteFile(*codecPath, codecText(), 0o644); err != nil {
+		log.Fatal(err)
+	}
 }
 
 func writeStreamLines() {
