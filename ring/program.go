@@ -5,6 +5,7 @@
 package ring
 
 import (
+	"github.com/ringd/ringd/internal/data/kernel"
 	"github.com/ringd/ringd/internal/data/plan"
 )
 
@@ -17,6 +18,8 @@ const (
 	// addAfter and addBefore fold what arrives into the range, as the right or the left operand.
 	addAfter
 	addBefore
+	// local stands for arithmetic that writes the range, so that sends can follow it.
+	local
 )
 
 // none is the predecessor of a transfer that waits for nothing.
@@ -46,6 +49,11 @@ type program struct {
 	oneRound    [1]int
 	transfers   []transfer
 	step        *Step
+	// data is what the transfers cover. That is the step's Data, unless it has a rounder.
+	data []byte
+	// rounder is kept from step to step. saved counts the bytes that rounding has kept from being sent.
+	rounder *rounder
+	saved   int
 	// writers has, in a bulk step, the transfer that last wrote each node's segment.
 	writers []int
 	// verdict is the transfer after which a bulk step may write to the caller's memory, if it must wait for one.
@@ -53,13 +61,14 @@ type program struct {
 }
 
 func (p *program) add(action action, peer, start, end, after int) int {
-	data := p.step.Data[start:end]
+	data := p.data[start:end]
 	p.transfers = append(p.transfers, transfer{action: action, peer: peer, start: start, end: end, after: after, from: data, to: data})
 	return len(p.transfers) - 1
 }
 
 func (p *program) build(t *plan.Topology, step *Step) {
-	*p = program{self: t.Self, nodes: t.Nodes(), radices: t.Radices, transfers: p.transfers[:0], step: step, writers: p.writers[:0], verdict: none}
+	*p = program{self: t.Self, nodes: t.Nodes(), radices: t.Radices, transfers: p.transfers[:0], step: step, data: step.Data,
+		rounder: p.rounder, writers: p.writers[:0], verdict: none}
 	bytes, root := len(step.Data), t.NodeOf[step.Signature.Root]
 	offset, piece := evenly(bytes, step.Plan.Carried.Size(), p.nodes), bytes/step.Plan.Pieces
 	if step.Plan.Pieces > 1 {
@@ -67,6 +76,13 @@ func (p *program) build(t *plan.Topology, step *Step) {
 	}
 	if step.Plan.Closes(step.Chunk) {
 		p.closing()
+		return
+	}
+	if step.Plan.Rounding != kernel.Exact {
+		if step.Plan.Pieces == 1 {
+			offset = inBlocks(bytes, p.nodes)
+		}
+		p.round(offset, root)
 		return
 	}
 	if step.Plan.OneRound {

@@ -1,6 +1,7 @@
 package ring
 
 import (
+	"github.com/ringd/ringd/internal/data/kernel"
 	"github.com/ringd/ringd/internal/data/plan"
 )
 
@@ -15,6 +16,12 @@ type Lender interface {
 	// Lend is Send, except that the link may read data at any time until the other end has received it. Once a part of
 	// data has been offered, the rest is offered to Lend too.
 	Lend(header, data []byte) (int, error)
+}
+
+// Packer is a Link that may shrink floats. What it has not counted as sent must be offered again, unchanged.
+type Packer interface {
+	// Expect gives the type of the data that is offered next.
+	Expect(kernel.DType)
 }
 
 // RDMALink is a Link whose bytes arrive in this process's memory, and are lost with their sender until they have.
@@ -53,13 +60,16 @@ type Step struct {
 	Memory Memory
 	// Lend lets a large call send without copying. Each step's Data must then stay as it is until the next has finished.
 	Lend bool
+	// Carry, if set, keeps a rounded step's errors until the same chunk comes again. It starts empty.
+	Carry *[]byte
 }
 
 type running struct {
 	Step
 	program
-	// unfinished counts transfers.
-	unfinished int
+	// unfinished counts the transfers over links. isComputing says that a rounded step has arithmetic left.
+	unfinished  int
+	isComputing bool
 }
 
 // pending is a transfer in a link's queue.
@@ -123,6 +133,7 @@ type peer struct {
 	node     int
 	link     Link
 	lender   Lender
+	packer   Packer
 	rdma     RDMALink
 	outgoing queue
 	incoming queue
@@ -155,8 +166,8 @@ func NewPump(topology *plan.Topology, epoch uint64, network Network) *Pump {
 	return &Pump{topology: topology, epoch: epoch, network: network, byNode: map[int]*peer{}}
 }
 
-// Add starts a step. All nodes must add the same steps in the same order.
-func (p *Pump) Add(step *Step) {
+// Add starts a step, and returns the bytes that rounding saves this node. All nodes must add the same steps in the same order.
+func (p *Pump) Add(step *Step) (saved int) {
 	var r *running
 	if last := len(p.spare) - 1; last >= 0 {
 		r, p.spare = p.spare[last], p.spare[:last]
@@ -165,9 +176,13 @@ func (p *Pump) Add(step *Step) {
 	}
 	r.Step = *step
 	r.build(p.topology, &r.Step)
-	r.unfinished = len(r.transfers)
+	r.isComputing = step.Plan.Rounding != kernel.Exact
 	p.steps = append(p.steps, r)
 	for index, t := range r.transfers {
+		if t.action == local {
+			continue
+		}
+		r.unfinished++
 		to := p.byNode[t.peer]
 		if to == nil {
 			to = &peer{node: t.peer}
@@ -180,6 +195,7 @@ func (p *Pump) Add(step *Step) {
 			to.incoming.push(item)
 		}
 	}
+	return r.saved
 }
 
 // Running counts the steps that Finished has not returned yet.
@@ -188,6 +204,12 @@ func (p *Pump) Running() int { return len(p.steps) }
 // Advance moves what can be moved without blocking, and reports whether anything did.
 func (p *Pump) Advance() bool {
 	moved := false
+	// Only the oldest step that has arithmetic to do gets a turn. So steps that carry errors for the same chunk keep their order.
+	for _, r := range p.steps {
+		if r.isComputing && !moved {
+			moved, r.isComputing = r.compute()
+		}
+	}
 	for _, peer := range p.peers {
 		if peer.outgoing.idle() && peer.incoming.idle() && len(peer.unconfirmed) == 0 {
 			continue
@@ -198,6 +220,7 @@ func (p *Pump) Advance() bool {
 				continue
 			}
 			peer.lender, _ = peer.link.(Lender)
+			peer.packer, _ = peer.link.(Packer)
 			peer.rdma, _ = peer.link.(RDMALink)
 		}
 		moved = p.transmit(peer) || moved
@@ -213,13 +236,17 @@ func (p *Pump) Advance() bool {
 
 // Finished removes the oldest step, if it has sent and received everything, and returns its number.
 func (p *Pump) Finished() (uint64, bool) {
-	if len(p.steps) == 0 || p.steps[0].unfinished > 0 {
+	if len(p.steps) == 0 || p.steps[0].unfinished > 0 || p.steps[0].isComputing {
 		return 0, false
 	}
 	step := p.steps[0]
 	p.steps = p.steps[:copy(p.steps, p.steps[1:])]
+	// These point into the caller's memory.
 	step.Memory = nil
-	clear(step.transfers) // they point into the caller's memory
+	clear(step.transfers)
+	if step.rounder != nil {
+		clear(step.rounder.segments)
+	}
 	p.spare = append(p.spare, step)
 	return step.Number, true
 }

@@ -14,7 +14,7 @@ func (p *Pump) transmit(peer *peer) bool {
 	if q.idle() {
 		return false
 	}
-	vector, budget, lends := p.vector[:0], burstBytes, false
+	vector, budget, longest, lends := p.vector[:0], burstBytes, 0, false
 	for i := q.head; i < len(q.items) && len(vector) <= maxVector-2 && budget > 0 && !lends; i++ {
 		item := &q.items[i]
 		t, allowed := item.transfer(), item.allowed()
@@ -24,6 +24,10 @@ func (p *Pump) transmit(peer *peer) bool {
 		start := max(t.done-headerBytes, 0)
 		end := min(allowed-headerBytes, start+budget)
 		vector = append(vector, item.header.bytes()[min(t.done, headerBytes):], t.from[start:end])
+		if end-start > longest && peer.packer != nil {
+			longest = end - start
+			peer.packer.Expect(item.step.Plan.OnLinks())
+		}
 		lends = t.lent && peer.lender != nil
 		budget -= end - start
 		if end < len(t.from) {

@@ -36,6 +36,7 @@ var (
 		C.RINGD_INT32: kernel.Int32, C.RINGD_INT64: kernel.Int64}
 	ops = [...]kernel.Op{C.RINGD_SUM: kernel.Sum, C.RINGD_PROD: kernel.Prod, C.RINGD_MIN: kernel.Min, C.RINGD_MAX: kernel.Max,
 		C.RINGD_AVG: kernel.Avg, C.RINGD_AND: kernel.And, C.RINGD_OR: kernel.Or, C.RINGD_XOR: kernel.Xor}
+	roundings = [...]kernel.Rounding{C.RINGD_COMPRESS_BF16: kernel.ToBFloat16, C.RINGD_COMPRESS_INT8: kernel.ToInt8}
 )
 
 //export goCall
@@ -49,6 +50,9 @@ func goCall(call *C.struct_call) C.ringd_status_t {
 		var spec engine.Spec
 		if err := readCall(&spec, c, call, m.listed, gpu); err != nil {
 			return err
+		}
+		if spec.Kind.Reduces() { // a program may give the same options to all its calls
+			spec.Rounding, spec.Buffer = roundings[m.compress], m.buffer
 		}
 		if order := g.order.Load(); order != nil && spec.Kind < plan.Send {
 			order.BeforeOwnCall()

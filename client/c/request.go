@@ -50,6 +50,8 @@ type callOptions struct {
 	onDevice, listed  bool
 	stream            uintptr
 	site              *C.char
+	compress          C.ringd_compress_t
+	buffer            int
 }
 
 func readOptions(given *C.ringd_options_t) (callOptions, error) {
@@ -61,13 +63,17 @@ func readOptions(given *C.ringd_options_t) (callOptions, error) {
 		return callOptions{}, err
 	}
 	m := callOptions{request: (*C.uintptr_t)(unsafe.Pointer(options.request)), patience: engine.Forever, timeout: milliseconds(options.timeout_ms),
-		onDevice: options.memory == C.RINGD_MEMORY_CUDA, stream: uintptr(options.stream), listed: options.listed != 0, site: options.site}
+		onDevice: options.memory == C.RINGD_MEMORY_CUDA, stream: uintptr(options.stream), listed: options.listed != 0, site: options.site,
+		compress: options.compress, buffer: int(options.buffer_id)}
 	if m.request != nil {
 		*m.request, m.patience = 0, duration(options.patience_us, time.Microsecond)
 		m.patience += min(milliseconds(options.patience_ms), engine.Forever-m.patience)
 	}
 	if !m.onDevice && options.memory != C.RINGD_MEMORY_HOST {
 		return m, errs.Invalid("ringd_options_t", "%d is no kind of memory", options.memory)
+	}
+	if int(m.compress) >= len(roundings) {
+		return m, errs.Invalid("ringd_options_t", "%d is no ringd_compress_t", int32(m.compress))
 	}
 	return m, nil
 }

@@ -21,7 +21,7 @@ extern "C" {
 #endif
 
 /* Grows with each release that adds to this file. */
-#define RINGD_API_VERSION 2
+#define RINGD_API_VERSION 3
 
 typedef struct ringd_comm *ringd_comm_t;
 typedef struct ringd_request *ringd_request_t;
@@ -77,6 +77,9 @@ int ringd_api_version(void);
 
 typedef enum { RINGD_MEMORY_HOST = 0, RINGD_MEMORY_CUDA = 1 } ringd_memory_t;
 
+/* A sum or average of float32, float16 or bfloat16 can cross the network rounded. All ranks must ask for the same. */
+typedef enum { RINGD_COMPRESS_NONE = 0, RINGD_COMPRESS_BF16 = 1, RINGD_COMPRESS_INT8 = 2 } ringd_compress_t;
+
 /* The last argument of each call that waits for other ranks. NULL means blocking, on host memory. */
 typedef struct {
     size_t struct_size;
@@ -98,8 +101,12 @@ typedef struct {
     int listed;
     /* If set, where the program makes this collective, such as "train.c:42". A mismatch shows it. */
     const char *site;
+    ringd_compress_t compress;
+    /* With RINGD_COMPRESS_INT8: a number from 1 to 65535 for a buffer that comes again, whose rounding errors are then
+     * added to its next sum. The negative number forgets that buffer's earlier errors. */
+    int buffer_id;
 } ringd_options_t;
-#define RINGD_OPTIONS_INIT {sizeof(ringd_options_t), NULL, 0, 0, RINGD_MEMORY_HOST, NULL, 0, 0, NULL}
+#define RINGD_OPTIONS_INIT {sizeof(ringd_options_t), NULL, 0, 0, RINGD_MEMORY_HOST, NULL, 0, 0, NULL, RINGD_COMPRESS_NONE, 0}
 
 #define RINGD_FOREVER (-1)
 

@@ -48,6 +48,7 @@ type Settings struct {
 	RDMAPKeyIndex    int           `msgpack:"rdma_pkey_index"`
 	// These are read by the Python package alone.
 	ReplaceBackend bool   `msgpack:"replace_backend"`
+	Compress       string `msgpack:"compress"`
 	Watch          bool   `msgpack:"watch"`
 	WatchCompare   string `msgpack:"watch_compare"`
 	CallSites      bool   `msgpack:"call_sites"`

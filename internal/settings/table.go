@@ -84,6 +84,8 @@ func (s *Settings) table() []row {
 			usage: "`list` of the GPUs that a node's ranks take in turn, such as 1,3"},
 		{name: "replace-backend", value: boolean(&s.ReplaceBackend),
 			usage: "give ringd to a PyTorch program that asks for Gloo, MPI or no backend"},
+		{name: "compress", value: choice(&s.Compress, "none", "bf16", "int8"),
+			usage: "`format` to which a PyTorch program's gradients are rounded between nodes: bf16 or int8"},
 		{name: "watch", value: boolean(&s.Watch),
 			usage: "let a PyTorch program keep NCCL or Gloo, and give it ringd's faults and diagnosis"},
 		{name: "watch-compare", value: choice(&s.WatchCompare, "behind", "before"),

@@ -52,6 +52,9 @@ type NodeReport struct {
 	Clock time.Duration `msgpack:"clock"`
 	Ranks []RankReport  `msgpack:"ranks"`
 	Links []LinkReport  `msgpack:"links"`
+	// Packed and Rounded count the bytes that the node has not had to send in this epoch.
+	Packed  uint64 `msgpack:"packed,omitempty"`
+	Rounded uint64 `msgpack:"rounded,omitempty"`
 }
 
 // RankReport is read from shared memory, so it is only as honest as the rank's node.

@@ -165,7 +165,7 @@ func (e *Engine) accept(c *Call) {
 
 // sign writes the signature of a collective, without the arguments that its kind ignores.
 func (e *Engine) sign(s *plan.Signature, spec *Spec, count int, seq uint64) {
-	s.Seq, s.Count, s.Kind, s.DType, s.Flags, s.Op, s.Root = seq, uint64(count), spec.Kind, spec.DType, e.flags, 0, 0
+	s.Seq, s.Count, s.Kind, s.DType, s.Flags, s.Op, s.Root = seq, uint64(count), spec.Kind, spec.DType, e.flags|plan.Compressed(spec.Rounding), 0, 0
 	if spec.Watched {
 		s.Flags |= plan.Watched
 	}

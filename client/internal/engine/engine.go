@@ -118,7 +118,7 @@ func New(config Config) (*Engine, error) {
 	if err != nil {
 		return nil, err
 	}
-	local, links := topology.LocalOf[rank], link.NewSet(config.Keeper)
+	local, links := topology.LocalOf[rank], link.NewSet(config.Keeper, &window.Packed.Uint64)
 	if topology.Locals() > 1 {
 		window.Claim(local)
 	}
@@ -135,21 +135,23 @@ func New(config Config) (*Engine, error) {
 	}
 	e.ownCore = config.Epoch.Sharers <= config.Epoch.Cores
 	e.backoff.Crowded = !e.ownCore && topology.Locals() > 1
-	e.backoff.OwnCore = e.ownCore
+	e.haveCore(e.ownCore)
 	e.backoff.Home = shm.NewHome(config.Epoch.Place, config.Epoch.Sharers, config.Epoch.Cores)
 	go func() {
 		for range e.work {
 			// The caller goes on computing, so the core is not this goroutine's own.
-			e.backoff.OwnCore = false
+			e.haveCore(false)
 			background.Add(1)
 			e.drive(nil, Forever)
 			background.Add(-1)
-			e.backoff.OwnCore = e.ownCore
+			e.haveCore(e.ownCore)
 			e.handOver()
 		}
 	}()
 	return e, nil
 }
+
+func (e *Engine) haveCore(isOwn bool) { e.backoff.OwnCore, e.links.HasCore = isOwn, isOwn }
 
 // takeOverWithin is how long work is left for a caller that may be about to wait for it.
 const takeOverWithin = time.Millisecond

@@ -17,6 +17,9 @@ type Spec struct {
 	Kind  plan.Kind
 	DType kernel.DType
 	Op    kernel.Op
+	// Rounding shortens a sum between nodes. Buffer is then a plan.BufferID.
+	Rounding kernel.Rounding
+	Buffer   int
 	// Root is also the partner of a send or receive.
 	Root int
 	Tag  int64

@@ -7,6 +7,7 @@ import (
 	"os"
 	"reflect"
 	"slices"
+	"sync/atomic"
 	"testing"
 
 	"github.com/ringd/ringd/client/internal/buffer"
@@ -65,7 +66,7 @@ func newGroupOf(t testing.TB, fabric *rdmatest.Fabric, layout *wire.Layout) *gro
 		topology := fixture.Topology(t, layout, node)
 		window, _ := fixture.Window(t, topology)
 		for _, rank := range topology.Ranks[node] {
-			g.links = append(g.links, link.NewSet(keeper{g, rank}))
+			g.links = append(g.links, link.NewSet(keeper{g, rank}, new(atomic.Uint64)))
 			layout.Nodes[node].RDMA = fabric != nil
 			if fabric != nil {
 				g.links[rank].UseRDMA(rdma.Config{RDMA: wire.RDMA{Ports: []wire.Port{rdmatest.Port("a", "")}, Required: true}, Layout: layout, Node: node,

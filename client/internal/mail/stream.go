@@ -14,9 +14,10 @@ const longestPacket = 1 << 20
 // stream is the channel to a rank on another node.
 type stream struct {
 	link *link.Link
-	// carrier is nil until the link has one, which is either a lender or rdma.
+	// carrier is nil until the link has one, which is either a lender and a packer, or rdma.
 	carrier link.Carrier
 	lender  ring.Lender
+	packer  ring.Packer
 	rdma    ring.RDMALink
 	// loads and stores are what a device's data passes through. All of a rank's streams share them.
 	loads, stores *staging
@@ -52,6 +53,7 @@ func (s *stream) isOpen() bool {
 	if s.carrier == nil {
 		s.carrier = s.link.Carrier()
 		s.lender, _ = s.carrier.(ring.Lender)
+		s.packer, _ = s.carrier.(ring.Packer)
 		s.rdma, _ = s.carrier.(ring.RDMALink)
 	}
 	return s.carrier != nil
@@ -88,6 +90,9 @@ func (s *stream) write(packet *shm.Packet, data buffer.Buffer) (Outcome, error) 
 		if len(payload) == 0 {
 			return Blocked, err
 		}
+	}
+	if s.packer != nil {
+		s.packer.Expect(packet.DType)
 	}
 	var n int
 	var err error

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ringd import _library
+from ringd._compress import Compression, Format
 from ringd._elements import Element, element
 from ringd._handle import Handle
 from ringd._library import c_integer, milliseconds
@@ -127,18 +128,22 @@ class Comm:
     def barrier(self) -> None:
         self._handle.call("barrier")
 
-    def all_reduce(self, array: Array, op: Op = "sum", *, out: Array | None = None) -> Array:
-        """Reduces in place, or into ``out``. Every rank gets the same bits, on every run."""
+    def all_reduce(self, array: Array, op: Op = "sum", *, out: Array | None = None, compress: Format | None = None) -> Array:
+        """Reduces in place, or into ``out``. Every rank gets the same bits, on every run.
+
+        ``compress`` rounds a sum or average of float32 or float16 while it crosses the network.
+        """
         source, target = _in_and_out(array, out)
-        self._handle.call("all_reduce", source.address, target.address, source.count, source.dtype, source.element.op(op))
+        arguments = source.address, target.address, source.count, source.dtype, source.element.op(op)
+        self._handle.call("all_reduce", *arguments, how=self._compression(compress, array))
         target.store()
         return target.array
 
-    def start_all_reduce(self, array: Array, op: Op = "sum", *, out: Array | None = None) -> Request:
+    def start_all_reduce(self, array: Array, op: Op = "sum", *, out: Array | None = None, compress: Format | None = None) -> Request:
         """Any number may be in flight. They take effect in the order that they were started."""
         source, target = _in_and_out(array, out)
         arguments = source.address, target.address, source.count, source.dtype, source.element.op(op)
-        return self._handle.start("all_reduce", *arguments, buffers=source, deliver=target.store)
+        return self._handle.start("all_reduce", *arguments, buffers=source, deliver=target.store, how=self._compression(compress, array))
 
     def broadcast(self, array: _A, root: int = 0) -> _A:
         """Copies the root's array into everyone's."""
@@ -167,11 +172,19 @@ class Comm:
         target = _output(out, array, (self._handle.pieces(), *array.shape)) if self.rank == root else None
         return self._fill(target, "gather", source.address, source.count, source.dtype, c_integer("root", root))
 
-    def reduce_scatter(self, array: Array, op: Op = "sum", *, out: Array | None = None) -> Array:
+    def reduce_scatter(self, array: Array, op: Op = "sum", *, out: Array | None = None, compress: Format | None = None) -> Array:
         """Gives this rank its entry of the reduction."""
         source = self._whole(array)
         target = _output(out, array, array.shape[1:])
-        self._fill(target, "reduce_scatter", source.address, target.count, source.dtype, source.element.op(op))
+        self._fill(
+            target,
+            "reduce_scatter",
+            source.address,
+            target.count,
+            source.dtype,
+            source.element.op(op),
+            how=self._compression(compress, array),
+        )
         return target.array
 
     def scatter(self, array: Array | None, root: int = 0, *, out: _A) -> _A:
@@ -262,8 +275,13 @@ class Comm:
             raise ValueError(f"the array's first axis must have an entry for each of {pieces} ranks, but its shape is {array.shape}")
         return buffer
 
-    def _fill(self, target: _Buffer | None, name: str, source: int | None, *arguments: int) -> Array | None:
-        self._handle.call(name, source, target.address if target else None, *arguments)
+    def _compression(self, form: Format | None, array: Array) -> Compression | None:
+        if form is None:
+            return None
+        return self._handle.buffers.compression(form, array.base if isinstance(array.base, np.ndarray) else array, array.ctypes.data)
+
+    def _fill(self, target: _Buffer | None, name: str, source: int | None, *arguments: int, how: Compression | None = None) -> Array | None:
+        self._handle.call(name, source, target.address if target else None, *arguments, how=how)
         if target is None:
             return None
         target.store()

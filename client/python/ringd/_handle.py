@@ -11,6 +11,7 @@ from ctypes import byref, c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
 from ringd import _library, _settings, _stacks
+from ringd._compress import Buffers, Compression
 from ringd._errors import Error
 from ringd._library import IN_PROGRESS, SUCCESS, check
 from ringd._request import SLICE_MS, Pending, Request
@@ -25,13 +26,17 @@ _BRIEF_US = 250
 class _Slot:
     """The options of one call, and the place for its request."""
 
-    def __init__(self, patience_ms: int, timeout_ms: int = 0, stream: int | None = None, listed: bool = False) -> None:
+    def __init__(
+        self, patience_ms: int, timeout_ms: int = 0, stream: int | None = None, listed: bool = False, how: Compression | None = None
+    ) -> None:
         self.request = c_void_p()
         self.options = _library.Options(
             request=ctypes.addressof(self.request), patience_ms=patience_ms, timeout_ms=timeout_ms, listed=listed
         )
         if stream is not None:
             self.options.memory, self.options.stream = _library.MEMORY_CUDA, stream
+        if how is not None:
+            self.options.compress, self.options.buffer_id = how
         self.address = ctypes.addressof(self.options)
         self.converted, self.data, self.count = byref(self.options), c_void_p(), c_size_t()
 
@@ -79,6 +84,7 @@ class Handle:
         # Run once no call is pending any more: after close, and after a scope has recovered.
         self.after_close: list[Callable[[], None]] = []
         self.after_scope: list[Callable[[], None]] = []
+        self.buffers = Buffers()
         self._pid = os.getpid()
         self._waiting, self._quick = _library.waiting(), _library.quick()
         self._all_reduce, self._converted_comm = _library.unconverted("all_reduce"), c_void_p.from_param(comm)
@@ -130,11 +136,19 @@ class Handle:
         """How many pieces a gathered buffer has."""
         return len(self.members()) if self.elastic else self.size
 
-    def call(self, name: str, *arguments: Any, timeout_ms: int = 0, stream: int | None = None, listed: bool = False) -> None:
+    def call(
+        self,
+        name: str,
+        *arguments: Any,
+        timeout_ms: int = 0,
+        stream: int | None = None,
+        listed: bool = False,
+        how: Compression | None = None,
+    ) -> None:
         """Runs ringd_NAME(arguments..., comm, options) to its end. A stream marks the buffers as CUDA memory."""
         self._check_open()
-        if timeout_ms or stream is not None or listed:
-            _run(self._waiting[name], (*arguments, self.comm), _Slot(SLICE_MS, timeout_ms, stream, listed), self.comm)
+        if timeout_ms or stream is not None or listed or how:
+            _run(self._waiting[name], (*arguments, self.comm), _Slot(SLICE_MS, timeout_ms, stream, listed, how), self.comm)
             return
         try:
             slot = self._spare_slots.pop()
@@ -161,9 +175,16 @@ class Handle:
                 _release(slot, self.comm)
         self._spare_slots.append(slot)
 
-    def start(self, name: str, *arguments: Any, buffers: object = None, deliver: Callable[[], object] | None = None) -> Request:
+    def start(
+        self,
+        name: str,
+        *arguments: Any,
+        buffers: object = None,
+        deliver: Callable[[], object] | None = None,
+        how: Compression | None = None,
+    ) -> Request:
         """Starts such a call. ``buffers`` is kept until it ends, and ``deliver`` runs once it has succeeded."""
-        request = self.begin(name, arguments, buffers, deliver)
+        request = self.begin(name, arguments, buffers, deliver, how=how)
         assert request is not None  # only a brief call ends here
         return request
 
@@ -177,13 +198,14 @@ class Handle:
         stream: int | None = None,
         listed: bool = False,
         brief: bool = False,
+        how: Compression | None = None,
     ) -> Request | None:
         """Is ``start`` with options. A brief call is waited for a moment, and has no request if it succeeds in that time."""
         self._check_open()
         # With others pending, it would only wait for those.
-        brief = brief and not (timeout_ms or listed or self.elastic) and (not self._pending or self._pending[-1].done())
+        brief = brief and not (timeout_ms or listed or how or self.elastic) and (not self._pending or self._pending[-1].done())
         try:
-            slot = self._brief_slots.pop() if brief else _Slot(0, timeout_ms, stream, listed)
+            slot = self._brief_slots.pop() if brief else _Slot(0, timeout_ms, stream, listed, how)
         except IndexError:
             slot = _Slot(0)
             slot.options.patience_us = _BRIEF_US

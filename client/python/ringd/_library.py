@@ -34,6 +34,8 @@ class Options(Sized):
         ("patience_us", c_int64),
         ("listed", c_int),
         ("site", c_char_p),
+        ("compress", c_int),
+        ("buffer_id", c_int),
     )
 
 

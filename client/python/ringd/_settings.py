@@ -17,5 +17,11 @@ def compares_before() -> bool:
     return os.environ.get("RINGD_WATCH_COMPARE") == "before"
 
 
+def compression() -> str | None:
+    """The library refuses any other format when a group starts."""
+    form = os.environ.get("RINGD_COMPRESS")
+    return form if form in ("bf16", "int8") else None
+
+
 def is_elastic() -> bool:
     return os.environ.get("RINGD_MIN_RANKS", "").strip("0 ") != ""

@@ -8,7 +8,6 @@ import (
 	"slices"
 	"sync"
 	"time"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -72,7 +71,7 @@ func (p *Path) sample() bool {
 		}
 		now := found[peer]
 		// A card is given only what the peer has room for.
-		now.queued |= holds(link.Queued(fd, unix.SIOCOUTQNSD) + deviceQueueBytes(fd) + int(p.links[c.key].route.unconfirmed()))
+		now.queued |= holds(link.Queued(fd, unix.SIOCOUTQNSD) + link.DeviceQueued(fd) + int(p.links[c.key].route.unconfirmed()))
 		now.unacknowledged |= holds(undelivered(fd))
 		now.unread |= holds(link.Queued(fd, unix.SIOCINQ))
 		now.windowClosed += info.Rwnd_limited
@@ -93,15 +92,6 @@ func (p *Path) sample() bool {
 }
 
 func undelivered(fd int) int { return link.Queued(fd, unix.SIOCOUTQ) }
-
-// deviceQueueBytes is what TCP has sent and the network device has not.
-func deviceQueueBytes(fd int) int {
-	var memory [unix.SK_MEMINFO_WMEM_ALLOC + 1]uint32
-	size := uint32(unsafe.Sizeof(memory))
-	// A kernel that cannot say leaves zero.
-	_, _, _ = unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(fd), unix.SOL_SOCKET, unix.SO_MEMINFO, uintptr(unsafe.Pointer(&memory)), uintptr(unsafe.Pointer(&size)), 0)
-	return int(memory[unix.SK_MEMINFO_WMEM_ALLOC])
-}
 
 // Links reports the traffic so far, by peer. It must not overlap with Close.
 func (p *Path) Links() []wire.LinkReport {

@@ -29,7 +29,8 @@ type ownLane struct {
 
 func (p *Path) startLane(index int) *ownLane {
 	l := &ownLane{path: p, bell: &p.Window.Lanes[index].Bell}
-	l.links = link.NewSet(l)
+	l.links = link.NewSet(l, &p.Window.Packed.Uint64)
+	l.links.HasCore = true // or the daemon would run no lane
 	if p.RDMA != nil {
 		l.counters = new([shm.MaxLinks]shm.LinkCounters)
 		l.links.UseRDMA(rdma.Config{RDMA: *p.RDMA, Layout: p.Layout, Node: p.Topology.Self, Window: p.Window.Boards(),

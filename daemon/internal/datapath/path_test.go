@@ -11,6 +11,7 @@ import (
 	"runtime"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 	"unsafe"
@@ -48,7 +49,7 @@ func newEnds(t *testing.T, nodes, most int) (ends []*end) {
 	layout := fixture.Layout(slices.Repeat([]int{1}, nodes)...)
 	for node := range nodes {
 		e, pool := new(end), NewPool()
-		e.links, pool.most = link.NewSet(e), most
+		e.links, pool.most = link.NewSet(e, new(atomic.Uint64)), most
 		dial := func(_ context.Context, to int, label Label) (net.Conn, error) {
 			dialling.Lock()
 			defer dialling.Unlock()

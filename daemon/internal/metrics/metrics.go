@@ -94,6 +94,9 @@ func (status collector) Collect(out chan<- prometheus.Metric) {
 		of.gauge("ringd_group_epoch", "How often the group has recovered.", float64(layout.Epoch))
 		of.gauge("ringd_group_ranks", "Ranks in the group, on all nodes.", float64(len(layout.Members)-len(group.Left)))
 		for _, node := range group.Reports {
+			for by, bytes := range map[string]uint64{"packing": node.Packed, "rounding": node.Rounded} {
+				of.with("by", by).counter("ringd_group_saved_bytes_total", "Bytes that this node has not had to send.", float64(bytes))
+			}
 			for _, report := range node.Ranks {
 				rank := of.with("rank", strconv.Itoa(layout.Members[report.Rank].ID))
 				rank.counter("ringd_rank_collectives_total", "Collectives that the rank has finished.", float64(report.Finished))

@@ -15,7 +15,7 @@ import (
 func (g *group) report(gauged bool) wire.NodeReport {
 	report := wire.NodeReport{Node: g.Topology.Self, Clock: shm.Now()}
 	if g.path != nil {
-		report.Links = g.path.Links()
+		report.Links, report.Packed, report.Rounded = g.path.Links(), g.window.Packed.Load(), g.window.Rounded.Load()
 		inUse := func(l wire.LinkReport) bool { return l.Undelivered > 0 || l.Quiet < time.Second }
 		if gauged && (g.Layout.Name == "" || slices.ContainsFunc(report.Links, inUse)) {
 			g.path.Gauge()

@@ -35,12 +35,13 @@ type Lane struct {
 	stuck   bool
 	step    ring.Step
 	sources [][]byte
+	carries carries
 }
 
 // New returns the lane with an index. mark stands for the group and the epoch in frames.
 func New(window *shm.Window, topology *plan.Topology, index int, mark uint64, network ring.Network) *Lane {
 	l := &Lane{window: window, topology: topology, queue: &window.Lanes[index], network: network,
-		pump: ring.NewPump(topology, mark, network), step: ring.Step{Lend: true}, sources: make([][]byte, topology.Locals())}
+		pump: ring.NewPump(topology, mark, network), step: ring.Step{Lend: true}, sources: make([][]byte, topology.Locals()), carries: carries{}}
 	l.limit.Store(math.MaxUint64)
 	return l
 }
@@ -118,7 +119,13 @@ func (l *Lane) take() bool {
 	if l.Memory != nil {
 		step.Memory = l.Memory(step.Number)
 	}
-	l.pump.Add(step)
+	step.Carry = nil
+	if step.Plan.Rounding == kernel.ToInt8 {
+		step.Carry = l.carries.find(l.window.Ranks[0].Cells[step.Number%shm.Cells].Buffer%(plan.MaxBufferID+1), step.Chunk)
+	}
+	if saved := l.pump.Add(step); saved > 0 {
+		l.window.Rounded.Add(uint64(saved))
+	}
 	l.taken, l.newest = l.taken+1, entry
 	return true
 }

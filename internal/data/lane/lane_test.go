@@ -81,7 +81,7 @@ func TestNoStepStartsAtTheLimitOrWithoutAgreement(t *testing.T) {
 func TestASlotOutsideTheWindowIsRefused(t *testing.T) {
 	l, network := newLane(t)
 	for local, rank := range l.window.Ranks {
-		l.post(local, sum(1<<16)).Slot = uint32(l.window.Slots)
+		l.post(local, sum(1<<16)).Slot = uint16(l.window.Slots)
 		rank.Reduced.Store(1)
 	}
 	if l.Advance() || len(network.broken) != 1 || !errors.Is(network.broken[0], shm.ErrScribbled) {
@@ -92,10 +92,10 @@ func TestASlotOutsideTheWindowIsRefused(t *testing.T) {
 // The ranks agree on a step, whatever it says. The lane runs it within the window, or refuses it.
 func FuzzStep(f *testing.F) {
 	for kind := plan.AllReduce; kind < plan.Send; kind++ {
-		f.Add(uint8(kind), uint8(kernel.Float16), uint8(kernel.Avg), uint8(0), uint64(100), int32(0), uint64(0), uint32(0))
-		f.Add(uint8(kind), uint8(kernel.Float32), uint8(kernel.Sum), uint8(1), uint64(1<<30), int32(2), uint64(1), uint32(3))
+		f.Add(uint8(kind), uint8(kernel.Float16), uint8(kernel.Avg), uint8(0), uint64(100), int32(0), uint64(0), uint16(0))
+		f.Add(uint8(kind), uint8(kernel.Float32), uint8(kernel.Sum), uint8(1), uint64(1<<30), int32(2), uint64(1), uint16(3))
 	}
-	f.Fuzz(func(t *testing.T, kind, dtype, op, flags uint8, count uint64, root int32, chunk uint64, slot uint32) {
+	f.Fuzz(func(t *testing.T, kind, dtype, op, flags uint8, count uint64, root int32, chunk uint64, slot uint16) {
 		l, network := newLane(t)
 		for local, rank := range l.window.Ranks {
 			cell := l.post(local, plan.Signature{Count: count, Root: root, Kind: plan.Kind(kind), DType: kernel.DType(dtype), Op: kernel.Op(op), Flags: plan.Flags(flags)})

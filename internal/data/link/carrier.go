@@ -8,7 +8,7 @@ import (
 	"github.com/ringd/ringd/ring"
 )
 
-// Carrier is what a link's bytes travel over. One that is TCP is a ring.Lender too, and one that is not a ring.RDMALink.
+// Carrier is what a link's bytes travel over. One that is TCP is a ring.Lender and a ring.Packer too, and one that is not a ring.RDMALink.
 type Carrier interface {
 	ring.Link
 	// Drained reports whether all has been received that a partner which has left had sent.
@@ -36,7 +36,7 @@ func (l *Link) Carrier() Carrier {
 	case !done:
 		return nil
 	default:
-		l.carrier = l
+		l.carrier = l.overTCP()
 		if l.negotiation.Stream != nil {
 			l.rdma = &rdmaLink{Stream: l.negotiation.Stream, tcp: l}
 			l.carrier, l.quiet = l.rdma, false

@@ -4,6 +4,7 @@ import (
 	"net"
 	"os"
 	"os/exec"
+	"sync/atomic"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -25,7 +26,7 @@ func lends(t *testing.T) bool {
 	}
 	defer func() { _ = conn.Close() }()
 	socket, _ := conn.File() // without one, Lend fails
-	l := NewSet(new(requests)).Link(wire.LinkID{})
+	l := NewSet(new(requests), new(atomic.Uint64)).Link(wire.LinkID{})
 	defer l.set.Close()
 	l.set.Give(wire.LinkNews{State: wire.LinkOpen}, socket)
 	l.set.Tend()

@@ -47,7 +47,7 @@ type Link struct {
 	events int16
 	quiet  bool
 	lender
-	// carrier is the link itself, or rdma, or nil during the negotiation.
+	// carrier packs for the link itself, or is rdma, or nil during the negotiation.
 	carrier     Carrier
 	rdma        *rdmaLink
 	negotiation *rdma.Negotiation

@@ -3,6 +3,7 @@ package link
 import (
 	"encoding/binary"
 	"os"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -32,7 +33,7 @@ func connect(t *testing.T, l *Link, number int) *os.File {
 
 func TestBytesThatWereLostBetweenConnectionsAreNoticed(t *testing.T) {
 	for claimed, want := range map[uint64]string{2: "abcd", 3: "ab"} {
-		l := NewSet(new(requests)).Link(wire.LinkID{})
+		l := NewSet(new(requests), new(atomic.Uint64)).Link(wire.LinkID{})
 		second, first := connect(t, l, 1), connect(t, l, 0)
 		_, _ = second.Write(append(binary.LittleEndian.AppendUint64(nil, claimed), "cd"...))
 		_, _ = first.WriteString("ab")
@@ -49,7 +50,7 @@ func TestBytesThatWereLostBetweenConnectionsAreNoticed(t *testing.T) {
 
 func TestAFewPartnersAreDialledAtATime(t *testing.T) {
 	var asked requests
-	set := NewSet(&asked)
+	set := NewSet(&asked, new(atomic.Uint64))
 	defer set.Close()
 	sendAll := func() {
 		for peer := range 3 * maxAsking {
@@ -66,7 +67,7 @@ func TestAFewPartnersAreDialledAtATime(t *testing.T) {
 }
 
 func TestAWaitEndsOnDataOrAnInterrupt(t *testing.T) {
-	set := NewSet(new(requests))
+	set := NewSet(new(requests), new(atomic.Uint64))
 	defer set.Close()
 	l := set.Link(wire.LinkID{})
 	far := connect(t, l, 0)
@@ -85,7 +86,7 @@ func TestAWaitEndsOnDataOrAnInterrupt(t *testing.T) {
 
 func TestALinkThatOnlyWaitsAsksEverMoreRarely(t *testing.T) {
 	var asked requests
-	l := NewSet(&asked).Link(wire.LinkID{})
+	l := NewSet(&asked, new(atomic.Uint64)).Link(wire.LinkID{})
 	defer l.set.Close()
 	start := time.Now()
 	for range 100 {

@@ -75,7 +75,7 @@ func newClusterOf(t testing.TB, random *rand.Rand, layout *wire.Layout, windowBy
 	c := &cluster{Fabric: rdmatest.New(t, random), linked: map[[2]int]bool{}, sockets: fixture.Sockets}
 	for self := range layout.Nodes {
 		n := &node{cluster: c, topology: fixture.Topology(t, layout, self), window: make([]byte, windowBytes), quitsAt: -1}
-		n.Set, layout.Nodes[self].RDMA = NewSet(n), true
+		n.Set, layout.Nodes[self].RDMA = NewSet(n, new(atomic.Uint64)), true
 		config := rdma.Config{Layout: layout, Node: self, Window: n.window, Sealed: &n.sealed, Counters: new([shm.MaxLinks]shm.LinkCounters), Open: c.Open,
 			RDMA: wire.RDMA{DeadAfter: time.Hour, Ports: []wire.Port{rdmatest.Port(fmt.Sprint("a", self), "a"), rdmatest.Port(fmt.Sprint("b", self), "b")}}}
 		if adjust != nil {

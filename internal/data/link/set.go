@@ -31,7 +31,11 @@ type Keeper interface {
 
 // Set is the links of one owner in one epoch. It belongs to one goroutine at a time, except for Give and Interrupt.
 type Set struct {
+	// HasCore says that the owner has a core to itself at present.
+	HasCore bool
+
 	keeper Keeper
+	saved  *atomic.Uint64
 	byID   map[wire.LinkID]*Link
 	links  []*Link
 	// Mail lists the links to other ranks. It only grows.
@@ -57,7 +61,10 @@ type delivery struct {
 	err error
 }
 
-func NewSet(keeper Keeper) *Set { return &Set{keeper: keeper, byID: map[wire.LinkID]*Link{}} }
+// NewSet takes the counter of the bytes that packing saves.
+func NewSet(keeper Keeper, saved *atomic.Uint64) *Set {
+	return &Set{keeper: keeper, saved: saved, byID: map[wire.LinkID]*Link{}}
+}
 
 // Link returns a link, which asks for a connection when it first needs one.
 func (s *Set) Link(id wire.LinkID) *Link {
@@ -66,7 +73,7 @@ func (s *Set) Link(id wire.LinkID) *Link {
 		l = &Link{ID: id, set: s}
 		s.byID[id], s.links = l, append(s.links, l)
 		if s.adapter == nil {
-			l.carrier = l
+			l.carrier = l.overTCP()
 		}
 		if wire.IsMail(id.Lane) {
 			s.Mail = append(s.Mail, l)

@@ -1,6 +1,10 @@
 package plan
 
-import "math/bits"
+import (
+	"math/bits"
+
+	"github.com/ringd/ringd/internal/data/kernel"
+)
 
 // Algorithm is how a call's chunks move between nodes. The package ring has them.
 type Algorithm uint8
@@ -60,7 +64,17 @@ func power(base, exponent int) int {
 	return result
 }
 
+// roundingPays is false where each node would get only a few blocks, and where float16 would become no shorter.
+func (p *Plan) roundingPays(t *Topology, rounding kernel.Rounding) bool {
+	const leastPerNode = 512
+	return p.count*p.Kind.InputPieces(t.Size()) >= leastPerNode*t.Nodes() && (p.DType != kernel.Float16 || rounding != kernel.ToBFloat16)
+}
+
 func (p *Plan) chooseAlgorithm(t *Topology) {
+	if p.Rounding != kernel.Exact {
+		p.Bulk, p.SkipsBoard = true, true
+		return
+	}
 	element := p.Pieces * p.Carried.Size()
 	bytes, chunk := p.count*element, min(p.count, p.perChunk)*element
 	segment := chunk / t.Nodes()

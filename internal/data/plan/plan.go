@@ -30,7 +30,9 @@ type Plan struct {
 	DType, Carried kernel.DType
 	Op             kernel.Op
 	Mode           Mode
-	Algorithm      Algorithm
+	// Algorithm does not count in a call with a Rounding, which has one of its own.
+	Algorithm Algorithm
+	Rounding  kernel.Rounding
 	// Bulk says that each segment travels by itself. If the call SkipsBoard too, nodes may send from, and receive into, their
 	// callers' memory.
 	Bulk, SkipsBoard bool
@@ -59,6 +61,14 @@ func (p *Plan) Closes(chunk int) bool { return p.lends && chunk == p.Steps-1 }
 // has sent has been read.
 func (p *Plan) Ringed() bool { return p.Algorithm == Ring && p.Kind == AllReduce }
 
+// OnLinks is the type that the bytes between nodes are most like. Of int8, only runs of zeros can be packed.
+func (p *Plan) OnLinks() kernel.DType {
+	if p.Rounding == kernel.ToBFloat16 {
+		return kernel.BFloat16
+	}
+	return p.Carried
+}
+
 // FitsCell reports whether each rank's whole input to a collective fits in a cell. bytes are those of the
 // signature's count. On one node such a call is one Flat step.
 func FitsCell(kind Kind, bytes, size int) bool {
@@ -83,8 +93,11 @@ func (p *Plan) Make(t *Topology, s *Signature) {
 		p.Kind, p.DType, p.Op, p.count = AllReduce, kernel.Uint8, kernel.Sum, 0
 	}
 	p.Carried = p.DType
+	if rounding := s.Flags.Rounding(); rounding != kernel.Exact && !oneNode && p.roundingPays(t, rounding) {
+		p.Rounding = rounding
+	}
 	// A float16 sum overflows long before its average does.
-	widens := s.Flags&RoundOnce != 0 || (p.Op == kernel.Avg && p.DType == kernel.Float16)
+	widens := s.Flags&RoundOnce != 0 || p.Rounding != kernel.Exact || (p.Op == kernel.Avg && p.DType == kernel.Float16)
 	if !oneNode && widens && p.Kind.Reduces() && p.DType.IsHalf() {
 		p.Carried = kernel.Float32
 	}

@@ -5,6 +5,7 @@
 package plan
 
 import (
+	"errors"
 	"fmt"
 
 	"github.com/ringd/ringd/internal/data/kernel"
@@ -63,7 +64,33 @@ const (
 	Restarted
 	// Watched marks a call whose tensors another backend carries.
 	Watched
+	// The next two bits hold a kernel.Rounding.
+	roundingShift = iota
 )
+
+// Compressed gives the flags of a sum that is to be rounded between nodes.
+func Compressed(r kernel.Rounding) Flags { return Flags(r) << roundingShift }
+
+// Rounding is the inverse of Compressed.
+func (f Flags) Rounding() kernel.Rounding { return kernel.Rounding(f >> roundingShift) }
+
+// CheckRounding says why a call cannot be rounded, or returns nil if it can.
+func CheckRounding(r kernel.Rounding, kind Kind, t kernel.DType, op kernel.Op) error {
+	switch {
+	case r > kernel.ToInt8:
+		return fmt.Errorf("%d is no kind of compression", r)
+	case r != kernel.Exact && (!kind.Reduces() || (op != kernel.Sum && op != kernel.Avg) || (t != kernel.Float32 && !t.IsHalf())):
+		return errors.New("only a sum or an average of float32, float16 or bfloat16 can be compressed")
+	}
+	return nil
+}
+
+// BufferID names a buffer that comes again, whose rounding errors are carried over. Zero names none, and a negative one starts
+// the buffer with that number afresh.
+type BufferID int32
+
+// MaxBufferID bounds the buffers that a group keeps errors for.
+const MaxBufferID = 65535
 
 // MaxCount bounds a call's elements, so that no byte count overflows.
 const MaxCount = 1 << 44
@@ -91,6 +118,8 @@ func (s *Signature) Check(size int) error {
 	case s.Root < 0 || int(s.Root) >= size:
 		return fmt.Errorf("root %d is not a rank of a group of %d", s.Root, size)
 	case s.Flags&Watched != 0: // that backend knows what it can do
+	case s.Flags.Rounding() != kernel.Exact:
+		return CheckRounding(s.Flags.Rounding(), s.Kind, s.DType, s.Op)
 	case s.Kind.Reduces():
 		return kernel.Check(s.DType, s.Op)
 	case s.Kind != Barrier:
@@ -120,6 +149,9 @@ func (s Signature) String() string {
 	}
 	if s.Flags&RoundOnce != 0 {
 		text += " with --round-once"
+	}
+	if rounding := s.Flags.Rounding(); rounding != kernel.Exact {
+		text += fmt.Sprintf(" with --compress %v", rounding)
 	}
 	if s.Flags&Restarted != 0 {
 		text += " after a recovery"

@@ -40,14 +40,16 @@ type Cell struct {
 	Chunk     uint32
 	// Posted counts in an all-to-all on one node. It is one more than the bytes in the cell, or 0 if they need the mail.
 	Posted uint32
-	Slot   uint32
+	// Buffer counts in a rounded step, where the lane takes that of the node's first rank.
+	Buffer plan.BufferID
+	Slot   uint16
 	Place  Place
 	tiny   [TinyBytes]byte
 	data   [plan.SmallBytes + lineBytes - 64]byte
 }
 
 // Place says where a rank has put a chunk that is too large for its cell.
-type Place uint32
+type Place uint16
 
 const (
 	// InSlot means in the rank's slot.
@@ -139,6 +141,8 @@ type Common struct {
 	Traced Counter
 	// Sealed tells the ranks to send nothing more over RDMA, since the daemon cannot shut their queue pairs down.
 	Sealed Counter
+	// Packed and Rounded count the bytes that the node has not had to send. All who send add to them.
+	Packed, Rounded Counter
 }
 
 // Window is one group's shared memory on one node, for one epoch. Its size does not depend on any tensor.

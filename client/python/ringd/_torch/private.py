@@ -28,6 +28,15 @@ SET_TIMEOUT = "_set_pg_timeout"
 ALL_GATHER_OPERATOR, REDUCE_SCATTER_OPERATOR = "_allgather_base_", "_reduce_scatter_base_"
 # Methods that give a group's backend by name.
 NAME_METHODS = ("name", "_get_backend_name")
+# Modules that only pass a collective on, and the one whose sums are FSDP2's gradients.
+RELAYS = ("torch.distributed.distributed_c10d", "torch.distributed.c10d_logger")
+FSDP2_COLLECTIVES = "torch.distributed.fsdp._fully_shard._fsdp_collectives"
+# The functions that sum DDP's buckets: for a rank that has joined, and for torch's own hooks. The third runs a backward pass.
+DDP_CALLERS = (
+    ("torch.nn.parallel.distributed", "_match_all_reduce_for_bwd_pass"),
+    ("torch.distributed.algorithms.ddp_comm_hooks.default_hooks", "_allreduce_fut"),
+)
+BACKWARD_CALLER = ("torch.autograd.graph", "_engine_run_backward")
 
 # Backends
 
@@ -138,6 +147,12 @@ def is_profiling() -> bool:
 
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def is_in_reducer() -> bool:
+    """Says of a call from C++ that it is DDP's, which comes as a parameter gets its gradient, or after the last."""
+    node = torch._C._current_autograd_node()
+    return is_in_backward() and (node is None or node.name() == "torch::autograd::AccumulateGrad")
 
 
 def at_end_of_backward(action: Callable[[], None]) -> None:

@@ -1,5 +1,6 @@
 """Tells torch of the backend, and steps in where a program makes its groups. The rest is imported only when it is needed."""
 
+import atexit
 import functools
 import os
 from collections.abc import Callable, Iterator
@@ -57,6 +58,8 @@ def _init(stock: Callable[..., Any], given: dict[str, Any]) -> Any:
         and supplied.peek("RANK") in ("", "0")
     ):
         _log.write("warn", "--hang-after does nothing, since ringd sees none of this job's calls: add --watch")
+    if _settings.compression() and is_rank and supplied.peek("RANK") in ("", "0"):
+        _check_compression(is_carried=is_replaced or is_named)
     if children.is_worker() and given.get("world_size", -1) not in (-1, int(supplied.peek("WORLD_SIZE") or -1)):
         supplied.withdraw(*supplied.RANKS)  # they are those of the process that has spawned the ranks
     if is_replaced and asked == "mpi":
@@ -80,6 +83,16 @@ def _init(stock: Callable[..., Any], given: dict[str, Any]) -> Any:
         from ringd._torch.start.rendezvous import end_meeting
 
         end_meeting()
+
+
+@functools.cache
+def _check_compression(*, is_carried: bool) -> None:
+    if not is_carried:
+        _log.write("warn", "--compress does nothing, since ringd carries none of this job's calls: it needs --replace-backend, and CPUs")
+        return
+    from ringd._torch.carry import gradients
+
+    atexit.register(gradients.warn_if_none, os.getpid())
 
 
 def _wants_watching() -> bool:

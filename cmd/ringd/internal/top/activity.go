@@ -32,7 +32,9 @@ type activity struct {
 	links          map[direction]link
 	longestVia     int
 	callsPerSecond float64
-	hung           []diagnose.Wait
+	// packed and rounded are the bytes per second that did not have to be sent.
+	packed, rounded float64
+	hung            []diagnose.Wait
 	// findings name the culprits, if the launch hangs.
 	findings   []diagnose.Finding
 	stragglers []int
@@ -79,6 +81,7 @@ func measure(before, after *wire.GroupStatus, subgroups ...*activity) *activity 
 // absorb adds what happened in a subgroup, since a rank that is waited for in one group holds up the others too.
 func (a *activity) absorb(subgroup *activity) {
 	a.callsPerSecond += subgroup.callsPerSecond
+	a.packed, a.rounded = a.packed+subgroup.packed, a.rounded+subgroup.rounded
 	for rank, share := range subgroup.waiting {
 		if own := slices.IndexFunc(a.layout.Members, func(m wire.Member) bool { return m.ID == subgroup.layout.Members[rank].ID }); own >= 0 {
 			a.waiting[own] = min(a.waiting[own]+share, 1)
@@ -114,10 +117,13 @@ func (a *activity) measureRanks(then, now wire.NodeReport) {
 }
 
 func (a *activity) measureLinks(then, now wire.NodeReport, unread map[direction]float64) {
+	seconds := (now.Clock - then.Clock).Seconds()
+	a.packed += growth(then.Packed, now.Packed) / seconds
+	a.rounded += growth(then.Rounded, now.Rounded) / seconds
 	earlier := index(then.Links, func(l wire.LinkReport) int { return l.Peer })
 	for _, report := range now.Links {
 		was := earlier[report.Peer]
-		l := link{bytesPerSecond: growth(was.Sent, report.Sent) / (now.Clock - then.Clock).Seconds(), via: wire.Via(report.Transport, report.Devices)}
+		l := link{bytesPerSecond: growth(was.Sent, report.Sent) / seconds, via: wire.Via(report.Transport, report.Devices)}
 		if report.Transport != "rdma" { // only TCP measures it
 			l.roundTrip = report.RoundTrip
 		}

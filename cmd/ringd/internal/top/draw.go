@@ -55,6 +55,10 @@ func (a *activity) summary() []row {
 	case len(rows) == 1:
 		rows = append(rows, row{text: "no straggler, no slow link"})
 	}
+	if saved := a.packed + a.rounded; saved > 0 {
+		rows = append(rows, row{text: fmt.Sprintf("saved: %s of the bytes, %s by packing and %s by rounding",
+			percent(saved/(saved+bytesPerSecond)), Rate(a.packed), Rate(a.rounded))})
+	}
 	return rows
 }
 

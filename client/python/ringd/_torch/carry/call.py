@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ringd import _library
+from ringd._compress import Compression
 from ringd._errors import Fault
 from ringd._handle import Handle
 from ringd._request import Pending
@@ -33,7 +34,16 @@ class Call:
         # Runs after each of the library's calls, and may fail it.
         self.after: Callable[[], None] | None = None
 
-    def run(self, name: str, inputs: object, outputs: Sequence[Buffer], *arguments: Any, listed: bool = False, brief: bool = False) -> None:
+    def run(
+        self,
+        name: str,
+        inputs: object,
+        outputs: Sequence[Buffer],
+        *arguments: Any,
+        listed: bool = False,
+        brief: bool = False,
+        how: Compression | None = None,
+    ) -> None:
         """Runs ringd_NAME(arguments...), which reads the inputs and writes the outputs."""
         deliver = self.after
         if stand_ins := [output for output in outputs if output.original is not None]:
@@ -43,12 +53,14 @@ class Call:
         handle, timeout_ms, stream = self._handle, self._timeout_ms, self.stream
         try:
             if self.blocking:
-                handle.call(name, *arguments, timeout_ms=timeout_ms, stream=stream, listed=listed)
+                handle.call(name, *arguments, timeout_ms=timeout_ms, stream=stream, listed=listed, how=how)
                 if deliver is not None:
                     deliver()
                 return
             kept, brief = (inputs, outputs), brief and stream is None
-            if request := handle.begin(name, arguments, kept, deliver, timeout_ms=timeout_ms, stream=stream, listed=listed, brief=brief):
+            if request := handle.begin(
+                name, arguments, kept, deliver, timeout_ms=timeout_ms, stream=stream, listed=listed, brief=brief, how=how
+            ):
                 self.requests.append(request)
         except Fault as fault:
             if self.blocking:

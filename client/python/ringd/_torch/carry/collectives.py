@@ -12,11 +12,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ringd import _library
+from ringd import _library, _settings
+from ringd._compress import Compression
 from ringd._errors import Fault, Refusal
 from ringd._handle import Handle
 from ringd._torch import private
-from ringd._torch.carry import devices, elastic_guard, reduction, sparse
+from ringd._torch.carry import devices, elastic_guard, gradients, reduction, sparse
 from ringd._torch.carry.buffers import Buffer, addresses, apart, check_alike, device_of, element_of, source, target
 from ringd._torch.carry.call import BRIEF_BYTES, Call
 from ringd._torch.carry.reduction import Reduction
@@ -76,6 +77,7 @@ class Collectives:
         # The library's type and op for the all-reduces that may take the short way, by torch's.
         self._codes: dict[tuple[torch.dtype, int], tuple[int, int]] = {}
         self._collectives = 0
+        self._compress = _settings.compression()
         # Sparse all-reduces may end after later collectives.
         self._sparse: list[sparse.AllReduce] = []
         self.spare_store: dist.Store | None = None
@@ -96,6 +98,9 @@ class Collectives:
         if self._coalesced is not None:
             self._coalesced.append(work)
         return work
+
+    def _compression(self, op: Reduction, data: Buffer) -> Compression | None:
+        return gradients.compression(self._handle, self._compress, op.name, data) if self._compress else None
 
     def _check_whole(self, whole: Buffer, piece: Buffer) -> None:
         check_alike(whole.tensor, piece.tensor)
@@ -188,8 +193,19 @@ class Collectives:
         buffers = [target(tensor, read=True) for tensor in tensors]
         for data, sent, code in [(data, op.input(data), op.code(data)) for data in buffers]:
             brief = data.tensor.nbytes <= BRIEF_BYTES
-            call.run("all_reduce", sent, [data], sent.address, data.address, data.count, data.dtype, code, brief=brief)
-            if op.factor is None and data.element.parts == 1 and call.stream is None and not self._handle.elastic:
+            call.run(
+                "all_reduce",
+                sent,
+                [data],
+                sent.address,
+                data.address,
+                data.count,
+                data.dtype,
+                code,
+                brief=brief,
+                how=self._compression(op, sent),
+            )
+            if op.factor is None and data.element.parts == 1 and call.stream is None and not (self._handle.elastic or self._compress):
                 self._codes[data.tensor.dtype, reduction.KINDS[op.name]] = data.dtype, code
         return self._work(call, tensors)
 
@@ -208,7 +224,9 @@ class Collectives:
         tensor, root, op = _one(tensors), _root(opts), Reduction(None if isinstance(opts, int) else opts)
         call, data = self._call(opts, tensor), target(tensor, read=True) if root == self._handle.rank else source(tensor)
         sent = op.input(data)
-        call.run("reduce", sent, [data], sent.address, data.address, data.count, data.dtype, op.code(data), root)
+        call.run(
+            "reduce", sent, [data], sent.address, data.address, data.count, data.dtype, op.code(data), root, how=self._compression(op, sent)
+        )
         return self._work(call, [tensor])
 
     def _all_gather_list(self, call: Call, outputs: Tensors, tensor: Tensor) -> None:
@@ -282,7 +300,17 @@ class Collectives:
         for piece, whole in pairs:
             self._check_whole(whole, piece)
         for piece, whole, code in [(piece, whole, op.code(piece)) for piece, whole in pairs]:
-            call.run("reduce_scatter", whole, [piece], whole.address, piece.address, piece.count, piece.dtype, code)
+            call.run(
+                "reduce_scatter",
+                whole,
+                [piece],
+                whole.address,
+                piece.address,
+                piece.count,
+                piece.dtype,
+                code,
+                how=self._compression(op, whole),
+            )
         return self._work(call, outputs)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work | None:

@@ -1,0 +1,52 @@
+package link
+
+import (
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ringd/ringd/internal/data/packing"
+)
+
+// packed is the Carrier of a link that stays on TCP.
+type packed struct {
+	*packing.Writer
+	*packing.Reader
+	tcp *Link
+}
+
+func (l *Link) overTCP() Carrier {
+	return &packed{packing.NewWriter(l, l.set.saved), packing.NewReader(l), l}
+}
+
+func (p *packed) Drained() bool { return p.tcp.Drained() && !p.Holds() }
+
+// HasCore implements packing.Sink.
+func (l *Link) HasCore() bool { return l.set.HasCore }
+
+// Limit implements packing.Sink. Data waits for the link if it has not left this node although the peer has room for it.
+// An encrypted link reports no limit, since the length of packed data tells of its content.
+func (l *Link) Limit() float64 {
+	const leastBacklog = 32 << 10
+	if l.writer == nil || l.encrypted {
+		return 0
+	}
+	info, err := unix.GetsockoptTCPInfo(l.writer.Fd, unix.IPPROTO_TCP, unix.TCP_INFO)
+	if err != nil {
+		return 0
+	}
+	room := max(int(info.Snd_wnd)-int(info.Unacked)*int(info.Snd_mss), 0)
+	if min(int(info.Notsent_bytes), room)+DeviceQueued(l.writer.Fd) < leastBacklog {
+		return 0
+	}
+	return float64(info.Delivery_rate)
+}
+
+// DeviceQueued is what TCP has sent and the network device has not.
+func DeviceQueued(fd int) int {
+	var memory [unix.SK_MEMINFO_WMEM_ALLOC + 1]uint32
+	size := uint32(unsafe.Sizeof(memory))
+	// A kernel that cannot say leaves zero.
+	_, _, _ = unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(fd), unix.SOL_SOCKET, unix.SO_MEMINFO, uintptr(unsafe.Pointer(&memory)), uintptr(unsafe.Pointer(&size)), 0)
+	return int(memory[unix.SK_MEMINFO_WMEM_ALLOC])
+}
