@@ -55,6 +55,9 @@ func (p *program) addSegment(action action, peer int, offset segments, node int)
 	if action != send {
 		p.writers[node] = index
 	}
+	if node == p.self {
+		t.divisor = p.divisor
+	}
 	// Lent memory must stay as it is until the next node has read it. Within a step, only what depends on that is written
 	// over it. After the step, the caller's memory stays until the closing step, and Data until the end of the next step.
 	isCallers := step.Memory != nil && (writer == none || !step.Plan.Kind.Reduces()) && step.Plan.Kind != plan.Reduce
@@ -67,5 +70,5 @@ func (p *program) addSegment(action action, peer int, offset segments, node int)
 // addPartialSum is addSegment for a fold that comes before the verdict, and so must stay out of the caller's memory.
 func (p *program) addPartialSum(peer int, offset segments, node int) {
 	t := &p.transfers[p.addSegment(addAfter, peer, offset, node)]
-	t.to = p.step.Data[t.start:t.end]
+	t.to, t.divisor = p.step.Data[t.start:t.end], 0
 }

@@ -39,6 +39,8 @@ type transfer struct {
 	from, to []byte
 	// lent says that a send needs no copy.
 	lent bool
+	// divisor is set in the fold that completes an average.
+	divisor int
 }
 
 // program builds a node's transfers for one step. Two nodes list the transfers between them in the
@@ -58,6 +60,8 @@ type program struct {
 	writers []int
 	// verdict is the transfer after which a bulk step may write to the caller's memory, if it must wait for one.
 	verdict int
+	// divisor is for the fold that completes this node's segment.
+	divisor int
 }
 
 func (p *program) add(action action, peer, start, end, after int) int {
@@ -77,6 +81,9 @@ func (p *program) build(t *plan.Topology, step *Step) {
 	if step.Plan.Closes(step.Chunk) {
 		p.closing()
 		return
+	}
+	if step.Memory != nil && step.Plan.DividesInLastFold() {
+		p.divisor = t.Size()
 	}
 	if step.Plan.Rounding != kernel.Exact {
 		if step.Plan.Pieces == 1 {

@@ -141,6 +141,6 @@ func apply(item *pending, received []byte) int {
 	if t.action == addBefore {
 		operands[0], operands[1] = operands[1], operands[0]
 	}
-	kernel.Fold{In: carried, Out: carried, Op: step.Plan.Op}.Run(result[:used], nil, operands[:])
+	kernel.Fold{In: carried, Out: carried, Op: step.Plan.Op, Divisor: t.divisor}.Run(result[:used], nil, operands[:])
 	return used
 }

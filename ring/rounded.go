@@ -163,10 +163,14 @@ func (p *program) sum(from, to int) {
 		if isSent {
 			sum = r.sum[:len(sum)]
 		}
-		for _, other := range r.segments[1:] {
+		fold := kernel.Fold{In: kernel.Float32, Out: kernel.Float32, Op: p.step.Plan.Op}
+		for i, other := range r.segments[1:] {
+			if i == p.nodes-2 {
+				fold.Divisor = p.divisor
+			}
 			operands[1] = r.part[:len(sum)]
 			rounding.Restore(operands[1], within(p.transfers[other.part].to, size, from, end))
-			kernel.Fold{In: kernel.Float32, Out: kernel.Float32, Op: kernel.Sum}.Run(sum, nil, operands[:])
+			fold.Run(sum, nil, operands[:])
 			operands[0] = sum
 		}
 		if isSent {

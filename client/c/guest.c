@@ -2,6 +2,7 @@
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 
 #include "bridge.h"
@@ -9,6 +10,7 @@
 static sigset_t hosts_mask;
 static struct sigaction hosts_sigpipe;
 static struct rlimit hosts_files;
+static long hosts_slack_ns;
 
 /* Go's threads keep the mask that the runtime starts with, so they take no signal of the host's but SIGCHLD and SIGPROF. */
 __attribute__((constructor(101))) static void before_go(void) {
@@ -17,6 +19,9 @@ __attribute__((constructor(101))) static void before_go(void) {
     pthread_sigmask(SIG_SETMASK, &all, &hosts_mask);
     sigaction(SIGPIPE, NULL, &hosts_sigpipe);
     getrlimit(RLIMIT_NOFILE, &hosts_files);
+    /* They inherit this too. After each call, Go's monitor thread would otherwise take a core from the host fifty times in 4 ms. */
+    hosts_slack_ns = prctl(PR_GET_TIMERSLACK, 0L, 0L, 0L, 0L);
+    if (hosts_slack_ns > 0) prctl(PR_SET_TIMERSLACK, 1000000L, 0L, 0L, 0L);
     /* The runtime may be about to end the process, without naming the limit. */
     struct rlimit space;
     if (getrlimit(RLIMIT_AS, &space) == 0 && space.rlim_cur < 1200 << 20)
@@ -26,6 +31,7 @@ __attribute__((constructor(101))) static void before_go(void) {
 /* The linker puts Go's own constructor ahead of those of C files. */
 __attribute__((constructor)) static void after_go(void) {
     sigaction(SIGPIPE, &hosts_sigpipe, NULL);
+    if (hosts_slack_ns > 0) prctl(PR_SET_TIMERSLACK, hosts_slack_ns, 0L, 0L, 0L);
     pthread_sigmask(SIG_SETMASK, &hosts_mask, NULL);
 }
 

@@ -5,6 +5,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/time.h>
 #include <unistd.h>
@@ -29,6 +30,7 @@ int main(void) {
     sigaddset(&set, SIGUSR1);
     sigprocmask(SIG_BLOCK, &set, NULL);
     CHECK(!sigaction(SIGPIPE, NULL, &action) && action.sa_handler == SIG_DFL);
+    CHECK(prctl(PR_GET_TIMERSLACK, 0L, 0L, 0L, 0L) < 1000000);
     cpu_set_t cores, cores_after;
     sched_getaffinity(0, sizeof cores, &cores);
     /* Nobody reads standard error any more. */

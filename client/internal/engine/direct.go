@@ -16,7 +16,9 @@ func (c *Call) mayBeDirect() bool {
 
 // sumsInOutput reports whether partial sums may go to the caller's output. An average cannot be divided there while
 // the next node reads it, and only the root of a reduce has an output.
-func (s *Step) sumsInOutput() bool { return s.Op != kernel.Avg && s.Kind != plan.Reduce }
+func (s *Step) sumsInOutput() bool {
+	return (s.Op != kernel.Avg || s.Plan.DividesInLastFold()) && s.Kind != plan.Reduce
+}
 
 // Range implements ring.Memory.
 func (s *Step) Range(start, end int) (own, result []byte) {

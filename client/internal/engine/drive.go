@@ -28,9 +28,7 @@ func (e *Engine) drive(until *Request, patience time.Duration) bool {
 			e.waitEnded()
 			moves++
 		} else if e.busy() {
-			// In the background, the comparison of watched calls sleeps at once, and so does one driver among many. The
-			// program, and the drivers that can move, need the core more.
-			if e.backoff.Pause() && (until != nil || (!e.comparesBehind && background.Load() <= mostSleepers)) {
+			if e.backoff.Pause() && (until != nil || e.pollsInBackground()) {
 				if e.backoff.Outlasts(patience) {
 					return false
 				}
@@ -61,6 +59,13 @@ func (e *Engine) drive(until *Request, patience time.Duration) bool {
 			return false
 		}
 	}
+}
+
+// pollsInBackground is false where the program, or the drivers that can move, need the core more: for the comparison of watched
+// calls, for one driver among many, and for a long call whose sockets keep it going while its driver sleeps.
+func (e *Engine) pollsInBackground() bool {
+	streams := e.direct && e.calls.Len() > 0 && e.calls.All()[0].Plan.Steps > 1
+	return !e.comparesBehind && !streams && background.Load() <= mostSleepers
 }
 
 func (e *Engine) waitEnded() {

@@ -5,6 +5,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/ringd/ringd/internal/data/shm"
 	"github.com/ringd/ringd/internal/process"
 )
@@ -35,6 +37,10 @@ func (e *Engine) sleep(until *Request) {
 	onDevice := e.Pins != nil && e.Pins.Polled()
 	if onDevice {
 		limit = deviceNap
+	}
+	if onDevice && until == nil {
+		// The C library's own threads start with a timer slack that is longer than this nap.
+		_ = unix.Prctl(unix.PR_SET_TIMERSLACK, uintptr(deviceNap/2), 0, 0, 0) // the nap is only longer otherwise
 	}
 	isAwaited, onLinks := e.showWait(until, onDevice), e.links.Blocked()
 	switch {

@@ -61,6 +61,10 @@ func (p *Plan) Closes(chunk int) bool { return p.lends && chunk == p.Steps-1 }
 // has sent has been read.
 func (p *Plan) Ringed() bool { return p.Algorithm == Ring && p.Kind == AllReduce }
 
+// DividesInLastFold reports whether a lane that works in the caller's memory also divides an average, which saves a pass over it.
+// That sum goes no further, and unless it is of a half type, it gets the same bits.
+func (p *Plan) DividesInLastFold() bool { return p.Kind == ReduceScatter && !p.DType.IsHalf() }
+
 // OnLinks is the type that the bytes between nodes are most like. Of int8, only runs of zeros can be packed.
 func (p *Plan) OnLinks() kernel.DType {
 	if p.Rounding == kernel.ToBFloat16 {
