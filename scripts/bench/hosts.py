@@ -20,7 +20,7 @@ TESTCLUSTER = str(ROOT / "scripts" / "testcluster")
 NODES = ("node01", "node02", "node03", "node04")
 MAX_RANKS_PER_NODE = 64
 # Inside the cluster only a timeout of its own can end a launcher.
-DEADLINE = ["timeout", "--kill-after=5", "300"]
+DEADLINE = ["timeout", "--kill-after=5", "600"]
 
 
 class RunError(Exception):

@@ -17,6 +17,7 @@ import time
 from pathlib import Path
 
 import plot
+import training
 from contenders import PEERS, install_all
 from hosts import BUILD, CORES, RINGD, ROOT, RunError, cluster_obstacle, open_hosts, ranks_per_node, run, say
 from parts import ON_THE_PAGE, PARTS, Census, Part, Timing
@@ -151,6 +152,8 @@ def report(path: Path, options: argparse.Namespace) -> None:
         rewrite_rows(part.name, results)
         if summarise := ON_THE_PAGE.get(part.name):
             rewrite_section(part.name, summarise(results))
+        if part.name == "losses":
+            PAGE.with_name("losses.svg").write_text(training.loss_curves(results), encoding="utf-8")
         if part.name == "speed":
             rewrite_section("machine", raw["machine"])
             if picture := plot.speedups(results):

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -10,6 +10,7 @@ import daemons
 import latency
 import restarts
 import tables
+import training
 import turns
 from contenders import HERE, Contender, Ringd, python_with_ringd
 from hosts import BUILD, Hosts, RunError, run, say
@@ -72,7 +73,7 @@ class Timing:
 
 @dataclass(frozen=True)
 class TorchScript:
-    """Runs a script once. Its contenders take turns inside it, and it names each series "row/contender"."""
+    """Runs a script, once for each list of arguments. Its contenders take turns inside it, and it names each series "row/contender"."""
 
     name: str
     render: Callable[[Results], str]
@@ -80,17 +81,19 @@ class TorchScript:
     layouts: tuple[str, ...]
     sizes: tuple[int, ...] = ()
     shaped: bool = False
+    runs: Callable[[], Iterable[list[str]]] = lambda: [[]]
 
     def can_run(self, hosts: Hosts, layout: str) -> bool:
         return hosts.can_place(layout) and (hosts.clustered or not self.shaped)
 
     def run(self, hosts: Hosts, layout: str, peers: list[Contender], rounds: int) -> Iterator[Sample]:
-        say(f"{self.name} {layout}")
-        command = [*hosts.ringd_run(layout), python_with_ringd(), str(HERE / self.script), *map(str, self.sizes)]
-        with hosts.shaped() if self.shaped else nullcontext():
-            output = run(hosts.on("head", command), hosts.env)
-        for found in (json.loads(line) for line in output.splitlines() if line.startswith("{")):
-            yield Sample(self.name, layout, found["series"], found["size"], found["time_us"])
+        for arguments in self.runs():
+            say(f"{self.name} {layout} {' '.join(arguments[:1])}")
+            command = [*hosts.ringd_run(layout), python_with_ringd(), str(HERE / self.script), *map(str, self.sizes), *arguments]
+            with hosts.shaped() if self.shaped else nullcontext():
+                output = run(hosts.on("head", command), hosts.env)
+            for found in (json.loads(line) for line in output.splitlines() if line.startswith("{")):
+                yield Sample(self.name, layout, found["series"], found["size"], found["value"])
 
 
 @dataclass(frozen=True)
@@ -145,6 +148,16 @@ PARTS: tuple[Part, ...] = (
     TorchScript("torch", tables.against_gloo, "torch_collectives.py", ("1x2", "2x1", "2x2"), (8, 4 * KIB, 256 * KIB, 4 * MIB, 25 * MIB)),
     TorchScript("steps", tables.training_steps, "torch_steps.py", ("1x2", "2x1")),
     TorchScript("shaped-steps", tables.training_steps, "torch_steps.py", ("2x1",), shaped=True),
+    TorchScript("models", training.exposed, "torch_models.py", ("2x1",), runs=lambda: training.model_runs(11, training.MODES[:2])),
+    TorchScript(
+        "shaped-models",
+        training.exposed,
+        "torch_models.py",
+        ("2x1", "4x1"),
+        shaped=True,
+        runs=lambda: training.model_runs(5, training.MODES),
+    ),
+    TorchScript("losses", training.last_losses, "torch_losses.py", ("4x1",), runs=training.seed_runs),
     TorchScript("watch", tables.watching, "torch_watch.py", ("1x2", "2x1")),
     latency.Slowed(),
     latency.Crowd(),
@@ -165,6 +178,8 @@ ON_THE_PAGE: dict[str, Callable[[Results], str]] = {
     "crowd": latency.shares_of_wire,
     "torch": tables.gloo_in_brief,
     **dict.fromkeys(("steps", "shaped-steps"), tables.training_in_brief),
+    **dict.fromkeys(("models", "shaped-models"), training.exposed),
+    "losses": training.last_losses,
     "watch": tables.watching,
     **dict.fromkeys(("restarts", "first-step", "scale", "footprint"), tables.quantities),
 }

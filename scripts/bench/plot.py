@@ -17,6 +17,11 @@ def box(x: float, y: float, width: float, height: float, colour: str) -> str:
     return f'<rect x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}" fill="{colour}"/>'
 
 
+def picture(shapes: list[str]) -> str:
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {HEIGHT}" font-family="sans-serif">'
+    return "\n".join([opening, box(0, 0, WIDTH, HEIGHT, "white"), *shapes, "</svg>\n"])
+
+
 def speedups(results: Results) -> str | None:
     """Bars on a logarithmic axis, which rise from 1 where ringd wins and hang from it where ringd loses."""
     bars = {
@@ -33,8 +38,7 @@ def speedups(results: Results) -> str | None:
     def y_of(speedup: float) -> float:
         return BOTTOM - (math.log2(speedup) - low) / (high - low) * (BOTTOM - TOP)
 
-    shapes = [box(0, 0, WIDTH, HEIGHT, "white")]
-    shapes.append(text(LEFT, 22, "All-reduce: the fastest peer's time ÷ ringd's (above 1, ringd is faster)", 15, "start"))
+    shapes = [text(LEFT, 22, "All-reduce: the fastest peer's time ÷ ringd's (above 1, ringd is faster)", 15, "start")]
     for power in range(low, high + 1):
         shapes.append(box(LEFT, y_of(2**power), RIGHT - LEFT, 1, "#ddd" if power else "black"))
         shapes.append(text(LEFT - 6, y_of(2**power) + 4, f"{2**power:g}×", anchor="end"))
@@ -50,5 +54,4 @@ def speedups(results: Results) -> str | None:
         x, y = LEFT + group * group_width + (place + 0.5) * bar_width, y_of(speedup)
         shapes.append(box(x + 1, min(y, y_of(1)), bar_width - 2, abs(y - y_of(1)), COLOURS[place % len(COLOURS)]))
         shapes.append(text(x + bar_width / 2, y - 4 if speedup >= 1 else y + 12, f"{speedup:.1f}", 10))
-    opening = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {HEIGHT}" font-family="sans-serif">'
-    return "\n".join([opening, *shapes, "</svg>\n"])
+    return picture(shapes)

@@ -1,8 +1,10 @@
 """How the torch benchmarks time their contenders, which take turns in the same processes."""
 
 import json
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from pydoc_data.topics import topics
 from typing import cast
 
 import torch
@@ -11,11 +13,22 @@ import torch.distributed as dist
 Step = Callable[[], object]
 BATCHES = 9
 BATCH_SECONDS = 0.03
+# The language reference, which comes with every Python.
+TEXT = " ".join(dict.fromkeys(" ".join(line.split()) for line in "\n".join(topics.values()).splitlines()))
 
 
 def new_group(backend: str) -> dist.ProcessGroup:
     """A group of all ranks."""
     return cast(dist.ProcessGroup, dist.new_group(backend=backend))
+
+
+def group_for_each_mode(modes: Iterable[str]) -> dict[str, dist.ProcessGroup]:
+    """A mode is Gloo, ringd, or a format for --compress, which a group reads as it is made."""
+    groups = {}
+    for mode in modes:
+        os.environ["RINGD_COMPRESS"] = "" if mode in ("Gloo", "ringd") else mode
+        groups[mode] = new_group("gloo" if mode == "Gloo" else "ringd")
+    return groups
 
 
 def slowest_mean(step: Step, repeats: int) -> float:
@@ -34,4 +47,4 @@ def race(steps: dict[str, Step], size: int = 0, batches: int = BATCHES, most_rep
     times = [[slowest_mean(step, count) for step, count in zip(steps.values(), repeats, strict=True)] for _ in range(batches)]
     if dist.get_rank() == 0:
         for name, seconds in zip(steps, torch.tensor(times, dtype=torch.float64).median(0).values.tolist(), strict=True):
-            print(json.dumps({"series": name, "size": size, "time_us": seconds * 1e6}), flush=True)
+            print(json.dumps({"series": name, "size": size, "value": seconds * 1e6}), flush=True)

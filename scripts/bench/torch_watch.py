@@ -62,7 +62,7 @@ def main() -> None:
         plain = [seconds[row] for seconds in times["plain"]]
         for mode in MODES:
             ratio = statistics.median(seconds[row] / base for seconds, base in zip(times[mode], plain, strict=True))
-            print(json.dumps({"series": f"{row}/{mode}", "size": 0, "time_us": ratio * statistics.median(plain) * 1e6}), flush=True)
+            print(json.dumps({"series": f"{row}/{mode}", "size": 0, "value": ratio * statistics.median(plain) * 1e6}), flush=True)
 
 
 if __name__ == "__main__":
