@@ -22,13 +22,13 @@ const (
 // Format, and then get the same bits. The zero Compression rounds nothing.
 type Compression struct {
 	Format Format
-	// Buffer is a number from 1 to 65535 for a buffer that comes again. Int8 then adds its rounding errors to its next sum.
-	// The negative number forgets that buffer's earlier errors.
-	Buffer int
+	// Buffer is a number of its own for each buffer that comes again. Int8 then adds its rounding errors to its next sum.
+	// Zero keeps no errors, and numbers that are 65536 apart displace each other.
+	Buffer uint32
 }
 
 func (how Compression) of(call engine.Spec) *engine.Spec {
-	call.Rounding, call.Buffer = kernel.Rounding(how.Format), how.Buffer
+	call.Rounding, call.Buffer = kernel.Rounding(how.Format), plan.BufferID(how.Buffer)
 	return &call
 }
 

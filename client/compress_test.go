@@ -83,20 +83,20 @@ func TestInt8CarriesItsErrorAndGivesTheSameBitsEverywhere(t *testing.T) {
 			for step := range steps + 1 {
 				how := client.Compression{Format: client.Int8, Buffer: 7}
 				if step == steps {
-					how.Buffer = -7
+					how.Buffer += 1 << 16
 				}
 				last = client.StartAllReduceCompressed(ctx, c, outs[step*count:][:count], in, client.Avg, how)
 			}
 			err := last.Wait()
-			for i, value := range outs[:steps*count] {
-				mean[i%count] += value / steps
+			for i, value := range outs[count : steps*count] { // the first call keeps no errors
+				mean[i%count] += value / (steps - 1)
 			}
 			mu.Lock()
 			defer mu.Unlock()
 			if first == nil {
 				first = outs
 			}
-			return errors.Join(checkError(err, mean, want, 0, 0.01/steps), check(nil, outs[steps*count:], outs[:count]), check(nil, outs, first))
+			return errors.Join(checkError(err, mean, want, 0, 0.01/(steps-1)), check(nil, outs[steps*count:], outs[:count]), check(nil, outs, first))
 		})
 	}
 }
@@ -105,7 +105,7 @@ func TestWhatIsNotFiniteSurvivesCompression(t *testing.T) {
 	inf := float32(math.Inf(1))
 	connect(t, []int{0, 1, 2}).each(t, func(ctx context.Context, c *client.Comm) error {
 		for _, format := range []client.Format{client.BF16, client.Int8} {
-			for _, isOdd := range []bool{true, false} {
+			for _, isOdd := range []bool{false, true, false} {
 				data := gradient(c.Rank(), 9000)
 				if isOdd {
 					data[4000+c.Rank()] = []float32{inf, -inf, inf - inf}[c.Rank()]
@@ -130,7 +130,6 @@ func TestCompressionIsCheckedAndCompared(t *testing.T) {
 			client.AllReduceCompressed(ctx, c, []int32{1}, []int32{1}, client.Sum, how),
 			client.AllReduceCompressed(ctx, c, data, data, client.Max, how),
 			client.AllReduceCompressed(ctx, c, data, data, client.Sum, client.Compression{Format: 3}),
-			client.AllReduceCompressed(ctx, c, data, data, client.Sum, client.Compression{Format: client.Int8, Buffer: 65536}),
 		} {
 			if !errors.Is(err, client.ErrInvalid) {
 				return fmt.Errorf("a call that cannot be compressed gave %w", err)

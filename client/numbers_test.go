@@ -68,6 +68,22 @@ func TestEveryTypeAndOp(t *testing.T) {
 	}
 }
 
+// A node's only rank divides as it adds the last part, in each algorithm, and the other ranks afterwards.
+func TestAReduceScatterDividesOnce(t *testing.T) {
+	for _, nodeOf := range [][]int{{0, 1}, {0, 1, 2, 3, 4}, {0, 1, 1}} {
+		connect(t, nodeOf).each(t, func(ctx context.Context, c *client.Comm) error {
+			for _, count := range []int{3, 2000, 10_000, 300_000} {
+				in, out := slices.Repeat([]float32{float32(2 * c.Rank())}, count*c.Size()), make([]float32, count)
+				err := client.ReduceScatter(ctx, c, out, in, client.Avg)
+				if err := check(err, out, slices.Repeat([]float32{float32(c.Size() - 1)}, count)); err != nil {
+					return err
+				}
+			}
+			return nil
+		})
+	}
+}
+
 func TestHalfTypesAreRoundedOnce(t *testing.T) {
 	sum := func(ctx context.Context, c *client.Comm) error {
 		for _, count := range []int{1, 2048, 9 * 70_000} {

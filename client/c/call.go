@@ -51,8 +51,8 @@ func goCall(call *C.struct_call) C.ringd_status_t {
 		if err := readCall(&spec, c, call, m.listed, gpu); err != nil {
 			return err
 		}
-		if spec.Kind.Reduces() { // a program may give the same options to all its calls
-			spec.Rounding, spec.Buffer = roundings[m.compress], m.buffer
+		if spec.Kind.Reduces() {
+			spec.Rounding, spec.Buffer = roundings[m.compress], plan.BufferID(m.buffer)
 		}
 		if order := g.order.Load(); order != nil && spec.Kind < plan.Send {
 			order.BeforeOwnCall()

@@ -51,7 +51,7 @@ type callOptions struct {
 	stream            uintptr
 	site              *C.char
 	compress          C.ringd_compress_t
-	buffer            int
+	buffer            uint32
 }
 
 func readOptions(given *C.ringd_options_t) (callOptions, error) {
@@ -64,7 +64,7 @@ func readOptions(given *C.ringd_options_t) (callOptions, error) {
 	}
 	m := callOptions{request: (*C.uintptr_t)(unsafe.Pointer(options.request)), patience: engine.Forever, timeout: milliseconds(options.timeout_ms),
 		onDevice: options.memory == C.RINGD_MEMORY_CUDA, stream: uintptr(options.stream), listed: options.listed != 0, site: options.site,
-		compress: options.compress, buffer: int(options.buffer_id)}
+		compress: options.compress, buffer: uint32(options.buffer_id)}
 	if m.request != nil {
 		*m.request, m.patience = 0, duration(options.patience_us, time.Microsecond)
 		m.patience += min(milliseconds(options.patience_ms), engine.Forever-m.patience)

@@ -77,7 +77,8 @@ int ringd_api_version(void);
 
 typedef enum { RINGD_MEMORY_HOST = 0, RINGD_MEMORY_CUDA = 1 } ringd_memory_t;
 
-/* A sum or average of float32, float16 or bfloat16 can cross the network rounded. All ranks must ask for the same. */
+/* A sum or average of float32, float16 or bfloat16 can cross the network rounded. All ranks must ask for the same.
+ * Calls that do no arithmetic ignore it. */
 typedef enum { RINGD_COMPRESS_NONE = 0, RINGD_COMPRESS_BF16 = 1, RINGD_COMPRESS_INT8 = 2 } ringd_compress_t;
 
 /* The last argument of each call that waits for other ranks. NULL means blocking, on host memory. */
@@ -102,9 +103,9 @@ typedef struct {
     /* If set, where the program makes this collective, such as "train.c:42". A mismatch shows it. */
     const char *site;
     ringd_compress_t compress;
-    /* With RINGD_COMPRESS_INT8: a number from 1 to 65535 for a buffer that comes again, whose rounding errors are then
-     * added to its next sum. The negative number forgets that buffer's earlier errors. */
-    int buffer_id;
+    /* With RINGD_COMPRESS_INT8: a number of its own for each buffer that comes again, whose rounding errors are then
+     * added to its next sum. 0 keeps no errors, and numbers that are 65536 apart displace each other. */
+    uint32_t buffer_id;
 } ringd_options_t;
 #define RINGD_OPTIONS_INIT {sizeof(ringd_options_t), NULL, 0, 0, RINGD_MEMORY_HOST, NULL, 0, 0, NULL, RINGD_COMPRESS_NONE, 0}
 

@@ -6,6 +6,7 @@
  *   alone  the same, without the MPI
  *   loop   calls that follow each other at once
  *   idle   each call after 50 ms of sleep */
+#include <math.h>
 #include <mpi.h>
 #include <ringd.h>
 #include <stdio.h>
@@ -143,7 +144,8 @@ static double warm_up(contender *call, const struct call *c) {
     if (c->kind != ALL_REDUCE) memset(c->out, 0, 4 * c->whole);
     call(c);
     if (!is_right(c)) fail("a result is wrong");
-    memset(c->in, 0, 4 * c->whole); /* repeated sums of anything else would overflow */
+    /* Repeated sums of anything else would overflow, and zeros alone would pack to nothing. */
+    for (long i = 0; i < c->whole; i++) c->in[i] = i % 16 ? 0 : NAN;
     double seconds = turn(call, c, turn_seconds);
     if (seconds > turn_seconds) return seconds;
     for (int i = 0; i < MOST_CALLS / 4; i++) call(c); /* each contender then has touched all its own memory */

@@ -118,14 +118,15 @@ def measure(options: argparse.Namespace) -> Path:
 
 def rewrite_section(name: str, content: str) -> None:
     opening, closing = f"<!-- bench:{name} -->", f"<!-- /bench:{name} -->"
-    before, _, rest = PAGE.read_text(encoding="utf-8").partition(opening)
+    page = PAGE.with_name("compression.md") if name == "losses" else PAGE
+    before, _, rest = page.read_text(encoding="utf-8").partition(opening)
     old, found, after = rest.partition(closing)
     if found:
         # A section is either a block of its own, or a phrase inside a line.
         gap = "\n" if old.startswith("\n") else ""
-        PAGE.write_text(f"{before}{opening}{gap}{content}{gap}{closing}{after}", encoding="utf-8")
+        page.write_text(f"{before}{opening}{gap}{content}{gap}{closing}{after}", encoding="utf-8")
     else:
-        say(f"{PAGE} has no section from {opening} to {closing}")
+        say(f"{page} has no section from {opening} to {closing}")
 
 
 def rewrite_rows(name: str, results: Results) -> None:

@@ -36,6 +36,7 @@ var elsewhere = []excuse{
 	// torch is slow to start. These tests run the same scripts under the same launchers, some with fewer ranks.
 	{"RINGD_WATCH=1 srun -N3 python train.py", python + "test_watch_faults.py", "test_a_script_whose_last_call_is_mismatched_fails_under_srun"},
 	{"sbatch examples/spares/train.sbatch *", python + "test_spares.py", "test_the_batch_script_of_the_manual"},
+	{"srun * --compress int8 -- python *", python + "test_compress.py", "test_ddps_buckets_are_rounded"},
 	{"srun * python examples/pytorch/train.py", python + "test_users.py", "test_ddp_under_plain_srun"},
 	{"mpirun * python examples/pytorch/with_optuna.py", python + "test_users.py", "test_optuna_under_mpirun"},
 	{"srun * python examples/pytorch/with_lightning.py", python + "test_users.py", "test_lightning_under_srun"},

@@ -28,9 +28,6 @@ func (s *Spec) Check(rank, size int) (int, error) {
 		if err := plan.CheckRounding(s.Rounding, s.Kind, s.DType, s.Op); err != nil {
 			return 0, errs.Invalid(s.Kind, "%v", err)
 		}
-		if s.Buffer < -plan.MaxBufferID || s.Buffer > plan.MaxBufferID {
-			return 0, errs.Invalid(s.Kind, "a buffer's number is at most %d, not %d", plan.MaxBufferID, s.Buffer)
-		}
 	}
 	if (s.Root < 0 || s.Root >= size) && (s.Kind != plan.Receive || s.Root != AnySource) {
 		return 0, errs.Invalid(s.Kind, "there is no rank %d in a group of %d", s.Root, size)

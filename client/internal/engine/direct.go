@@ -14,8 +14,8 @@ func (c *Call) mayBeDirect() bool {
 	return c.direct && c.Plan.SkipsBoard && !c.links.UsesRDMA() && c.Plan.Mode == plan.Direct && c.Device == nil && (c.Plan.Pieces == 1 || c.Topology.Busiest == 1)
 }
 
-// sumsInOutput reports whether partial sums may go to the caller's output. An average cannot be divided there while
-// the next node reads it, and only the root of a reduce has an output.
+// sumsInOutput reports whether sums may go to the caller's output. An average that the next node reads from there could
+// not be divided in place, and only the root of a reduce has an output.
 func (s *Step) sumsInOutput() bool {
 	return (s.Op != kernel.Avg || s.Plan.DividesInLastFold()) && s.Kind != plan.Reduce
 }

@@ -146,7 +146,7 @@ func (e *Engine) publish(s *Step) bool {
 		return false
 	}
 	cell := e.ownCell(s.number)
-	cell.Signature, cell.Chunk, cell.Slot, cell.Place, cell.Buffer = s.Signature, uint32(s.chunk), uint16(s.slot), s.place, plan.BufferID(s.Buffer)
+	cell.Signature, cell.Chunk, cell.Slot, cell.Place, cell.Buffer = s.Signature, uint32(s.chunk), uint16(s.slot), s.place, s.Buffer
 	if s.place == shm.Lent {
 		*cell.Loan() = s.loan
 		cell.Loan().Start += int64(s.at())

@@ -17,9 +17,9 @@ type Spec struct {
 	Kind  plan.Kind
 	DType kernel.DType
 	Op    kernel.Op
-	// Rounding shortens a sum between nodes. Buffer is then a plan.BufferID.
+	// Rounding shortens a sum between nodes, and Buffer says whose errors it carries over.
 	Rounding kernel.Rounding
-	Buffer   int
+	Buffer   plan.BufferID
 	// Root is also the partner of a send or receive.
 	Root int
 	Tag  int64

@@ -278,7 +278,9 @@ class Comm:
     def _compression(self, form: Format | None, array: Array) -> Compression | None:
         if form is None:
             return None
-        return self._handle.buffers.compression(form, array.base if isinstance(array.base, np.ndarray) else array, array.ctypes.data)
+        return self._handle.buffers.compression(
+            form, array.base if isinstance(array.base, np.ndarray) else array, array.ctypes.data, array.size
+        )
 
     def _fill(self, target: _Buffer | None, name: str, source: int | None, *arguments: int, how: Compression | None = None) -> Array | None:
         self._handle.call(name, source, target.address if target else None, *arguments, how=how)

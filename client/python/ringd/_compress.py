@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple
 
 Format = Literal["bf16", "int8"]
 _FORMATS = {"bf16": 1, "int8": 2}
-_MOST_BUFFERS = 65535
+# A number displaces, in the library, those that are a multiple of this away.
+_PLACES = 1 << 16
 
 
 class Compression(NamedTuple):
@@ -23,22 +24,26 @@ class Buffers:
     """
 
     def __init__(self) -> None:
-        self._known: dict[tuple[int, int], int] = {}
+        # The number and the length of the buffer that each owner has at an address.
+        self._known: dict[tuple[int, int], tuple[int, int]] = {}
         self._unused = itertools.count(1)
         self._freed: list[int] = []
 
-    def compression(self, form: str, owner: object = None, address: int = 0) -> Compression:
-        """``owner`` keeps the memory at the address alive. With none, the buffer is taken never to come again."""
+    def compression(self, form: str, owner: object, address: int, length: int) -> Compression:
+        """``owner`` keeps the memory at the address alive. With None, the buffer is taken never to come again."""
         if form not in _FORMATS:
             raise ValueError(f"compress takes 'bf16' or 'int8', not {form!r}")
-        return Compression(_FORMATS[form], self._number(owner, address) if form == "int8" and owner is not None else 0)
+        return Compression(_FORMATS[form], self._number(owner, address, length) if form == "int8" and owner is not None else 0)
 
-    def _number(self, owner: object, address: int) -> int:
+    def _number(self, owner: object, address: int, length: int) -> int:
         if (key := (id(owner), address)) in self._known:
-            return self._known[key]
-        number = self._freed.pop() if self._freed else next(self._unused)
-        if number > _MOST_BUFFERS:
-            return 0
-        self._known[key] = number
-        weakref.finalize(owner, lambda: self._freed.append(self._known.pop(key))).atexit = False
-        return -number
+            number, known_length = self._known[key]
+            number += _PLACES * (length != known_length)
+        else:
+            if self._freed:
+                number = self._freed.pop() + _PLACES
+            elif (number := next(self._unused)) >= _PLACES:
+                return 0
+            weakref.finalize(owner, lambda: self._freed.append(self._known.pop(key)[0])).atexit = False
+        self._known[key] = number, length
+        return number

@@ -35,7 +35,7 @@ class Options(Sized):
         ("listed", c_int),
         ("site", c_char_p),
         ("compress", c_int),
-        ("buffer_id", c_int),
+        ("buffer_id", ctypes.c_uint32),
     )
 
 
@@ -171,21 +171,6 @@ def waiting() -> dict[str, Any]:
 def quick() -> dict[str, Any]:
     """The same, for calls that never wait. They keep the GIL, which a busy thread takes 5 ms to give back."""
     return _load(ctypes.PyDLL)
-
-
-@functools.cache
-def load_with_timer_slack() -> None:
-    """Lets the kernel delay the timers of the library's threads, which they can only inherit as it is loaded.
-
-    Each time that one of them goes to sleep, Go's monitor thread would otherwise poll every 20 µs, on the program's cores.
-    """
-    prctl, set_slack, get_slack, slack_ns = ctypes.CDLL(None).prctl, 29, 30, 2_000_000
-    own = prctl(get_slack)
-    prctl(set_slack, ctypes.c_ulong(slack_ns))
-    try:
-        quick()
-    finally:
-        prctl(set_slack, ctypes.c_ulong(own))
 
 
 @functools.cache

@@ -1,3 +1,5 @@
+import contextlib
+import functools
 import gc
 import os
 import re
@@ -11,6 +13,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.flop_counter import FlopCounterMode
 
 import ringd
 from ranks import on_ranks
@@ -59,7 +62,7 @@ def test_ddps_buckets_are_rounded_and_carry_their_errors(rank, size):
             steps.append(gradient(model, rank))
             gc.collect()
         assert all(is_rounded(step, exact) for step in steps), (options, hook)
-        assert error(torch.stack(steps[2:]).mean(0), exact) < error(steps[0], exact) / 4, (options, hook)
+        assert error(torch.stack(steps[3:]).mean(0), exact) < error(steps[0], exact) / 4, (options, hook)
         dist.all_gather_single(everyone := torch.empty(size * len(exact)), steps[-1])
         assert (everyone.view(size, -1) == steps[-1]).all()
 
@@ -71,6 +74,18 @@ def test_a_rank_that_has_joined_rounds_like_the_others(rank, size):
         for _ in range(1 + 2 * rank):
             last = gradient(model, rank)
     assert rank == 0 or is_rounded(last, gradient(new_model(), rank) / size)
+
+
+@on_ranks("1+1", backend="gloo", environment=INT8)
+def test_a_mode_on_one_rank_changes_nothing(rank, size):
+    hooked = DDP(new_model())
+    hooked.register_comm_hook(None, default_hooks.allreduce_hook)
+    for model in DDP(new_model()), hooked, fully_shard(new_model(), mesh=init_device_mesh("cpu", (size,))):
+        with contextlib.ExitStack() as modes:
+            for mode in [FlopCounterMode(display=False), FlopCounterMode(display=False), torch.device("cpu")] * rank:
+                modes.enter_context(mode)
+            loss_of(model, rank).backward()
+        assert is_rounded(flat(parameter.grad for parameter in model.parameters()), gradient(new_model(), *range(size)))
 
 
 @on_ranks("1+1", backend="gloo", environment=INT8 | {"RINGD_COMPRESS": "bf16"})
@@ -106,12 +121,17 @@ def test_no_other_sum_is_rounded_even_in_a_backward_pass(rank, size):
         dist.reduce_scatter_single(piece := torch.empty(len(numbers)), numbers.repeat(size))
         sums.append(piece)
 
+    def add_last(_):
+        sums.append(numbers.clone())
+        torch.autograd.Variable._execution_engine.queue_callback(functools.partial(dist.all_reduce, sums[-1]))
+
     model = DDP(new_model())
     model.module[0].weight.register_post_accumulate_grad_hook(add)
     model.module[2].register_full_backward_hook(add)
+    model.module[0].bias.register_hook(add_last)
     add()
     gradient(model, rank)
-    assert len(sums) == 6 and all(torch.equal(total, size * numbers) for total in sums)
+    assert len(sums) == 7 and all(torch.equal(total, size * numbers) for total in sums)
 
 
 @on_ranks("1+1", backend="gloo", environment=INT8)
@@ -156,7 +176,7 @@ def test_numpy_asks_on_each_call(comm):
     assert (fresh[0] == fresh[1]).all() and (fresh[0] == fresh[2]).all()
     kept = own.copy()
     again = [comm.all_reduce(kept[:], out=np.empty_like(own), compress="int8") for _ in range(10)]
-    assert error(np.mean(again, 0), exact) < error(fresh[0], exact) / 4
+    assert error(np.mean(again[1:], 0), exact) < error(fresh[0], exact) / 4
 
     with pytest.raises(ValueError, match="compress takes 'bf16' or 'int8', not 'fp8'"):
         comm.all_reduce(own, compress="fp8")

@@ -2,22 +2,28 @@ package lane
 
 import "github.com/ringd/ringd/internal/data/plan"
 
-// carries holds the errors that rounding has left of each chunk of the buffers that come again. A chunk always takes the same lane.
-type carries map[chunkOf]*[]byte
+// carries holds the errors that rounding has left of the buffers that come again. A chunk always takes the same lane.
+type carries map[uint16]*carry
 
-type chunkOf struct {
+type carry struct {
 	buffer plan.BufferID
-	chunk  int
+	// first is the buffer's first call. It keeps no errors, so that a buffer which never comes again takes no memory.
+	first  plan.Signature
+	chunks map[int]*[]byte
 }
 
-// find returns nil for a buffer with no number.
-func (c carries) find(buffer plan.BufferID, chunk int) *[]byte {
+// find returns nil if no errors are to be kept. A buffer that comes with other arguments starts afresh.
+func (c carries) find(buffer plan.BufferID, call plan.Signature, chunk int) *[]byte {
 	if buffer == 0 {
 		return nil
 	}
-	key := chunkOf{max(buffer, -buffer), chunk}
-	if buffer < 0 || c[key] == nil {
-		c[key] = new([]byte)
+	known := c[uint16(buffer)]
+	if known == nil || known.buffer != buffer || known.first.Kind != call.Kind || known.first.Count != call.Count {
+		known = &carry{buffer, call, map[int]*[]byte{}}
+		c[uint16(buffer)] = known
 	}
-	return c[key]
+	if known.first.Seq != call.Seq && known.chunks[chunk] == nil {
+		known.chunks[chunk] = new([]byte)
+	}
+	return known.chunks[chunk]
 }

@@ -121,7 +121,7 @@ func (l *Lane) take() bool {
 	}
 	step.Carry = nil
 	if step.Plan.Rounding == kernel.ToInt8 {
-		step.Carry = l.carries.find(l.window.Ranks[0].Cells[step.Number%shm.Cells].Buffer%(plan.MaxBufferID+1), step.Chunk)
+		step.Carry = l.carries.find(l.window.Ranks[0].Cells[step.Number%shm.Cells].Buffer, step.Signature, step.Chunk)
 	}
 	if saved := l.pump.Add(step); saved > 0 {
 		l.window.Rounded.Add(uint64(saved))

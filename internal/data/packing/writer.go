@@ -51,7 +51,7 @@ func (w *Writer) Expect(t kernel.DType) {
 	}
 }
 
-// Send implements ring.Link.
+// Send implements ring.Link. It takes a header and its data for each frame.
 func (w *Writer) Send(parts [][]byte) (int, error) {
 	if total(parts) <= w.left {
 		return w.passed(w.sink.Send(parts))
@@ -121,11 +121,12 @@ func (w *Writer) compose(parts [][]byte) {
 		return
 	}
 	started := time.Now()
-	for _, part := range parts {
+	for i, part := range parts {
 		piece, taken := part[:min(len(part), batchBytes-w.covers)], 0
 		out, taken = w.appendRecords(out, piece, len(piece) == len(part))
 		w.covers += taken
-		if taken < len(part) {
+		// A batch ends with its frame, which the peer may finish its call with before it takes the next.
+		if taken < len(part) || (i%2 == 1 && w.covers > 0) {
 			break
 		}
 	}

@@ -85,12 +85,9 @@ func CheckRounding(r kernel.Rounding, kind Kind, t kernel.DType, op kernel.Op) e
 	return nil
 }
 
-// BufferID names a buffer that comes again, whose rounding errors are carried over. Zero names none, and a negative one starts
-// the buffer with that number afresh.
-type BufferID int32
-
-// MaxBufferID bounds the buffers that a group keeps errors for.
-const MaxBufferID = 65535
+// BufferID names a buffer that comes again, whose rounding errors are carried over. Zero names none. A buffer displaces
+// the one whose number has the same lowest 16 bits.
+type BufferID uint32
 
 // MaxCount bounds a call's elements, so that no byte count overflows.
 const MaxCount = 1 << 44

@@ -28,14 +28,16 @@ SET_TIMEOUT = "_set_pg_timeout"
 ALL_GATHER_OPERATOR, REDUCE_SCATTER_OPERATOR = "_allgather_base_", "_reduce_scatter_base_"
 # Methods that give a group's backend by name.
 NAME_METHODS = ("name", "_get_backend_name")
-# Modules that only pass a collective on, and the one whose sums are FSDP2's gradients.
-RELAYS = ("torch.distributed.distributed_c10d", "torch.distributed.c10d_logger")
+# The modules of the collectives' functions, those through which a mode is called, and the one whose sums are FSDP2's gradients.
+COLLECTIVE_MODULES = ("torch.distributed.distributed_c10d", "torch.distributed.c10d_logger")
+MODE_MODULES = ("torch.overrides", "torch._compile", "torch._dynamo.eval_frame")
 FSDP2_COLLECTIVES = "torch.distributed.fsdp._fully_shard._fsdp_collectives"
-# The functions that sum DDP's buckets: for a rank that has joined, and for torch's own hooks. The third runs a backward pass.
+# The functions that sum DDP's buckets: for a rank that has joined, and for torch's own hooks.
 DDP_CALLERS = (
     ("torch.nn.parallel.distributed", "_match_all_reduce_for_bwd_pass"),
     ("torch.distributed.algorithms.ddp_comm_hooks.default_hooks", "_allreduce_fut"),
 )
+# The last Python function before a backward pass.
 BACKWARD_CALLER = ("torch.autograd.graph", "_engine_run_backward")
 
 # Backends

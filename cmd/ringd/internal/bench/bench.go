@@ -124,8 +124,9 @@ func (t trial) run(ctx context.Context) (times []float64, wrong int64, err error
 	if err != nil || t.call.Once {
 		return []float64{first}, wrong, err
 	}
-	// Repeated sums of anything but zeros would overflow.
-	if err := t.buffers.Access(func(in, _ []byte) { clear(in) }); err != nil {
+	// Repeated sums of other numbers than zeros and NaNs would overflow. Zeros alone would pack to nothing, and flatter a slow link.
+	steady := append(slices.Repeat([]byte{0xFF}, 8), make([]byte, 56)...)
+	if err := t.buffers.Access(func(in, _ []byte) { tile(in, steady) }); err != nil {
 		return nil, 0, err
 	}
 	times = make([]float64, batches)

@@ -5,6 +5,7 @@ import (
 	"context"
 	"flag"
 	"fmt"
+	"math"
 	"os"
 	"time"
 
@@ -12,13 +13,14 @@ import (
 )
 
 var (
-	bytes   = flag.Int("bytes", 1024, "the size of each all-reduce")
-	steps   = flag.Int("steps", 1<<30, "how many to make")
-	pause   = flag.Duration("pause", 0, "what every rank sleeps before each")
-	slow    = flag.Int("slow", -1, "the rank that sleeps 30 ms more")
-	absent  = flag.Int("absent", -1, "the rank that sleeps for good in place of its fourth")
-	aborter = flag.Int("abort", -1, "the rank that aborts in place of its fourth; then all recover and go on")
-	mixed   = flag.Bool("mixed", false, "end with overlapping calls, a subgroup's barrier and a send")
+	bytes    = flag.Int("bytes", 1024, "the size of each all-reduce")
+	steps    = flag.Int("steps", 1<<30, "how many to make")
+	pause    = flag.Duration("pause", 0, "what every rank sleeps before each")
+	slow     = flag.Int("slow", -1, "the rank that sleeps 30 ms more")
+	absent   = flag.Int("absent", -1, "the rank that sleeps for good in place of its fourth")
+	aborter  = flag.Int("abort", -1, "the rank that aborts in place of its fourth; then all recover and go on")
+	compress = flag.Bool("compress", false, "round to bfloat16, and send numbers that pack")
+	mixed    = flag.Bool("mixed", false, "end with overlapping calls, a subgroup's barrier and a send")
 )
 
 func main() {
@@ -35,6 +37,17 @@ func train(ctx context.Context) error {
 		return err
 	}
 	rank, data := comm.Rank(), make([]float32, *bytes/4)
+	var how client.Compression
+	// Zeros alone would pack to nothing, and leave a slow link idle. With NaNs among them, they do not pack at all.
+	value := float32(math.NaN())
+	if *compress {
+		how.Format, value = client.BF16, float32(math.Inf(1))
+	}
+	for i := range data {
+		if *compress || i%16 == 0 {
+			data[i] = value
+		}
+	}
 	for step := range *steps {
 		time.Sleep(*pause)
 		switch {
@@ -46,7 +59,7 @@ func train(ctx context.Context) error {
 			time.Sleep(100 * time.Millisecond)
 			comm.Abort("bad \x1b[31m\"batch\"")
 		}
-		err = client.AllReduce(ctx, comm, data, client.Sum)
+		err = client.AllReduceCompressed(ctx, comm, data, data, client.Sum, how)
 		if err != nil && *aborter >= 0 && step == 3 {
 			comm, err = comm.Recover(ctx)
 		}

@@ -57,7 +57,6 @@ class Order:
         self.has_fault = self.ends_by_error = False
 
         self._compares_before = _settings.compares_before()
-        _library.load_with_timer_slack()
         self._compare, self._follow = _library.quick()["private_compare"], _library.quick()["private_follow"]
         self._sites = _stacks.Sites()
         # Guards the calls that were made before the group had formed.
