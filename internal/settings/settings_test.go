@@ -30,7 +30,7 @@ var everything = Settings{
 	Encrypt: Off, RoundOnce: true, MinRanks: 2, Streams: 8, LogLevel: "debug", LogFormat: "json", Trace: "t.json",
 	Metrics: ":9400", Binary: "/bin/ringd", GPUPath: "peer", Devices: "1,3", ReplaceBackend: true, CallSites: true,
 	Transport: "tcp", RDMADevice: "^mlx5_0", RDMAGIDIndex: 3, RDMATrafficClass: 104, RDMAServiceLevel: 3, RDMAPKeyIndex: 1,
-	Watch: true, WatchCompare: "before", HangAfter: time.Hour,
+	Watch: true, WatchCompare: "before", HangAfter: time.Hour, Compress: "int8",
 }
 
 func TestEveryFieldSurvivesEnvironAndMsgpack(t *testing.T) {
@@ -52,7 +52,7 @@ func TestDefaults(t *testing.T) {
 	s, err := Load(lookupIn("RINGD_TIMEOUT="))
 	want := Settings{DeadAfter: 10 * time.Second, Timeout: 30 * time.Minute, StartTimeout: time.Minute,
 		LogLevel: "warn", LogFormat: "text", GPUPath: "staged", Transport: "auto", RDMAGIDIndex: -1, RDMAServiceLevel: -1, RDMAPKeyIndex: -1,
-		WatchCompare: "behind"}
+		WatchCompare: "behind", Compress: "none"}
 	if err != nil || s != want || s.Validate() != nil || len(s.Environ()) != 0 {
 		t.Errorf("got %+v, %v", s, err)
 	}
