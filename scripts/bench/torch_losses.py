@@ -19,7 +19,8 @@ def train(mode: str, group: dist.ProcessGroup, seed: int) -> None:
     held_out, seen = sequences[::64], sequences[torch.arange(len(sequences)) % 64 != 0]
     torch.manual_seed(seed)
     shape = {"vocab_size": 256, "n_positions": TOKENS, "n_embd": 128, "n_layer": 2, "n_head": 4, "bos_token_id": 0, "eos_token_id": 0}
-    model = AutoModelForCausalLM.from_config(GPT2Config.from_dict(shape | {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}))
+    config = GPT2Config.from_dict(shape | {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0})
+    model = AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
     wrapped, optimizer = DistributedDataParallel(model, process_group=group), torch.optim.AdamW(model.parameters(), lr=2e-3)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, total_steps=STEPS, pct_start=0.1)
     rank, size = dist.get_rank(), dist.get_world_size()
