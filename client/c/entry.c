@@ -109,6 +109,14 @@ ringd_status_t ringd_private_compare(int kind, size_t count, int dtype, int op, 
 
 ringd_status_t ringd_private_follow(ringd_comm_t comm, int backend, int *uncompared) { ENTER(goFollow(COMM, backend, uncompared)); }
 
+ringd_status_t ringd_private_look_at_sum(int kind, size_t count, int dtype, int op, int root, const void *in, size_t bytes, ringd_comm_t comm) {
+    ENTER(goLookAtSum(&(struct call){.kind = kind, .count = count, .dtype = dtype, .op = op, .root = root, .in = in, .comm = COMM}, bytes));
+}
+
+ringd_status_t ringd_private_note(ringd_comm_t comm, const char *note) { ENTER(goNote(COMM, (char *)note)); }
+
+ringd_status_t ringd_private_stepped(ringd_comm_t comm) { ENTER(goStepped(COMM)); }
+
 ringd_status_t ringd_private_check_watch(void) { ENTER(goCheckWatch()); }
 
 void ringd_private_exit_if_mismatched(void) {

@@ -81,6 +81,9 @@ func (o *runOptions) run(s settings.Settings) error {
 	if info, err := os.Stat(o.Checkpoints); err == nil && !info.IsDir() {
 		return usagef("--checkpoints wants the folder that holds the checkpoints, and %s is a file", o.Checkpoints)
 	}
+	if err := s.PrepareReport(); err != nil {
+		return usageError{err}
+	}
 	if _, err := exec.LookPath(o.Argv[0]); err != nil {
 		report("ringd run: %v", err)
 		return supervise.StartFailure(err)

@@ -101,7 +101,7 @@ func JoinRequest(j job.Job, s settings.Settings) wire.Join {
 		hosts = j.AllocationHosts
 	}
 	return wire.Join{Job: job.Launch(j.ID, j.Generation), Rank: j.Rank, Size: j.Size, LocalSize: j.LocalSize, OneNode: j.OneNode,
-		Hosts: j.Hosts, Needs: hosts, MinRanks: s.MinRanks, HangAfter: s.HangAfter, Trace: tracePath(j, s), Hint: j.Hint(),
+		Hosts: j.Hosts, Needs: hosts, MinRanks: s.MinRanks, HangAfter: s.HangAfter, Trace: tracePath(j, s), Report: s.Report, Hint: j.Hint(),
 		Timeout: s.StartWithin(job.CountNodes(j.Hosts, j.Size, j.LocalSize))}
 }
 

@@ -18,21 +18,26 @@ type Finding struct {
 	Where wire.Whereabouts
 }
 
+// setsAlike puts the culprits together that are in the same state and at the same lines.
+func setsAlike(culprits []wire.Culprit) (groups [][]wire.Culprit) {
+	places := map[string]int{}
+	for _, culprit := range culprits {
+		key := fmt.Sprint(culprit.Deadlock, culprit.State, culprit.Where.Stack, culprit.Where.Worker)
+		if _, isKnown := places[key]; !isKnown {
+			places[key], groups = len(groups), append(groups, nil)
+		}
+		groups[places[key]] = append(groups[places[key]], culprit)
+	}
+	return groups
+}
+
 // Findings words a diagnosis.
 func Findings(d *wire.Diagnosis) (findings []Finding) {
-	var order []string
-	alike := map[string][]wire.Culprit{}
-	for _, culprit := range d.Culprits {
-		key := fmt.Sprint(culprit.Deadlock, culprit.State, culprit.Where.Stack)
-		if alike[key] == nil {
-			order = append(order, key)
-		}
-		alike[key] = append(alike[key], culprit)
+	groups := setsAlike(d.Culprits)
+	for _, alike := range groups[:min(len(groups), mostFindings)] {
+		findings = append(findings, finding(alike))
 	}
-	for _, key := range order[:min(len(order), mostFindings)] {
-		findings = append(findings, finding(alike[key]))
-	}
-	if more := len(order) - mostFindings; more > 0 {
+	if more := len(groups) - mostFindings; more > 0 {
 		findings = append(findings, Finding{Text: fmt.Sprintf("and %d more sets of ranks", more)})
 	}
 	for _, text := range d.Data {
@@ -58,33 +63,40 @@ func finding(alike []wire.Culprit) Finding {
 	return Finding{text, alike[0].Where}
 }
 
-// Line is the finding with the innermost frames of its stack, and the program's own line if that is not among them.
-func (f Finding) Line() string {
-	const mostFrames = 3
-	var frames []string
-	shown := f.Where.Site == ""
-	for _, frame := range f.Where.Stack[:min(len(f.Where.Stack), mostFrames)] {
-		frames, shown = append(frames, frame.String()), shown || strings.HasPrefix(frame.String(), f.Where.Site+" ")
-	}
-	if !shown && strings.HasPrefix(f.Text, "deadlock") {
-		frames = nil // they are all ringd's own
-	}
-	if !shown {
-		frames = append(frames, f.Where.Site)
-	}
-	if frames == nil {
-		return f.Text
-	}
-	return f.Text + ", at " + strings.Join(frames, ", from ")
-}
+// Line is the finding with the innermost frames of the program's own code.
+func (f Finding) Line() string { return f.with(3) }
 
-// WithStack is the finding with all its frames.
-func (f Finding) WithStack() string {
-	text, link := f.Text, ", at "
-	for _, frame := range f.Where.Stack {
-		text, link = text+link+frame.String(), ", from "
+// WithStack is the finding with all of those.
+func (f Finding) WithStack() string { return f.with(wire.MaxFrames) }
+
+func (f Finding) with(mostFrames int) string {
+	text, place := f.Text, Place(f.Where.Stack, mostFrames)
+	// The site is that of another thread than the stack's, if that one is in a call.
+	if site := f.Where.Site; site != "" && !strings.Contains(place, site+" ") {
+		place = strings.TrimSuffix(site+", beside "+place, ", beside ")
+	}
+	if place != "" {
+		text += ", at " + place
+	}
+	if f.Where.Worker != nil {
+		text += ", with its loader's worker at " + Place(f.Where.Worker, mostFrames)
 	}
 	return text
+}
+
+// Place leads with a stack's own frames, and ends with the library's that they are inside.
+func Place(stack []wire.StackFrame, mostFrames int) string {
+	own := wire.FromOwn(stack)
+	var frames []string
+	for _, frame := range own {
+		if len(frames) < mostFrames && frame.IsOwn == own[0].IsOwn {
+			frames = append(frames, frame.String())
+		}
+	}
+	if len(own) < len(stack) {
+		return strings.Join(frames, ", from ") + ", inside " + stack[0].String()
+	}
+	return strings.Join(frames, ", from ")
 }
 
 // Summary is a diagnosis as the end of a one-line message, or nothing.

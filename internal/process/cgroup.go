@@ -44,6 +44,10 @@ func countKills(mount, membership string) (k Kills) {
 	return k
 }
 
+func memoryLimit(folder string) uint64 {
+	return number(folder+"/memory.max") + number(folder+"/memory.limit_in_bytes")
+}
+
 func killsIn(folder string) uint64 {
 	return field(folder+"/memory.events", "oom_kill ") + field(folder+"/memory.oom_control", "oom_kill ")
 }
@@ -63,7 +67,7 @@ func (k Kills) Since() string {
 	}
 	least := uint64(unlimited)
 	for _, folder := range k.folders[index:] {
-		if most := number(folder+"/memory.max") + number(folder+"/memory.limit_in_bytes"); most > 0 {
+		if most := memoryLimit(folder); most > 0 {
 			least = min(least, most)
 		}
 	}

@@ -46,3 +46,20 @@ func TestAKillIsPutDownToTheTightestCgroup(t *testing.T) {
 		}
 	}
 }
+
+func TestRoomIsTheLeastThatAnyCgroupHasLeftBesideItsFiles(t *testing.T) {
+	for _, files := range []map[string]string{
+		{"memory.max": "1000\n", "memory.stat": "anon 300\nfile 600\nshmem 100\nanon_thp 7\n"},
+		{"memory.limit_in_bytes": "1000\n", "memory.stat": "rss 1\nshmem 1\ntotal_cache 600\ntotal_rss 300\ntotal_shmem 100\n"},
+	} {
+		job := t.TempDir()
+		for name, text := range files {
+			if err := os.WriteFile(job+"/"+name, []byte(text), 0o600); err != nil {
+				t.Fatal(err)
+			}
+		}
+		if folders := []string{t.TempDir(), job}; room(folders, 5000) != 600 || room(folders, 50) != 50 {
+			t.Errorf("%v leaves %d", files, room(folders, 5000))
+		}
+	}
+}

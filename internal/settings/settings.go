@@ -36,6 +36,7 @@ type Settings struct {
 	LogLevel         string        `msgpack:"log_level"`
 	LogFormat        string        `msgpack:"log_format"`
 	Trace            string        `msgpack:"trace"`
+	Report           string        `msgpack:"report"`
 	Metrics          string        `msgpack:"metrics"`
 	Binary           string        `msgpack:"binary"`
 	GPUPath          string        `msgpack:"gpu_path"`

@@ -27,7 +27,7 @@ func lookupIn(environ ...string) func(string) (string, bool) {
 var everything = Settings{
 	DeadAfter: time.Second, Timeout: 90 * time.Second, StartTimeout: 1500 * time.Millisecond, Interface: "^docker0",
 	PortRange: PortRange{5000, 5010}, Secret: "a=b c", SecretFile: "/key", Join: "[::1]:7", Job: "j", NodeName: "n",
-	Encrypt: Off, RoundOnce: true, MinRanks: 2, Streams: 8, LogLevel: "debug", LogFormat: "json", Trace: "t.json",
+	Encrypt: Off, RoundOnce: true, MinRanks: 2, Streams: 8, LogLevel: "debug", LogFormat: "json", Trace: "t.json", Report: "r.html",
 	Metrics: ":9400", Binary: "/bin/ringd", GPUPath: "peer", Devices: "1,3", ReplaceBackend: true, CallSites: true,
 	Transport: "tcp", RDMADevice: "^mlx5_0", RDMAGIDIndex: 3, RDMATrafficClass: 104, RDMAServiceLevel: 3, RDMAPKeyIndex: 1,
 	Watch: true, WatchCompare: "before", HangAfter: time.Hour, Compress: "int8",

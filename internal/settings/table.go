@@ -74,6 +74,8 @@ func (s *Settings) table() []row {
 			usage: "`format`: text or json"},
 		{name: "trace", value: text(&s.Trace, nil),
 			usage: "write a timeline for Perfetto to this `file`"},
+		{name: "report", value: text(&s.Report, checkReport),
+			usage: "keep the job's report in this `file`: a page for .html, or data for .json"},
 		{name: "metrics", value: text(&s.Metrics, checkListenAddress),
 			usage: "serve Prometheus metrics on `[HOST]:PORT`"},
 		{name: "binary", value: text(&s.Binary, nil),

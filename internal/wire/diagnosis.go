@@ -2,6 +2,7 @@ package wire
 
 import (
 	"fmt"
+	"slices"
 	"time"
 )
 
@@ -18,6 +19,8 @@ type StackFrame struct {
 	File     string `msgpack:"file"`
 	Line     int    `msgpack:"line"`
 	Function string `msgpack:"function"`
+	// IsOwn marks the program's own code, as against a library's.
+	IsOwn bool `msgpack:"is_own"`
 }
 
 func (f StackFrame) String() string { return fmt.Sprintf("%s:%d in %s", f.File, f.Line, f.Function) }
@@ -35,6 +38,8 @@ type Whereabouts struct {
 	// Stack is that of the thread which trains, innermost first. Threads has the innermost frame of each other thread.
 	Stack   []StackFrame `msgpack:"stack"`
 	Threads []StackFrame `msgpack:"threads"`
+	// Worker is the stack of a loader's worker that Stack waits for.
+	Worker []StackFrame `msgpack:"worker"`
 	// Site is the file and line of the program's own code. The call was made there, unless Moved says that it is only
 	// where the program is now.
 	Site  string `msgpack:"site"`
@@ -44,11 +49,17 @@ type Whereabouts struct {
 // Clean bounds an answer from outside, and makes it safe to print.
 func (w *Whereabouts) Clean() {
 	w.Stack, w.Threads, w.Site = w.Stack[:min(len(w.Stack), MaxFrames)], w.Threads[:min(len(w.Threads), MaxThreads)], Name(w.Site)
-	for _, frames := range [...][]StackFrame{w.Stack, w.Threads} {
+	w.Worker = w.Worker[:min(len(w.Worker), MaxFrames)]
+	for _, frames := range [...][]StackFrame{w.Stack, w.Threads, w.Worker} {
 		for i, frame := range frames {
-			frames[i] = StackFrame{Name(frame.File), frame.Line, Name(frame.Function)}
+			frames[i] = StackFrame{Name(frame.File), frame.Line, Name(frame.Function), frame.IsOwn}
 		}
 	}
+}
+
+// FromOwn is a stack without the libraries' frames that it is inside, unless it has no others.
+func FromOwn(stack []StackFrame) []StackFrame {
+	return stack[max(slices.IndexFunc(stack, func(frame StackFrame) bool { return frame.IsOwn }), 0):]
 }
 
 // Name is Printable for a name. It keeps the end of a long one, which says most about a file.

@@ -27,6 +27,7 @@ type Request struct {
 	Label       string       `msgpack:"label"`
 	Role        string       `msgpack:"role"`
 	Whereabouts *Whereabouts `msgpack:"whereabouts"`
+	Note        *Note        `msgpack:"note"`
 	// Secret answers WantSecret.
 	Secret []byte `msgpack:"secret"`
 	// Exited is a wrapper's word on how its trainer ended.
@@ -55,8 +56,9 @@ type Join struct {
 	Timeout  time.Duration `msgpack:"timeout"`
 	// HangAfter is the setting of that name.
 	HangAfter time.Duration `msgpack:"hang_after"`
-	// Trace is the absolute path of the trace that the rank asks for, if any.
-	Trace string `msgpack:"trace"`
+	// Trace and Report are the absolute paths of those that the rank asks for, if any.
+	Trace  string `msgpack:"trace"`
+	Report string `msgpack:"report"`
 	// Hint says why the other ranks may never come.
 	Hint string `msgpack:"hint"`
 	// Subgroup is nil for the group of the whole job.

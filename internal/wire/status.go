@@ -20,6 +20,8 @@ type Status struct {
 	Forming []string `msgpack:"forming"`
 	// Diagnoses has one for each launch in which ranks wait.
 	Diagnoses []Diagnosis `msgpack:"diagnoses"`
+	// Findings has those of all jobs that run here.
+	Findings []Event `msgpack:"findings"`
 	// LastFault is the newest fault of any group, ended ones too.
 	LastFault *Fault `msgpack:"last_fault"`
 	// Restarts is nil unless the job has --spares.

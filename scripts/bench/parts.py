@@ -159,6 +159,7 @@ PARTS: tuple[Part, ...] = (
     ),
     TorchScript("losses", training.last_losses, "torch_losses.py", ("4x1",), runs=training.seed_runs),
     TorchScript("watch", tables.watching, "torch_watch.py", ("1x2", "2x1")),
+    TorchScript("findings", tables.quantities, "torch_findings.py", ("2x1",)),
     latency.Slowed(),
     latency.Crowd(),
     Census("startup", daemons.startup, ("3x2",), uses_srun=True),
@@ -181,5 +182,5 @@ ON_THE_PAGE: dict[str, Callable[[Results], str]] = {
     **dict.fromkeys(("models", "shaped-models"), training.exposed),
     "losses": training.last_losses,
     "watch": tables.watching,
-    **dict.fromkeys(("restarts", "first-step", "scale", "footprint"), tables.quantities),
+    **dict.fromkeys(("findings", "restarts", "first-step", "scale", "footprint"), tables.quantities),
 }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"time"
 
 	"github.com/ringd/ringd/client/internal/engine"
@@ -51,6 +52,12 @@ func Connect(ctx context.Context, options Options) (*Comm, error) {
 	j, err := options.job(ctx, s)
 	if err != nil {
 		return nil, err
+	}
+	// ringd run has seen to it before the first start. A restart must not fail for the report's sake.
+	if os.Getenv("RINGD_RESTART_COUNT") == "" || !filepath.IsAbs(s.Report) {
+		if err := s.PrepareReport(); err != nil {
+			return nil, err
+		}
 	}
 	if j.Rank == 0 {
 		warn(s, settings.Misspelt(os.Environ()))

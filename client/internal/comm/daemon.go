@@ -26,7 +26,8 @@ type daemon struct {
 	// hungUp closes when the connection has ended.
 	hungUp chan struct{}
 	// heap comes with the first epoch, under the first session's lock.
-	heap *heap.Heap
+	heap   *heap.Heap
+	health health
 
 	mu       sync.Mutex
 	sessions map[int]*session

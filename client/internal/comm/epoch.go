@@ -40,7 +40,8 @@ func newEpoch(s *session, given *wire.Epoch, window *os.File) (*epoch, error) {
 	}
 	running, err := engine.New(engine.Config{Epoch: given, Window: window, Heap: s.daemon.heap, Flags: flags, Timeout: &s.timeout,
 		PeerPath: s.settings.GPUPath == "peer", Log: s.settings.Logger(process.Stderr), Keeper: keeper{s, given.Layout.Epoch},
-		Raise: func(fault wire.Fault) { s.send(wire.Request{Epoch: given.Layout.Epoch, Raise: &fault}) }})
+		NotFinite: func(call plan.Signature) { s.notFinite(&given.Layout, call) },
+		Raise:     func(fault wire.Fault) { s.send(wire.Request{Epoch: given.Layout.Epoch, Raise: &fault}) }})
 	if err != nil {
 		return nil, errors.Join(err, window.Close())
 	}

@@ -34,6 +34,8 @@ type Config struct {
 	Timeout *atomic.Int64
 	// Raise tells the daemon of a fault.
 	Raise func(wire.Fault)
+	// NotFinite hears of a sum whose input has a NaN or an infinity.
+	NotFinite func(plan.Signature)
 	// Keeper is the daemon too, as the lender of links.
 	Keeper link.Keeper
 	// PeerPath and Log become the Member's.
@@ -47,6 +49,8 @@ type Engine struct {
 	flags   plan.Flags
 	timeout *atomic.Int64
 	raise   func(wire.Fault)
+	// NotFinite is that of the Config.
+	NotFinite func(plan.Signature)
 
 	// sites holds the Site of the recent collectives, by number, for any goroutine.
 	sites [shm.History]atomic.Pointer[string]
@@ -122,7 +126,7 @@ func New(config Config) (*Engine, error) {
 	if topology.Locals() > 1 {
 		window.Claim(local)
 	}
-	e := &Engine{flags: config.Flags, timeout: config.Timeout, raise: config.Raise, work: make(chan struct{}, 1),
+	e := &Engine{flags: config.Flags, timeout: config.Timeout, raise: config.Raise, NotFinite: config.NotFinite, work: make(chan struct{}, 1),
 		viewed: make(chan struct{}, 1), woken: make(chan struct{}, 1), latest: &wire.View{}, limit: math.MaxUint64}
 	e.Member = Member{Layout: layout, Topology: topology, Window: window, Self: window.Ranks[local], Rank: rank, Local: local,
 		OneNode: topology.Nodes() == 1, PeerPath: config.PeerPath, Log: config.Log, View: e.latestView,

@@ -95,6 +95,7 @@ func (e *Engine) issuing() *Call {
 	e.begun++
 	e.Self.Recent[c.Signature.Seq%shm.History] = c.Signature
 	e.noteSite(c)
+	e.lookAt(&c.Spec, &c.Signature)
 	e.Self.Started.Store(c.Signature.Seq + 1)
 	c.route.Begin(c)
 	return c

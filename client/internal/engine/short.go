@@ -141,6 +141,7 @@ func (e *Engine) announce(spec *Spec, count int, before uint64) {
 	if bell := &e.Window.RankBell; bell.Armed(shm.Everyone) && e.Window.AllPosted(e.issued+before, e.Local) {
 		bell.Ring(shm.Everyone)
 	}
+	e.lookAt(spec, &e.Self.Recent[seq%shm.History]) // while the other ranks' posts are on their way
 }
 
 // collectShort finishes the oldest call that has been posted.

@@ -51,6 +51,8 @@ type Backend struct {
 	// Awaits is the kind of call that has held the program up for a while, and Waited is added to the rank's waits.
 	Awaits wire.Awaits
 	Waited time.Duration
+	// IsBusy says that it had any call unfinished when it was last asked.
+	IsBusy bool
 }
 
 // Show writes a backend's state to the window, which stays mapped while the lock is held.
@@ -61,6 +63,7 @@ func (e *Engine) Show(b Backend) {
 		e.Self.Made.Store(b.Made)
 		e.Self.InBackend.Store(uint64(b.Awaits))
 		e.Self.Waited.Add(uint64(b.Waited))
+		e.Self.IsBusy.Store(b.IsBusy)
 	}
 }
 

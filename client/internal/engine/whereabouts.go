@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"github.com/ringd/ringd/internal/data/kernel"
 	"github.com/ringd/ringd/internal/data/plan"
 	"github.com/ringd/ringd/internal/data/shm"
 	"github.com/ringd/ringd/internal/wire"
@@ -49,4 +50,27 @@ func (e *Engine) showWait(until *Request, onDevice bool) (isAwaited bool) {
 	e.Self.Awaits.Store(uint64(awaits))
 	e.Self.Naps.Add(1)
 	return until != nil
+}
+
+// ShowSteps tells the daemon how many the optimizer has made.
+func (e *Engine) ShowSteps(steps uint64) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if !e.closed {
+		e.Self.Steps.Store(steps)
+	}
+}
+
+// lookAt tells of a sum in host memory whose input is not finite. It comes before the call, which may overwrite that.
+func (e *Engine) lookAt(spec *Spec, signature *plan.Signature) {
+	if (signature.Op != kernel.Sum && signature.Op != kernel.Avg) || spec.Watched || spec.Device != nil {
+		return
+	}
+	found := kernel.SeemsNotFinite(spec.DType, spec.In.Bytes())
+	for _, piece := range spec.InPieces {
+		found = found || kernel.SeemsNotFinite(spec.DType, piece.Bytes())
+	}
+	if found {
+		e.NotFinite(*signature)
+	}
 }

@@ -52,8 +52,9 @@ type Interpreter struct {
 	// Texts lists the forms of a string. TextMask picks the bits of its state that tell them apart.
 	Texts    []TextForm `json:"texts"`
 	TextMask uint64     `json:"text_mask"`
-	// Libraries holds the starts of the paths that are not the program's own.
+	// Libraries holds the starts of the paths that only pass the program's calls on, and Standard is that of Python's own.
 	Libraries []string `json:"libraries"`
+	Standard  string   `json:"standard"`
 	// Here is the innermost frame of Trainer, while it waits for Adopt.
 	Here string `json:"here"`
 
@@ -64,7 +65,7 @@ var adopted atomic.Pointer[Interpreter]
 
 // Adopt makes Whereabouts read an interpreter, if that gives the right answer for its calling thread.
 func Adopt(in *Interpreter) error {
-	in.read = readOwnMemory
+	in.read = memoryOf(os.Getpid())
 	if stack := in.stack(in.Trainer); len(stack) == 0 || stack[0].String() != in.Here {
 		return fmt.Errorf("this interpreter's stacks cannot be read: found %v in place of %s", stack[:min(len(stack), 1)], in.Here)
 	}
@@ -72,11 +73,13 @@ func Adopt(in *Interpreter) error {
 	return nil
 }
 
-func readOwnMemory(address uint64, into []byte) bool {
-	local := []unix.Iovec{{Base: unsafe.SliceData(into)}}
-	local[0].SetLen(len(into))
-	n, err := unix.ProcessVMReadv(os.Getpid(), local, []unix.RemoteIovec{{Base: uintptr(address), Len: len(into)}}, 0)
-	return err == nil && n == len(into)
+func memoryOf(pid int) func(address uint64, into []byte) bool {
+	return func(address uint64, into []byte) bool {
+		local := []unix.Iovec{{Base: unsafe.SliceData(into)}}
+		local[0].SetLen(len(into))
+		n, err := unix.ProcessVMReadv(pid, local, []unix.RemoteIovec{{Base: uintptr(address), Len: len(into)}}, 0)
+		return err == nil && n == len(into)
+	}
 }
 
 // Whereabouts returns nothing in a process without Python.
@@ -97,11 +100,11 @@ func Whereabouts() (found wire.Whereabouts) {
 			continue
 		}
 		if i == 0 {
-			found.Stack = stack
+			found.Stack, found.Worker = stack, in.busyWorker(stack)
 		} else {
 			found.Threads = append(found.Threads, stack[0])
 		}
-		own := slices.IndexFunc(stack, in.isOwn)
+		own := slices.IndexFunc(stack, func(frame wire.StackFrame) bool { return frame.IsOwn })
 		if calls := len(in.Libraries) > 0 && strings.HasPrefix(stack[0].File, in.Libraries[0]); own >= 0 && !inCall && (calls || i == 0) {
 			found.Site, inCall = fmt.Sprintf("%s:%d", stack[own].File, stack[own].Line), calls
 		}
@@ -110,8 +113,24 @@ func Whereabouts() (found wire.Whereabouts) {
 	return found
 }
 
-func (in *Interpreter) isOwn(frame wire.StackFrame) bool {
-	return !slices.ContainsFunc(in.Libraries, func(start string) bool { return strings.HasPrefix(frame.File, start) })
+// markOwn takes installed packages for the program's own if it has no other code, as when it has been installed itself.
+func (in *Interpreter) markOwn(stack []wire.StackFrame) {
+	const script = "<module>"
+	isInstalled := func(frame wire.StackFrame) bool {
+		return strings.Contains(frame.File, "/site-packages/") || strings.Contains(frame.File, "/dist-packages/")
+	}
+	for _, takesInstalled := range []bool{false, true} {
+		hasOwn := false
+		for i, frame := range stack {
+			isLibrary := slices.ContainsFunc(in.Libraries, func(start string) bool { return strings.HasPrefix(frame.File, start) })
+			isStandard := strings.HasPrefix(frame.File, "<frozen ") || (strings.HasPrefix(frame.File, in.Standard) && !isInstalled(frame))
+			stack[i].IsOwn = !isLibrary && !isStandard && (takesInstalled || !isInstalled(frame))
+			hasOwn = hasOwn || (stack[i].IsOwn && (frame.Function != script || strings.HasSuffix(frame.File, ".py")))
+		}
+		if hasOwn {
+			return
+		}
+	}
 }
 
 // threads follows the link to the next younger one, with which a thread's state starts.
@@ -127,6 +146,7 @@ func (in *Interpreter) stack(thread uint64) (stack []wire.StackFrame) {
 	for try := 0; !whole && try < tries; try++ {
 		stack, whole = in.walk(thread)
 	}
+	in.markOwn(stack)
 	return stack
 }
 

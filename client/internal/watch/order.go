@@ -50,6 +50,8 @@ type epoch struct {
 	// skipsMessages is set once too many sends and receives have found no partner.
 	skipsMessages bool
 	report        Report
+	// isBusy is from the backend's last report alone, and so a fair sample.
+	isBusy bool
 	// held is for how long the program has awaited the backend, and made no new call.
 	held time.Duration
 	judgement
@@ -165,7 +167,7 @@ func (o *Order) count(calls int) {
 	if o.made != wire.Uncounted {
 		o.made += uint64(calls)
 	}
-	o.comm.Engine().Show(engine.Backend{Made: o.made})
+	o.comm.Engine().Show(engine.Backend{Made: o.made, IsBusy: o.isBusy})
 }
 
 // BeforeOwnCall submits the waiting calls ahead of a collective that ringd itself carries in the group, and counts that one.
@@ -174,6 +176,16 @@ func (o *Order) BeforeOwnCall() {
 	defer o.mu.Unlock()
 	o.submit(len(o.waiting))
 	o.count(1)
+}
+
+// NotFinite hears that the input of the newest collective is not.
+func (o *Order) NotFinite(call plan.Signature) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if o.made > 0 && o.made != wire.Uncounted {
+		call.Seq = o.made - 1
+		o.comm.Engine().NotFinite(call)
+	}
 }
 
 // Launched hears that the backend has taken the newest collective.
@@ -233,7 +245,7 @@ func (o *Order) Follow(report Report) (uncompared wire.Awaits, err error) {
 	if report.Awaits == 0 {
 		o.held = 0
 	}
-	o.report = report
+	o.report, o.isBusy = report, report.Awaits != 0
 	if report.Urgent {
 		o.submit(len(o.waiting))
 	}
@@ -262,7 +274,7 @@ func (o *Order) tick() {
 		o.loseCount()
 	}
 	o.skipsMessages = o.skipsMessages || left.Messages > mostMessages
-	shown := engine.Backend{Made: o.made}
+	shown := engine.Backend{Made: o.made, IsBusy: o.isBusy}
 	if o.report.Awaits != 0 {
 		o.held += tickEvery
 	}

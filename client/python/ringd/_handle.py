@@ -2,6 +2,7 @@
 
 import atexit
 import ctypes
+import json
 import os
 import threading
 import time
@@ -10,7 +11,7 @@ from collections.abc import Callable, Sequence
 from ctypes import byref, c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
-from ringd import _library, _settings, _stacks
+from ringd import _library, _notes, _settings, _stacks
 from ringd._compress import Buffers, Compression
 from ringd._errors import Error
 from ringd._library import IN_PROGRESS, SUCCESS, check
@@ -269,6 +270,14 @@ class Handle:
         """Gives calls the timeouts of torch's own backends, and the ways of one that ringd replaces."""
         check(self._waiting["private_serve_torch"](self.comm, replaced and _c_text(replaced)))
 
+    def note(self, **said: object) -> None:
+        """Tells the library what this rank has noticed of itself."""
+        self._waiting["private_note"](self.comm, json.dumps(said, allow_nan=False).encode())  # a note that is lost harms nothing
+
+    def stepped(self) -> bool:
+        """Counts an optimizer's step, and says whether a sum that was not finite waits to be judged."""
+        return bool(self._quick["private_stepped"](self.comm) == IN_PROGRESS)
+
     def abort(self, reason: str) -> None:
         self._check_open()
         check(self._waiting["comm_abort"](self.comm, _c_text(reason)))
@@ -306,6 +315,8 @@ class Handle:
         """Fails this rank's pending calls."""
         if not self.is_ours():
             return
+        if self.parent is None and (said := _notes.ending_exception()):
+            self.note(**said)
         self.closed = True
         self._siblings().remove(self)
         for child in self.children:

@@ -122,6 +122,9 @@ _ARGUMENTS = {
     "private_watch": "ps",
     "private_compare": "iniiilippspp",
     "private_follow": "pip",
+    "private_look_at_sum": "iniiipnp",
+    "private_note": "ps",
+    "private_stepped": "p",
     "private_check_watch": "",
     "private_exit_if_mismatched": "",
 }

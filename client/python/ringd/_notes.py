@@ -1,4 +1,4 @@
-"""Tells ``ringd run --spares`` how far this rank has come, and of an exception that ends it. It needs no library and no group."""
+"""Describes an exception that ends this rank, and tells ``ringd run --spares`` of it and of how far the rank has come, with no library."""
 
 import atexit
 import contextlib
@@ -95,6 +95,18 @@ def _describe(error: BaseException) -> dict[str, Any]:
         "counters": ", ".join(counters[:_MOST_COUNTERS]),
         "from_peers": any(map(_is_from_peers, _chain(error))),
     }
+
+
+def ending_exception() -> dict[str, Any]:
+    """Describes the program's own exception with which a group is being closed, if there is one."""
+    handled = sys.exc_info()[1]
+    with contextlib.suppress(Exception):  # describing it runs the program's own code
+        if (
+            isinstance(error := handled or getattr(sys, "last_value", None), Exception)
+            and not (described := _describe(error))["from_peers"]
+        ):
+            return {"exception": described, "is_uncaught": handled is None}
+    return {}
 
 
 def _report(error: BaseException | None) -> None:

@@ -129,7 +129,7 @@ class _Survey:
             main = older
         sizes = {"header": _HEADER, "bytes": bytes.__basicsize__ - 1, "code_type": id(CodeType)}
         threads = {"main": main, "trainer": trainer, "innermost": self.innermost(trainer), "libraries": _libraries()}
-        return sizes | threads | self.frames() | self.code() | self.texts()
+        return sizes | threads | {"standard": os.path.dirname(threading.__file__) + os.sep} | self.frames() | self.code() | self.texts()
 
 
 def share() -> None:

@@ -30,6 +30,9 @@ type Progress struct {
 	// Naps changes as long as anything works on the rank's calls.
 	Moves, Naps     uint64
 	InMail, Stopped bool
+	// InCall says that it has a call unfinished, in ringd or in a watched backend. Steps counts those of its optimizer.
+	InCall bool
+	Steps  uint64
 	// InBackend says that a watched backend holds the rank up.
 	InBackend bool
 	GPU       string

@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/ringd/ringd/daemon/internal/epoch"
+	"github.com/ringd/ringd/daemon/internal/journal"
 	"github.com/ringd/ringd/daemon/internal/liveness"
 	"github.com/ringd/ringd/internal/wire"
 )
@@ -87,6 +88,16 @@ type LogFault struct {
 
 // Closed says that the last group of a launch has closed on this node.
 type Closed struct{ Launch string }
+
+// WriteReport replaces a job's report. The journal is the daemon's to keep.
+type WriteReport struct {
+	Path    string
+	Journal *journal.Journal
+	State   journal.State
+}
+
+// Summarize ends the job's log.
+type Summarize struct{ Lines []string }
 
 // KillRank kills the processes that have a mark.
 type KillRank struct{ Mark string }

@@ -15,7 +15,7 @@ import (
 // unwindWithin is how long a program that is ending over a fault takes from closing the failed group to closing all.
 const unwindWithin = time.Second
 
-// activity follows the calls of a launch's local ranks, in all its groups. It is kept only under --spares or --hang-after.
+// activity follows the calls of a launch's local ranks, in all its groups.
 type activity struct {
 	calls uint64
 	// calledAt is when any call has last got on, in running time.
@@ -38,12 +38,7 @@ type Hang struct {
 	Fault  wire.Fault `msgpack:"fault"`
 }
 
-func (l *Launch) isFollowed() bool { return l.hangAfter > 0 || l.node.restarter != nil }
-
 func (l *Launch) observe(seat *Seat) {
-	if !l.isFollowed() {
-		return
-	}
 	n := l.node
 	progress := n.Daemon.Progress(seat.Group, seat.Local)
 	calls := progress.Finished
@@ -51,6 +46,10 @@ func (l *Launch) observe(seat *Seat) {
 		l.calledAt = n.now // it may be making calls that cannot be seen
 	} else {
 		calls = max(calls, progress.Made)
+	}
+	if p := l.recorder.pulseOf(l, seat); p != nil {
+		p.calls, p.optimizerSteps = p.calls+max(calls, seat.calls)-seat.calls, max(p.optimizerSteps, progress.Steps)
+		p.isSeen, p.isInCall = true, p.isInCall || progress.InCall
 	}
 	if calls > seat.calls {
 		l.calls, l.calledAtByWall = l.calls+calls-seat.calls, n.WallClock()
@@ -67,16 +66,13 @@ func (l *Launch) observe(seat *Seat) {
 }
 
 func (l *Launch) observeAll() {
-	if !l.isFollowed() {
-		return
-	}
 	for _, seat := range l.seats() {
 		l.observe(seat)
 	}
 }
 
 func (l *Launch) tickActivity() {
-	if !l.isFollowed() || len(l.groups) == 0 {
+	if len(l.groups) == 0 {
 		return
 	}
 	l.observeAll()

@@ -32,6 +32,8 @@ type cluster struct {
 	tickets   uint64
 	got       map[*Seat][]wire.Reply
 	inBarrier map[*Seat]bool
+	// callDelay is for each question and each answer.
+	callDelay func() time.Duration
 }
 
 type timer struct {
@@ -55,7 +57,8 @@ type host struct {
 	asked, askedOfGroups int
 	warnings             []string
 	faults               []*wire.Fault
-	closed               []string
+	closed, summary      []string
+	reports              []WriteReport
 }
 
 func (h *host) Self() wire.Node    { return h.self }
@@ -102,7 +105,8 @@ func (h *host) Report(g *Group, _ bool) wire.NodeReport {
 }
 
 func newCluster(t *testing.T, names ...string) *cluster {
-	c := &cluster{T: t, leaders: map[uint64]*host{}, got: map[*Seat][]wire.Reply{}, inBarrier: map[*Seat]bool{}}
+	c := &cluster{T: t, leaders: map[uint64]*host{}, got: map[*Seat][]wire.Reply{}, inBarrier: map[*Seat]bool{},
+		callDelay: func() time.Duration { return 0 }}
 	for i, name := range names {
 		h := &host{cluster: c, self: wire.Node{Boot: uint64(i + 1), Host: name}, cancels: map[*Call]func(*Answer){}, watches: map[any]Watch{}}
 		h.Node = New(Config{Daemon: h, Host: name, Job: "job", Hosts: names, DeadAfter: deadAfter, Timeout: time.Minute,
@@ -168,6 +172,10 @@ func (h *host) perform(action Action) {
 		h.faults = append(h.faults, a.Fault)
 	case Closed:
 		h.closed = append(h.closed, a.Launch)
+	case WriteReport:
+		h.reports = append(h.reports, a)
+	case Summarize:
+		h.summary = append(h.summary, a.Lines...)
 	case Claim:
 		if a.Leads {
 			c.leaders[a.Key] = h
@@ -200,7 +208,7 @@ func (h *host) call(a *Call) {
 	finish := func(answer *Answer) {
 		if h.cancels[a] != nil {
 			delete(h.cancels, a)
-			h.after(0, func() { a.Then(answer) })
+			h.after(h.cluster.callDelay(), func() { a.Then(answer) })
 		}
 	}
 	h.cancels[a] = finish
@@ -215,10 +223,10 @@ func (h *host) call(a *Call) {
 		finish(&Answer{Err: errors.New("refused"), IsGone: true})
 	default:
 		h.after(a.Within, func() { finish(&Answer{Err: errors.New("no reply")}) })
-		to.after(0, func() {
+		to.after(h.cluster.callDelay(), func() {
 			if a.Question.Survey != nil && a.Question.Survey.Launch {
 				to.asked++
-			} else if a.Question.Survey != nil {
+			} else if a.Question.Survey != nil && a.Question.Survey.Poll == nil {
 				to.askedOfGroups++
 			}
 			to.Asked(h.self, &a.Question, finish)

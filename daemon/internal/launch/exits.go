@@ -39,6 +39,7 @@ func (r *restarter) exited(seat *Seat, exit Exit) {
 		if rank < 0 || !r.isCurrent() {
 			return
 		}
+		r.recorder().exited(exit, fmt.Sprintf("rank %d (%s) %s", rank, r.node.Host, exit.Fate))
 		r.hasSaved = r.hasSaved || exit.Saved
 		if r.endedAt == 0 && (exit.Code != 0 || exit.Ordered) && exit.Remains {
 			r.endedAt = r.node.WallClock()

@@ -25,6 +25,9 @@ type Group struct {
 	launch    *Launch
 	// held releases the answers to nodes whose ranks have applied to the group, by boot id.
 	held map[uint64]func()
+	// counted has the bytes for each peer that the recorder knows of, and saved those that were not sent.
+	counted map[int]uint64
+	saved   uint64
 }
 
 // Install starts an epoch, unless this node has had it or a later one. It may come from the leader of
@@ -43,11 +46,11 @@ func (n *Node) Install(layout *wire.Layout) {
 	}
 	l := n.activate(layout.Job)
 	l.hasFormed = true
-	if n.restarter != nil && layout.Job == n.restarter.terms.Join.Job {
+	if n.restarter != nil && layout.Job == n.restarter.meeting() {
 		n.restarter.met(layout, self)
 		return
 	}
-	g, old := &Group{Layout: layout, Topology: topology, launch: l, held: map[uint64]func(){}}, n.groups[layout.Group]
+	g, old := &Group{Layout: layout, Topology: topology, launch: l, held: map[uint64]func(){}, counted: map[int]uint64{}}, n.groups[layout.Group]
 	for local, rank := range topology.Ranks[self] {
 		seat := n.claimSeat(layout.Members[rank].Ticket, old)
 		if seat != nil {
@@ -59,6 +62,9 @@ func (n *Node) Install(layout *wire.Layout) {
 	l.calledAt = n.now
 	if layout.Epoch > 0 || layout.Name == "" {
 		l.recovered()
+	}
+	if r := l.recorder; r != nil && layout.Name == "" {
+		r.isHeir = false
 	}
 	if old != nil {
 		old.Tell((*epoch.Machine).Superseded)

@@ -28,6 +28,8 @@ type Launch struct {
 	fault        *wire.Fault
 	faultedGroup uint64
 	activity
+	// recorder is nil until a rank has joined.
+	recorder *recorder
 	// recent is a survey that has only just begun, or nil.
 	recent *sharedSurvey
 	// earlyExit is a rank that has failed before it joined, so that its group cannot form.
@@ -86,6 +88,9 @@ func (n *Node) Join(seat *Seat) {
 	if seat.Join.Subgroup == nil {
 		l.hangAfter = seat.Join.HangAfter
 		n.restarter.arrived(l, seat.Join.Rank)
+		if seat.Join.Job != n.restarter.meeting() {
+			n.recorderFor(seat.Join).follow(l)
+		}
 	}
 	l.enlist(seat)
 }
@@ -110,6 +115,7 @@ func (n *Node) Leave(seat *Seat, how Departure) {
 	}
 	if g := seat.Group; g != nil {
 		g.launch.observe(seat)
+		g.launch.recorder.countTraffic(g)
 		g.detach(seat.Local)
 		g.launch.leftBy(g)
 		g.Tell(func(m *epoch.Machine) { m.Departed(seat.Local, how.Fate, how.Closed || how.Succeeded) })
@@ -128,6 +134,9 @@ type Exit struct {
 func (n *Node) Exited(seat *Seat, exit Exit) {
 	join := &exit.Join
 	rank := fmt.Sprintf("rank %d (%s) %s", join.Rank, n.Host, exit.Fate)
+	if n.restarter == nil && !n.Standing { // there the recorder has closed with the last group
+		n.recorderFor(join).exited(exit, rank)
+	}
 	switch {
 	case join.MinRanks > 0:
 		if exit.Final && join.Job == n.Job {
@@ -146,6 +155,7 @@ func (l *Launch) faulted(g *Group, fault *wire.Fault) {
 	n := l.node
 	n.lastFault = fault
 	n.do(LogFault{g, fault})
+	l.recorder.faulted(fault, false)
 	if l.fault == nil || l.outlivedAt > 0 {
 		l.observeAll()
 	}
@@ -184,6 +194,9 @@ func (l *Launch) closed(g *Group) {
 	delete(l.groups, g.Layout.Group)
 	if len(l.groups)+l.opening == 0 {
 		l.node.do(Closed{l.Name})
+		if l.node.Standing {
+			l.recorder.close() // other launches may keep the node from ever being empty
+		}
 	}
 }
 

@@ -80,6 +80,9 @@ type Node struct {
 	ration ration
 	// restarter is nil unless the wrappers have --spares.
 	restarter *restarter
+	// recorders has one for each job. closing counts those that have yet to finish.
+	recorders map[string]*recorder
+	closing   int
 	// finished describes the first rank of the daemon's own elastic job that has ended here for good.
 	finished string
 	// lastFault is the newest of any group, ended ones too.
@@ -93,7 +96,7 @@ type Node struct {
 // New returns a node with no launch.
 func New(config Config) *Node {
 	return &Node{Config: config, seats: map[uint64]*Seat{}, groups: map[uint64]*Group{}, inquiries: map[uint64]func(*Answer){},
-		past: history{newest: map[uint64]int{}}}
+		recorders: map[string]*recorder{}, past: history{newest: map[uint64]int{}}}
 }
 
 // Next returns the oldest action that has not been returned yet, or nil.
@@ -121,6 +124,9 @@ func (n *Node) Tick(now time.Duration) {
 	for _, l := range n.launches {
 		l.tick()
 	}
+	for _, r := range n.recorders {
+		r.tick()
+	}
 	n.ration.tick()
 	n.restarter.tick()
 	for len(n.launches) > maxLaunches {
@@ -134,7 +140,7 @@ func (n *Node) Tick(now time.Duration) {
 
 // Close reports whether the daemon may exit. If so, the node takes on nothing more.
 func (n *Node) Close() bool {
-	n.closed = len(n.groups) == 0 && !slices.ContainsFunc(n.launches, (*Launch).isNeeded)
+	n.closed = len(n.groups) == 0 && n.closing == 0 && !slices.ContainsFunc(n.launches, (*Launch).isNeeded)
 	return n.closed
 }
 

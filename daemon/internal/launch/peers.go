@@ -6,7 +6,6 @@ import (
 	"github.com/ringd/ringd/daemon/internal/epoch"
 	"github.com/ringd/ringd/daemon/internal/restart"
 	"github.com/ringd/ringd/daemon/internal/roster"
-	"github.com/ringd/ringd/internal/diagnose"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -30,6 +29,7 @@ type Question struct {
 	Survey  *SurveyOrder `msgpack:"survey"`
 	Behind  *Behind      `msgpack:"behind"`
 	Inquiry *Inquiry     `msgpack:"inquiry"`
+	Bequest *Bequest     `msgpack:"bequest"`
 	// Finished asks which rank has ended for good on that node.
 	Finished bool `msgpack:"finished"`
 	// Plan and Loaded ask a daemon whose ranks restart together for its newest plan, and for the files of their program.
@@ -50,12 +50,12 @@ type Answer struct {
 	Progress *roster.Progress `msgpack:"progress"`
 	// SecretsDiffer says that the leader has met a daemon with another secret.
 	SecretsDiffer bool `msgpack:"secrets_differ"`
-	// Applied says that the group is running, and may admit the ranks.
+	// Applied says that the group is running, and may admit the ranks, or that a Bequest is in good hands.
 	Applied   bool `msgpack:"applied"`
 	NotLeader bool `msgpack:"not_leader"`
 
 	State     epoch.State      `msgpack:"state"`
-	Parts     []diagnose.Part  `msgpack:"parts"`
+	Parts     []Part           `msgpack:"parts"`
 	Diagnosis wire.Diagnosis   `msgpack:"diagnosis"`
 	Where     wire.Whereabouts `msgpack:"where"`
 	Finished  string           `msgpack:"finished"`
@@ -82,6 +82,8 @@ func (n *Node) Asked(from wire.Node, q *Question, reply func(*Answer)) {
 			}
 			reply(answer)
 		})
+	case q.Bequest != nil:
+		reply(&Answer{Applied: n.inherit(q.Bequest)})
 	case q.Finished:
 		reply(&Answer{Finished: n.finished})
 	case q.Plan && n.restarter != nil:

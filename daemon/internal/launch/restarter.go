@@ -80,6 +80,16 @@ func (n *Node) Withdraw(seat *Seat) {
 	}
 }
 
+// meeting is the name under which the wrappers meet, which is no launch of ranks.
+func (r *restarter) meeting() string {
+	if r == nil {
+		return ""
+	}
+	return r.terms.Join.Job
+}
+
+func (r *restarter) recorder() *recorder { return r.node.recorderFor(&r.terms.Join) }
+
 func (r *restarter) status() *wire.Restarts {
 	if r == nil || r.machine == nil {
 		return nil
@@ -150,6 +160,9 @@ func (r *restarter) tell(event func()) {
 		r.node.do(Post{envelope.To, Message{Restart: &envelope.Message}})
 	}
 	if plan := r.machine.Plan(); plan != r.saved || r.machine.Votes() != r.votes {
+		if plan != r.saved {
+			r.recorder().planned(r.saved, plan)
+		}
 		r.saved, r.votes = plan, r.machine.Votes()
 		encoded, _ := wire.Marshal(savedState{r.machine.Node, plan}) // it has fitted in a message before
 		for _, t := range r.tasks {

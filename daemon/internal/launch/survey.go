@@ -35,20 +35,30 @@ type SurveyOrder struct {
 	// Launch asks about all groups of the launch, and Gauged has their links sampled.
 	Launch bool `msgpack:"launch"`
 	Gauged bool `msgpack:"gauged"`
+	// Poll asks for the nodes' vitals instead.
+	Poll *Poll `msgpack:"poll"`
+}
+
+// Part is one node's answer.
+type Part struct {
+	diagnose.Part `msgpack:",inline"`
+	PollAnswer    `msgpack:",inline"`
 }
 
 // survey collects what parts it can get in the time. The nodes are those of an epoch, which may have ended.
-func (n *Node) survey(base *epoch.Machine, order SurveyOrder, then func([]diagnose.Part)) {
-	own := diagnose.Part{}
-	if order.Launch {
-		own = n.find(base.Layout.Job).part(len(base.Layout.Nodes), order.Gauged)
+func (n *Node) survey(base *epoch.Machine, order SurveyOrder, then func([]Part)) {
+	var own Part
+	if order.Poll != nil {
+		own.PollAnswer = n.answerPoll(order.Poll, len(base.Layout.Nodes))
+	} else if order.Launch {
+		own.Part = n.find(base.Layout.Job).part(len(base.Layout.Nodes), order.Gauged)
 	} else if g := n.group(base.ID()); g != nil {
 		own.Groups = []wire.GroupStatus{{Reports: []wire.NodeReport{n.Daemon.Report(g, false)}}}
 	}
 	own.Node = base.Topology.Self
-	parts := map[int]diagnose.Part{own.Node: own}
+	parts := map[int]Part{own.Node: own}
 	asking := n.whenDone(func() {
-		then(slices.SortedFunc(maps.Values(parts), func(a, b diagnose.Part) int { return a.Node - b.Node }))
+		then(slices.SortedFunc(maps.Values(parts), func(a, b Part) int { return a.Node - b.Node }))
 	})
 	// The first node of a share asks the rest of it. If that node is slow to answer, the next takes its place, so that
 	// one frozen daemon hides no others. That happens only while time is left, because a machine that is too busy to
@@ -66,7 +76,10 @@ func (n *Node) survey(base *epoch.Machine, order SurveyOrder, then func([]diagno
 		asking.add()
 		n.do(&Call{To: base.Layout.Nodes[share[0]], Question: Question{ID: base.ID(), Survey: &rest}, Within: within, Then: func(answer *Answer) {
 			for _, part := range answer.Parts {
-				parts[part.Node] = part
+				// A node that is asked twice has no vitals left the second time.
+				if parts[part.Node].Vitals == nil {
+					parts[part.Node] = part
+				}
 			}
 			isCovered = len(answer.Parts) > 0
 			passOver()
@@ -85,7 +98,7 @@ func (n *Node) answerSurvey(base *epoch.Machine, order SurveyOrder, reply func(*
 	nodes := len(base.Layout.Nodes)
 	order.Nodes = slices.DeleteFunc(order.Nodes[:min(len(order.Nodes), nodes)], func(node int) bool { return node < 0 || node >= nodes })
 	order.Within = min(order.Within, statusWithin)
-	n.survey(base, order, func(parts []diagnose.Part) { reply(&Answer{Parts: parts}) })
+	n.survey(base, order, func(parts []Part) { reply(&Answer{Parts: parts}) })
 }
 
 func (g *Group) survey(a epoch.Survey) {
@@ -101,7 +114,7 @@ func (g *Group) surveyNow(a epoch.Survey) {
 	if a.OfStall {
 		order.Watcher = g.Topology.Self + 1
 	}
-	g.launch.node.survey(g.Machine, order, func(parts []diagnose.Part) {
+	g.launch.node.survey(g.Machine, order, func(parts []Part) {
 		var reports []wire.NodeReport
 		for _, part := range parts {
 			for _, group := range part.Groups {
@@ -123,8 +136,12 @@ func (l *Launch) survey(within time.Duration, gauged bool, then func(*diagnose.J
 	for _, g := range l.groups {
 		known = append(known, *g.Machine.Status(nil))
 	}
-	l.node.survey(base, SurveyOrder{Nodes: base.OthersAlive(), Within: within, Launch: true, Gauged: gauged}, func(parts []diagnose.Part) {
-		then(diagnose.Merge(base.Layout.Nodes, known, parts))
+	l.node.survey(base, SurveyOrder{Nodes: base.OthersAlive(), Within: within, Launch: true, Gauged: gauged}, func(parts []Part) {
+		var answers []diagnose.Part
+		for _, part := range parts {
+			answers = append(answers, part.Part)
+		}
+		then(diagnose.Merge(base.Layout.Nodes, known, answers))
 	})
 }
 
@@ -185,6 +202,9 @@ func (l *Launch) part(nodes int, gauged bool) (part diagnose.Part) {
 // Status describes all groups of the launches that run here. A local one has only this node's reports, and waits for nobody.
 func (n *Node) Status(isLocal bool, then func(*wire.Status)) {
 	status := &wire.Status{Host: n.Host, Job: n.Job, LastFault: n.lastFault, Restarts: n.restarter.status()}
+	for _, r := range n.recorders {
+		status.Findings = append(status.Findings, r.journal.Findings()...)
+	}
 	asking := n.whenDone(func() { then(status) })
 	for _, l := range n.launches {
 		for _, f := range l.formations {

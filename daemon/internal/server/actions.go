@@ -61,6 +61,10 @@ func (s *Server) perform(action launch.Action) {
 		resources(a.Group).logFault(a.Fault)
 	case launch.Closed:
 		s.traces.End(a.Launch)
+	case launch.WriteReport:
+		s.writeReport(a)
+	case launch.Summarize:
+		s.summarize(a.Lines)
 	case launch.KillRank:
 		s.background(func() { process.SignalMarked(a.Mark, syscall.SIGKILL) })
 	case launch.EndRank:

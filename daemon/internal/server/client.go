@@ -198,6 +198,8 @@ func (s *Server) handle(on *connection, request *wire.Request) {
 	case request.Whereabouts != nil:
 		s.node.Located(*request.Whereabouts)
 	case c == nil:
+	case request.Note != nil:
+		s.node.Noted(&c.Seat, request.Note)
 	case request.Enrol != nil:
 		s.node.Enrol(&c.Seat, request.Enrol)
 	case request.Task != nil:
@@ -208,8 +210,12 @@ func (s *Server) handle(on *connection, request *wire.Request) {
 		s.node.Withdraw(&c.Seat)
 	case request.Leave != nil:
 		s.part(c, goodbye)
+		isLast := len(on.seats) == 0
 		go func() {
 			s.settle(request.Leave.Launch)
+			if isLast {
+				s.logRelay.remove(on)
+			}
 			c.push(wire.Reply{Settled: true})
 		}()
 	case request.Label != "" || request.Role != "":

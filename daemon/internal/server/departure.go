@@ -68,14 +68,18 @@ func (s *Server) hangUp(c *connection) {
 
 // part takes a client out of its group.
 func (s *Server) part(c *client, how launch.Departure) {
-	delete(s.clients, c.Ticket)
 	delete(c.seats, c.number)
 	if len(c.seats) == 0 {
-		s.logRelay.remove(c.connection)
+		s.logRelay.putLast(c.connection)
 	}
 	c.markWithdrawn()
 	s.node.Leave(&c.Seat, how)
+	delete(s.clients, c.Ticket)
 	s.drain()
+	if len(s.clients) == 0 {
+		s.node.Emptied()
+		s.drain()
+	}
 }
 
 // markWithdrawn tells the other ranks of the group that they can no longer trust this one's buffers.
@@ -108,7 +112,7 @@ func (s *Server) settle(name string) {
 func (s *Server) inDebt() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.debts > 0 {
+	if s.debts > 0 || s.node.IsClosing() {
 		return true
 	}
 	for g := range s.node.Groups() {

@@ -4,6 +4,7 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/ringd/ringd/internal/wire"
 )
@@ -13,6 +14,8 @@ import (
 type logRelay struct {
 	mu      sync.Mutex
 	clients []*connection
+	// unwritten counts the lines that no client could take, and that are on their way to standard error.
+	unwritten atomic.Int64
 }
 
 func (r *logRelay) add(c *connection) {
@@ -23,6 +26,15 @@ func (r *logRelay) add(c *connection) {
 		r.clients = slices.Insert(r.clients, 0, c)
 	} else {
 		r.clients = append(r.clients, c)
+	}
+}
+
+// putLast keeps a client that is leaving for the lines that no other is left to take, such as the job's summary.
+func (r *logRelay) putLast(c *connection) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if at := slices.Index(r.clients, c); at >= 0 {
+		r.clients = append(slices.Delete(r.clients, at, at+1), c)
 	}
 }
 
@@ -41,6 +53,10 @@ func (r *logRelay) Write(line []byte) (int, error) {
 			return len(line), nil
 		}
 	}
-	go func(line string) { _, _ = os.Stderr.WriteString(line) }(string(line)) // its reader may be stopped too
+	r.unwritten.Add(1)
+	go func(line string) {
+		_, _ = os.Stderr.WriteString(line) // its reader may be stopped too
+		r.unwritten.Add(-1)
+	}(string(line))
 	return len(line), nil
 }

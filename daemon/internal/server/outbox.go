@@ -47,6 +47,12 @@ func (o *outbox) push(reply wire.Reply, files ...*os.File) {
 	}
 }
 
+func (o *outbox) isWriting() bool {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	return o.writing
+}
+
 func (o *outbox) write() {
 	for {
 		o.mu.Lock()

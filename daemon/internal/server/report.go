@@ -33,10 +33,11 @@ func (g *group) progress(local int) epoch.Progress {
 		Started: shared.Started.Load(), Finished: shared.Finished.Load(), Held: shared.Held.Load(), Made: shared.Made.Load(),
 		Naps: shared.Naps.Load(), GPU: shared.GPU.Name.String(), InBackend: shared.InBackend.Load() != 0,
 	}
-	// A rank that is leaving is no client any more.
-	if seat := g.Seats[local]; seat != nil && g.server.clients[seat.Ticket] != nil {
+	if seat := g.Seats[local]; seat != nil {
 		p.Stopped = g.server.clients[seat.Ticket].stopped.Load()
 	}
+	awaitsMail := shared.MailKind.Load() != 0 && wire.Awaits(shared.Awaits.Load())&wire.AwaitsMail != 0
+	p.InCall, p.Steps = shared.IsBusy.Load() || (p.Made == 0 && (p.Started > p.Finished || awaitsMail)), shared.Steps.Load()
 	p.InMail = p.InBackend || shared.MailKind.Load() != 0
 	p.Moves = p.Started + p.Finished + shared.Reduced.Load() + shared.Released.Load() + shared.Packets.Load()
 	for lane := range g.Layout.Lanes {

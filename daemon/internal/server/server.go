@@ -46,6 +46,7 @@ type Server struct {
 	settings settings.Settings
 	standing bool
 	log      *slog.Logger
+	logTo    io.Writer
 	logRelay logRelay
 	// local is this daemon without its addresses, which it has only once its port is open.
 	local wire.Node
@@ -53,6 +54,7 @@ type Server struct {
 	traces       *tracing.Traces
 	pool         *datapath.Pool
 	fabric       fabric
+	reports      reports
 	announcement announcement
 	// changed asks Serve to look whether the daemon is still needed.
 	changed chan struct{}
@@ -87,11 +89,11 @@ func New(j job.Job, s settings.Settings, standing bool) *Server {
 		SharesSecret: j.SharesSecret, DeadAfter: s.DeadAfter, Timeout: s.Timeout, Clock: process.SinceBoot, WallClock: wire.WallClock})
 	server.pool, server.fabric.said = datapath.NewPool(), map[string]bool{}
 	server.fabric.choice = sync.OnceValue(func() rdma.Choice { return rdma.Choose(s) })
-	var logTo io.Writer = &server.logRelay
+	server.logTo = &server.logRelay
 	if standing {
-		logTo = os.Stderr
+		server.logTo = os.Stderr
 	}
-	server.log = s.Logger(logTo).With("daemon", host)
+	server.log = s.Logger(server.logTo).With("daemon", host)
 	server.traces = tracing.New(server.local, server.sendTrace, server.log)
 	return server
 }
@@ -108,6 +110,7 @@ func (s *Server) Serve(ctx context.Context, listener *net.UnixListener) error {
 	}
 	s.serveMetrics()
 	go s.accept(listener)
+	time.AfterFunc(leastMeasurePause/4, s.measureRanks)
 	ticker, clock := time.NewTicker(tickEvery), uptime.New(2*tickEvery)
 	defer ticker.Stop()
 	for ticks := 0; !s.closeIfIdle(ctx); {
@@ -115,6 +118,8 @@ func (s *Server) Serve(ctx context.Context, listener *net.UnixListener) error {
 		case <-s.changed:
 		case <-ticker.C:
 			ticks++
+			// Each tick samples the ranks, and a fixed period could fall in step with the job's.
+			ticker.Reset(tickEvery*3/4 + rand.N(tickEvery/2))
 			s.locked(func() { s.tick(clock.Now(), ticks) })
 		}
 	}
@@ -123,7 +128,22 @@ func (s *Server) Serve(ctx context.Context, listener *net.UnixListener) error {
 	if s.mesh != nil {
 		s.mesh.Close(exitGrace)
 	}
+	for start := time.Now(); s.isWriting() && time.Since(start) < exitGrace; {
+		time.Sleep(time.Millisecond)
+	}
 	return err
+}
+
+// isWriting reports whether lines of the log may still be on their way, such as the job's summary.
+func (s *Server) isWriting() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for c := range s.connections {
+		if c.outbox.isWriting() {
+			return true
+		}
+	}
+	return s.logRelay.unwritten.Load() > 0
 }
 
 func (s *Server) closeIfIdle(ctx context.Context) bool {

@@ -109,8 +109,11 @@ type Progress struct {
 	// InBackend is the kind of call that a watched backend has held up for a while, if any.
 	InBackend atomic.Uint64
 	// Made counts the watched collectives that the program has made. Started lags, since they are compared later.
-	Made   atomic.Uint64
-	_      [lineBytes - 96]byte
+	Made atomic.Uint64
+	// IsBusy says that the watched backend had a call unfinished when it was last asked. Steps counts those of the optimizer.
+	IsBusy atomic.Bool
+	Steps  atomic.Uint64
+	_      [lineBytes - 112]byte
 	Recent [History]plan.Signature
 }
 

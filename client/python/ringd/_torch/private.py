@@ -39,6 +39,10 @@ DDP_CALLERS = (
 )
 # The last Python function before a backward pass.
 BACKWARD_CALLER = ("torch.autograd.graph", "_engine_run_backward")
+# The modules of the DDP hooks that give all ranks the same gradients.
+AVERAGING_HOOKS = tuple(f"torch.distributed.algorithms.ddp_comm_hooks.{name}" for name in ("default_hooks", "powerSGD_hook"))
+# The methods that a GradScaler and its subclasses call as they first scale a loss, and with the name of any later public one.
+SCALER_STARTS, SCALER_CHECKS = "_lazy_init_scale_growth_tracker", "_check_scale_growth_tracker"
 
 # Backends
 
@@ -170,6 +174,19 @@ def is_fsdp2(module: torch.nn.Module) -> bool:
 
 def reset_reducer(model: torch.nn.parallel.DistributedDataParallel) -> None:
     model._update_process_group(model.process_group)
+
+
+def modules_of_hooks(model: torch.nn.parallel.DistributedDataParallel) -> list[str | None]:
+    return [getattr(hook, "__module__", None) for hook, _ in model._comm_hooks]
+
+
+def sequence_number(group_or_backend: Any) -> int:
+    return int(group_or_backend._get_sequence_number_for_group())
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """Takes a DTensor or a plain one."""
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def forget_workers(loader: Any) -> None:

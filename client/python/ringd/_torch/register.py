@@ -83,6 +83,10 @@ def _init(stock: Callable[..., Any], given: dict[str, Any]) -> Any:
         from ringd._torch.start.rendezvous import end_meeting
 
         end_meeting()
+    if _Job.replaces or _Job.watches or is_named:
+        from ringd._torch import steps
+
+        steps.follow()
 
 
 @functools.cache

@@ -17,6 +17,9 @@ func (s Snapshot) Report() Report {
 		job := Job{ID: status.Job, SlurmJob: optional(slurmJob(status.Allocation)), Forming: list(status.Forming), Groups: []Group{},
 			Daemon: Daemon{Host: status.Host, Pid: status.Pid, Metrics: optional(status.Metrics)}, LastFault: describeFault(status.LastFault)}
 		job.Culprits, job.Findings = describeDiagnoses(status.Diagnoses)
+		for _, finding := range status.Findings {
+			job.Findings = append(job.Findings, Finding{finding.Message, []string{}})
+		}
 		if r := status.Restarts; r != nil {
 			job.Restarts = &Restarts{r.Count, r.Most, list(r.History), list(r.Spares), list(r.Lost), r.CutOff}
 		}
@@ -53,6 +56,9 @@ func describeDiagnoses(diagnoses []wire.Diagnosis) ([]Culprit, []Finding) {
 		}
 		for _, finding := range diagnose.Findings(&d) {
 			details := traceback(finding.Where.Stack)
+			for _, line := range traceback(finding.Where.Worker) {
+				details = append(details, "its loader's worker: "+line)
+			}
 			for _, line := range traceback(finding.Where.Threads) {
 				details = append(details, "another thread: "+line)
 			}

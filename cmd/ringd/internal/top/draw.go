@@ -7,6 +7,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/ringd/ringd/internal/diagnose"
 	"github.com/ringd/ringd/internal/wire"
 )
 
@@ -22,8 +23,12 @@ func (a *activity) summary() []row {
 	const most, mostFrames = 3, 6
 	for _, finding := range a.findings {
 		alarm("%s", finding.Text)
-		for _, frame := range finding.Where.Stack[:min(len(finding.Where.Stack), mostFrames/min(len(a.findings), mostFrames))] {
+		own := wire.FromOwn(finding.Where.Stack)
+		for _, frame := range own[:min(len(own), mostFrames/min(len(a.findings), mostFrames))] {
 			rows = append(rows, row{text: "at " + frame.String()})
+		}
+		if worker := finding.Where.Worker; worker != nil {
+			rows = append(rows, row{text: "its loader's worker is at " + diagnose.Place(worker, 1)})
 		}
 		if site := finding.Where.Site; site != "" && !slices.ContainsFunc(rows, func(r row) bool { return strings.HasPrefix(r.text, "at "+site+" ") }) {
 			rows = append(rows, row{text: "from " + site})

@@ -40,6 +40,9 @@ func (v *View) Add(snapshot inspect.Snapshot) {
 	var pages []page
 	for _, job := range snapshot.Jobs {
 		notes := slices.Clone(silent)
+		for _, finding := range job.Findings {
+			notes = append(notes, row{finding.Message, alarming})
+		}
 		for _, forming := range job.Forming {
 			notes = append(notes, row{text: "forming: " + forming})
 		}

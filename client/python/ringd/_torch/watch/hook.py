@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from ringd._torch import patch, private
 from ringd._torch.watch.order import Call, Order
-from ringd._torch.watch.signatures import OPERATORS, Signature, first
+from ringd._torch.watch.signatures import OPERATORS, Signature, first, summed_memory
 
 # The order for each type of device, by the id of the group that dispatches the calls.
 orders: dict[int, dict[str, Order]] = {}
@@ -60,9 +60,11 @@ def _kernel(operator: Any, group_at: int, tensor_at: int, describe: Callable[[in
             return launch()
         try:
             with private.without_torch_function():
-                device = first(arguments[tensor_at]).device
+                tensor = first(arguments[tensor_at])
+                device = tensor.device
                 order = by_device[device.type]
                 signature = describe(order.size, arguments)
+                summed = summed_memory(signature, tensor)
         except (LookupError, TypeError):
             order = None  # it is not a watched backend's, or it lacks a tensor, which torch refuses
         if order is None:
@@ -70,7 +72,7 @@ def _kernel(operator: Any, group_at: int, tensor_at: int, describe: Callable[[in
         # The dispatcher leaves out the last arguments if they have their defaults.
         is_async = async_at >= len(arguments) or arguments[async_at]
         timeout_ms = arguments[timeout_at] if timeout_at < len(arguments) else -1
-        return order.make(launch, Call(signature, group, device, is_async, timeout_ms))
+        return order.make(launch, Call(signature, group, device, is_async, timeout_ms, summed))
 
     private.hide_from_dynamo(kernel)
     return kernel

@@ -1,5 +1,6 @@
 """One thread that tells the library what the watched backends are doing, and closes the orders of groups that are gone."""
 
+import random
 import sys
 import threading
 import time
@@ -48,7 +49,9 @@ class Monitor:
             time.sleep(0.002)
 
     def _run(self) -> None:
-        while not self._stopped.wait(_TICK_SECONDS):
+        # A fixed period could fall in step with the job's, and so give unfair samples of the time that it spends in calls.
+        pauses = random.Random()
+        while not self._stopped.wait(_TICK_SECONDS * pauses.uniform(0.75, 1.25)):
             self._before_tick()
             with self._lock:
                 self._report()

@@ -37,6 +37,7 @@ class Call(NamedTuple):
     device: torch.device
     is_async: bool
     timeout_ms: int
+    summed: tuple[int, int] | None
 
 
 class Order:
@@ -58,6 +59,7 @@ class Order:
 
         self._compares_before = _settings.compares_before()
         self._compare, self._follow = _library.quick()["private_compare"], _library.quick()["private_follow"]
+        self._look_at_sum = _library.quick()["private_look_at_sum"]
         self._sites = _stacks.Sites()
         # Guards the calls that were made before the group had formed.
         self._lock = threading.Lock()
@@ -120,6 +122,8 @@ class Order:
             if private.gathered_calls().pop(call.group, None) is not None:
                 self._is_half_done = True
             raise
+        if call.summed and self.handle is not None:
+            self._look_at_sum(*signature[:5], *call.summed, self.handle.comm)
         self._launching.append(kind)
         try:
             result = launch()

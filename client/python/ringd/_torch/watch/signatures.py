@@ -40,6 +40,15 @@ def first(data: Any) -> Tensor:
     return data
 
 
+def summed_memory(signature: Signature, tensor: Tensor) -> tuple[int, int] | None:
+    """The address and the bytes of a sum's input, if the library can read them without waiting for a GPU."""
+    is_sum = _SHOWS_OP and signature.kind in (_ALL_REDUCE, _REDUCE, _REDUCE_SCATTER) and signature.op in (_library.SUM, OPS["avg"])
+    is_plain = type(tensor) is Tensor and tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
+    if is_sum and is_plain and tensor.is_contiguous() and (address := tensor.data_ptr()):
+        return address, tensor.nbytes
+    return None
+
+
 def _total(data: Any) -> int:
     return data.numel() if isinstance(data, Tensor) else sum(map(_total, data))
 
