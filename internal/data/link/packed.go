@@ -31,10 +31,7 @@ func (l *Link) Limit() float64 {
 	if l.writer == nil || l.encrypted {
 		return 0
 	}
-	info, err := unix.GetsockoptTCPInfo(l.writer.Fd, unix.IPPROTO_TCP, unix.TCP_INFO)
-	if err != nil {
-		return 0
-	}
+	info := socketOption[unix.TCPInfo](l.writer.Fd, unix.IPPROTO_TCP, unix.TCP_INFO)
 	room := max(int(info.Snd_wnd)-int(info.Unacked)*int(info.Snd_mss), 0)
 	if min(int(info.Notsent_bytes), room)+DeviceQueued(l.writer.Fd) < leastBacklog {
 		return 0
@@ -44,9 +41,12 @@ func (l *Link) Limit() float64 {
 
 // DeviceQueued is what TCP has sent and the network device has not.
 func DeviceQueued(fd int) int {
-	var memory [unix.SK_MEMINFO_WMEM_ALLOC + 1]uint32
-	size := uint32(unsafe.Sizeof(memory))
-	// A kernel that cannot say leaves zero.
-	_, _, _ = unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(fd), unix.SOL_SOCKET, unix.SO_MEMINFO, uintptr(unsafe.Pointer(&memory)), uintptr(unsafe.Pointer(&size)), 0)
-	return int(memory[unix.SK_MEMINFO_WMEM_ALLOC])
+	return int(socketOption[[unix.SK_MEMINFO_WMEM_ALLOC + 1]uint32](fd, unix.SOL_SOCKET, unix.SO_MEMINFO)[unix.SK_MEMINFO_WMEM_ALLOC])
+}
+
+// socketOption is zero if the kernel lacks it. Unlike those of package unix, it allocates nothing.
+func socketOption[T any](fd, level, name int) (value T) {
+	size := uint32(unsafe.Sizeof(value))
+	_, _, _ = unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(fd), uintptr(level), uintptr(name), uintptr(unsafe.Pointer(&value)), uintptr(unsafe.Pointer(&size)), 0)
+	return value
 }

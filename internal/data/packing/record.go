@@ -7,7 +7,6 @@ package packing
 import (
 	"encoding/binary"
 	"fmt"
-	"sync"
 
 	"github.com/ringd/ringd/internal/data/kernel"
 )
@@ -45,7 +44,8 @@ func readHeader(in []byte) (header, error) {
 // buffer has room for two batches. A stream has one only while there are bytes in it.
 type buffer [2*batchBytes + kernel.Slack]byte
 
-var buffers = sync.Pool{New: func() any { return new(buffer) }}
+// spare keeps its buffers through collections, unlike a sync.Pool, so that a call allocates nothing.
+var spare = make(chan *buffer, 128)
 
 // held is some bytes in a buffer.
 type held struct {
@@ -56,7 +56,11 @@ type held struct {
 // begin returns an empty slice with the capacity of a buffer.
 func (h *held) begin() []byte {
 	if h.buffer == nil {
-		h.buffer = buffers.Get().(*buffer)
+		select {
+		case h.buffer = <-spare:
+		default:
+			h.buffer = new(buffer)
+		}
 	}
 	return h.buffer[:0]
 }
@@ -65,7 +69,10 @@ func (h *held) begin() []byte {
 func (h *held) drop(bytes int) {
 	h.bytes = h.bytes[bytes:]
 	if len(h.bytes) == 0 && h.buffer != nil {
-		buffers.Put(h.buffer)
+		select {
+		case spare <- h.buffer:
+		default:
+		}
 		*h = held{}
 	}
 }
