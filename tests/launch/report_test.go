@@ -35,9 +35,9 @@ func reportIn(t *testing.T, folder string) (report jobReport) {
 	return report
 }
 
-func summaryOf(log string) string {
-	return strings.Join(regexp.MustCompile(`(?m)^ringd: .*`).FindAllString(log, -1), "\n")
-}
+var summaryLine = regexp.MustCompile(`(?m)^ringd: .*`)
+
+func summaryOf(log string) string { return strings.Join(summaryLine.FindAllString(log, -1), "\n") }
 
 func TestOnlyAJobThatWasNotHealthyEndsWithASummary(t *testing.T) {
 	side := sideBySide(t)

@@ -166,7 +166,8 @@ func TestWhatRestartsAndWhatEndsAJob(t *testing.T) {
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			result := shell(t, `ringd run `+c.flags+` -- sh -c "echo generation \$RANK; $2"; ls "$1" >&2`, t.TempDir(), c.script).Run(t)
-			if result.Code != c.code || strings.Count(result.Stdout, "generation 1") != c.generations || strings.Count(result.Stderr, c.says) != 1 {
+			log := summaryLine.ReplaceAllString(result.Stderr, "")
+			if result.Code != c.code || strings.Count(result.Stdout, "generation 1") != c.generations || strings.Count(log, c.says) != 1 {
 				t.Errorf("want %d generations, code %d and %q: %v", c.generations, c.code, c.says, result)
 			}
 		})

@@ -47,7 +47,7 @@ func request(t *testing.T, server *Server, method, path string) (int, []string) 
 func TestAScrapeHasTheDocumentedSeriesAndNamesRanksAsLaunched(t *testing.T) {
 	group := wire.GroupStatus{Layout: wire.Layout{Group: 0xab, Epoch: 2, Job: "job\n\xff", Name: "pair"}, Left: []int{2},
 		Reports: []wire.NodeReport{{Ranks: []wire.RankReport{{Rank: 0, Finished: 41, Waited: 1500 * time.Millisecond, Stalled: 3 * time.Second}},
-			Links: []wire.LinkReport{{Peer: 1, Sent: 100, Received: 200, Retransmitted: 7}}}}}
+			Links: []wire.LinkReport{{Peer: 1, Sent: 100, Received: 200, Retransmitted: 7}}, Packed: 30, Rounded: 50}}}
 	group.Layout.Seat(5, wire.Node{Boot: 1, Host: "a"}, 0)
 	group.Layout.Seat(6, wire.Node{Boot: 2, Host: "b"}, 0)
 	group.Layout.Seat(7, wire.Node{Boot: 2, Host: "b"}, 0)
@@ -62,6 +62,8 @@ ringd_faults_total{cause="rank-lost"} 2
 ringd_group_epoch{group="00000000000000ab"} 2
 ringd_group_info{group="00000000000000ab",launch="job ` + "\uFFFD" + `",subgroup="true"} 1
 ringd_group_ranks{group="00000000000000ab"} 2
+ringd_group_saved_bytes_total{by="packing",group="00000000000000ab"} 30
+ringd_group_saved_bytes_total{by="rounding",group="00000000000000ab"} 50
 ringd_groups_forming 1
 ringd_link_received_bytes_total{group="00000000000000ab",peer="b",peer_place="1"} 200
 ringd_link_retransmitted_segments_total{group="00000000000000ab",peer="b",peer_place="1"} 7
