@@ -130,6 +130,8 @@ type Event struct {
 	// Fails says that the job has failed if this generation is its last. Blamed lists the hosts that were themselves at fault.
 	Fails  bool     `msgpack:"fails"`
 	Blamed []string `msgpack:"blamed"`
+	// Replaced lists the hosts that have lost their place for failing again and again, which may be the program's fault.
+	Replaced []string `msgpack:"replaced"`
 	// IsLoss marks a fault in which a rank or node was lost.
 	IsLoss bool `msgpack:"is_loss"`
 }

@@ -93,9 +93,9 @@ class Hosts:
                 run(self.on(node, ["sh", "-c", f"echo reno >{setting}"]), self.env)
 
     @contextmanager
-    def shaped(self) -> Iterator[None]:
-        """Limits what each node sends to 1 Gbit/s."""
-        bucket = ["tbf", "rate", "1gbit", "burst", "256kb", "latency", "20ms"]
+    def shaped(self, rate: str = "1gbit") -> Iterator[None]:
+        """Limits what each node sends."""
+        bucket = ["tbf", "rate", rate, "burst", "256kb", "latency", "20ms"]
         for node in NODES:
             run(self.on(node, ["tc", "qdisc", "add", "dev", "eth0", "root", *bucket]), self.env)
         yield

@@ -81,6 +81,7 @@ class TorchScript:
     layouts: tuple[str, ...]
     sizes: tuple[int, ...] = ()
     shaped: bool = False
+    rate: str = "1gbit"
     runs: Callable[[], Iterable[list[str]]] = lambda: [[]]
 
     def can_run(self, hosts: Hosts, layout: str) -> bool:
@@ -90,7 +91,7 @@ class TorchScript:
         for arguments in self.runs():
             say(f"{self.name} {layout} {' '.join(arguments[:1])}")
             command = [*hosts.ringd_run(layout), python_with_ringd(), str(HERE / self.script), *map(str, self.sizes), *arguments]
-            with hosts.shaped() if self.shaped else nullcontext():
+            with hosts.shaped(self.rate) if self.shaped else nullcontext():
                 output = run(hosts.on("head", command), hosts.env)
             for found in (json.loads(line) for line in output.splitlines() if line.startswith("{")):
                 yield Sample(self.name, layout, found["series"], found["size"], found["value"])
@@ -149,14 +150,8 @@ PARTS: tuple[Part, ...] = (
     TorchScript("steps", tables.training_steps, "torch_steps.py", ("1x2", "2x1")),
     TorchScript("shaped-steps", tables.training_steps, "torch_steps.py", ("2x1",), shaped=True),
     TorchScript("models", training.exposed, "torch_models.py", ("2x1",), runs=lambda: training.model_runs(11, training.MODES[:2])),
-    TorchScript(
-        "shaped-models",
-        training.exposed,
-        "torch_models.py",
-        ("2x1", "4x1"),
-        shaped=True,
-        runs=lambda: training.model_runs(5, training.MODES),
-    ),
+    TorchScript("shaped-models", training.exposed, "torch_models.py", ("2x1", "4x1"), shaped=True, runs=training.model_runs),
+    TorchScript("slower-models", training.exposed, "torch_models.py", ("4x1",), shaped=True, rate="500mbit", runs=training.model_runs),
     TorchScript("losses", training.last_losses, "torch_losses.py", ("4x1",), runs=training.seed_runs),
     TorchScript("watch", tables.watching, "torch_watch.py", ("1x2", "2x1")),
     TorchScript("findings", tables.quantities, "torch_findings.py", ("2x1",)),
@@ -179,7 +174,7 @@ ON_THE_PAGE: dict[str, Callable[[Results], str]] = {
     "crowd": latency.shares_of_wire,
     "torch": tables.gloo_in_brief,
     **dict.fromkeys(("steps", "shaped-steps"), tables.training_in_brief),
-    **dict.fromkeys(("models", "shaped-models"), training.exposed),
+    **dict.fromkeys(("models", "shaped-models", "slower-models"), training.exposed),
     "losses": training.last_losses,
     "watch": tables.watching,
     **dict.fromkeys(("findings", "restarts", "first-step", "scale", "footprint"), tables.quantities),

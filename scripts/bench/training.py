@@ -15,7 +15,7 @@ SEEDS = (1, 2, 3)
 COLOURS = dict(zip(MODES, ("black", "#3182bd", "#31a354", "#e6550d"), strict=True))
 
 
-def model_runs(rounds: int, modes: tuple[str, ...]) -> Iterator[list[str]]:
+def model_runs(rounds: int = 5, modes: tuple[str, ...] = MODES) -> Iterator[list[str]]:
     """Fetches the models first, since the test cluster reaches no hub."""
     fetch = "import sys, huggingface_hub as hub; print(hub.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:]))"
     for model in MODELS:

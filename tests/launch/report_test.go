@@ -51,6 +51,7 @@ func TestOnlyAJobThatWasNotHealthyEndsWithASummary(t *testing.T) {
 		{"", "rank sum=$((1 + RANK / 2))", "failed", `^ringd: the job has failed. Its first cause: all-reduce #1 mismatch.*\n.*/r.json$`},
 		{"--spares 1", "[ $RINGD_RESTART_COUNT = 1 ] || exec rank sum die@1 sum; rank sum", "finished",
 			`^ringd: the job has outlived a failure. Its first cause: rank 1 .* was killed.*\nringd: 1 restart lost .*\nringd: restart 1 of 10: .*\n.*/r.json$`},
+		{"--spares 1", "rank sum; [ $RINGD_NODE_NAME != local1 ] || exit 7; rank sum", "finished", `--exclude=local1\n.*/r.json$`},
 	} {
 		side.run(c.flags+" "+c.script, func(t *testing.T) {
 			folder := t.TempDir()

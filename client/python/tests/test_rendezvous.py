@@ -1,3 +1,5 @@
+import contextlib
+import glob
 import os
 import sys
 from pathlib import Path
@@ -26,7 +28,10 @@ dist.destroy_process_group()
 def listening_ports():
     """Those of this process and its daemon."""
     pids = [os.getpid(), *own_daemons()]
-    sockets = {os.readlink(link) for pid in pids for link in Path(f"/proc/{pid}/fd").iterdir() if link.exists()}
+    sockets = set()
+    for link in (link for pid in pids for link in glob.glob(f"/proc/{pid}/fd/*")):
+        with contextlib.suppress(FileNotFoundError):  # the last group's daemon may be ending
+            sockets.add(os.readlink(link))
     rows = [line.split() for table in Path("/proc/self/net").glob("tcp*") for line in table.read_text().splitlines()[1:]]
     return [row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets]
 

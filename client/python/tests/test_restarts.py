@@ -54,12 +54,12 @@ for step, row in enumerate(torch.utils.data.DataLoader(Rows(), num_workers=1, mu
 
 
 @pytest.mark.parametrize("mode", ["", long("--watch"), long("--replace-backend")])
-def test_a_typo_ends_the_job_and_is_its_last_line(tmp_path, mode):
+def test_a_typo_ends_the_job_and_blames_no_node(tmp_path, mode):
     (tmp_path / "train.py").write_text(TYPO)
     ended = run(tmp_path, mode, sys.executable, "train.py")
-    want = f"ringd run: rank 1 (local2) raised KeyError at {tmp_path}/train.py:5 (step=4): 'label'; it has failed in the same place"
+    want = f"ringd: rank 1 (local2) raised KeyError at {tmp_path}/train.py:5 (step=4): 'label'; it has failed in the same place"
     assert ended.returncode == 1 and ended.stderr.count('msg="restart ') == 2, ended.stderr
-    assert ended.stderr.splitlines()[-1].startswith(want), ended.stderr
+    assert want in ended.stderr and "--exclude" not in ended.stderr, ended.stderr
 
 
 def test_an_exception_at_a_later_step_each_time_is_restarted(tmp_path):

@@ -35,10 +35,14 @@ func (j *Journal) Cause() string {
 	return ""
 }
 
-// Exclude lists the hosts that were at fault, by the short names that Slurm knows.
+// Exclude lists the hosts that were at fault, by the short names that Slurm knows. One that was replaced counts if that has helped.
 func (j *Journal) Exclude() (hosts []string) {
+	hasFailed := j.HasFailed()
 	for _, event := range j.Events {
-		for _, host := range event.Blamed {
+		if hasFailed {
+			event.Replaced = nil
+		}
+		for _, host := range slices.Concat(event.Blamed, event.Replaced) {
 			short, _, _ := strings.Cut(host, ".")
 			// The user pastes this into a shell.
 			if short != "" && strings.Trim(short, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_") == "" {

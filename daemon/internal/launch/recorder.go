@@ -157,8 +157,12 @@ func (r *recorder) planned(before, plan *restart.Plan) {
 	r.journal.FirstCause = cmp.Or(r.journal.FirstCause, plan.FirstCause)
 	event := wire.Event{Kind: wire.Restarted, Key: fmt.Sprint(plan.Generation), At: r.node.WallClock(), Generation: plan.Generation - 1}
 	for i := 0; before != nil && i < min(len(before.Places), len(plan.Places)); i++ {
-		if node := before.Places[i].Node; node != plan.Places[i].Node || (plan.End != nil && plan.End.Code != 0 && plan.Nodes[node].Absent) {
+		node := before.Places[i].Node
+		switch hasMoved := node != plan.Places[i].Node; {
+		case plan.Nodes[node].Absent && (hasMoved || (plan.End != nil && plan.End.Code != 0)):
 			event.Blamed = append(event.Blamed, plan.Host(node))
+		case hasMoved:
+			event.Replaced = append(event.Replaced, plan.Host(node))
 		}
 	}
 	if plan.End != nil {

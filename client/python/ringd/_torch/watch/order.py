@@ -37,7 +37,7 @@ class Call(NamedTuple):
     device: torch.device
     is_async: bool
     timeout_ms: int
-    summed: tuple[int, int] | None
+    summed: tuple[int, int] | None = None
 
 
 class Order:
