@@ -83,6 +83,8 @@ type RankVitals struct {
 	StepTime     time.Duration `msgpack:"step_time"`
 	Usual        Span          `msgpack:"usual"`
 	HasOptimizer bool          `msgpack:"has_optimizer"`
+	// FirstSteps have ended too, but their time cannot be told from that of the start-up.
+	FirstSteps uint64 `msgpack:"first_steps"`
 	// Memory is what its processes hold. Still is for how long they have hardly computed, read or written, and not been in a call.
 	Memory uint64        `msgpack:"memory"`
 	Still  time.Duration `msgpack:"still"`

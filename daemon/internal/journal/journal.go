@@ -151,7 +151,7 @@ func (j *Journal) Count(node *wire.Vitals, size, lowest int, now time.Duration) 
 			j.Pace, j.Steps, j.HasOptimizer = Series{}, 0, true
 		}
 		if r.Rank == lowest && r.HasOptimizer == j.HasOptimizer {
-			j.Steps += r.Steps
+			j.Steps += r.FirstSteps + r.Steps
 			j.Pace.Add(now-j.Began, float32(r.StepTime.Seconds()), float32(r.Steps), pacePoints)
 		}
 	}

@@ -58,7 +58,8 @@ func (p *pulse) sample(lasted time.Duration) (hasStepped, isFirst bool) {
 	}
 	p.stretch = wire.Span{}
 	if before == 0 {
-		return true, true // its start-up is no part of a step
+		p.vitals.FirstSteps = p.steps
+		return true, true
 	}
 	p.vitals.Steps, p.vitals.StepTime = p.vitals.Steps+p.steps-before, p.vitals.StepTime+stretch.Time
 	p.usual = cmp.Or(p.usual, stretch.Time)

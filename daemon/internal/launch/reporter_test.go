@@ -132,7 +132,7 @@ func TestAnEvaluationIsNoUsualStep(t *testing.T) {
 	run(21, 3, false)
 	run(1, 600, true)
 	run(20, 3, false)
-	want := wire.RankVitals{All: wire.Span{Time: 723 * tickEvery, InCalls: 600 * tickEvery}, Steps: 41, StepTime: 720 * tickEvery,
+	want := wire.RankVitals{All: wire.Span{Time: 723 * tickEvery, InCalls: 600 * tickEvery}, FirstSteps: 1, Steps: 41, StepTime: 720 * tickEvery,
 		Usual: wire.Span{Time: 120 * tickEvery}, HasOptimizer: true}
 	if got := p.take(); got != want {
 		t.Errorf("%+v", got)
