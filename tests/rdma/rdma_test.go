@@ -102,7 +102,11 @@ func (g *guests) outlivePorts(t *testing.T) {
 	goesOn(0, "links over rdma rxe1:1: ")
 	t.Cleanup(func() { g.shell(t, 2, "ip link set eth1 up; tc qdisc del dev eth2 root || true") })
 	g.shell(t, 2, "ip link set eth1 down")
-	goesOn(1, "port rxe1:1 of node2 is down", "links over rdma rxe2:1: ")
+	goesOn(1, "links over rdma rxe2:1: ")
+	// A write may fail before the daemon can see that the port is down.
+	if status := l.status(""); !strings.Contains(status, "port rxe1:1 of node2 is down") {
+		expect(t, status, "broke (RDMA from node2's rxe1:1 ", "Work Request Flushed Error)")
+	}
 	g.shell(t, 2, "tc qdisc add dev eth2 root netem loss 100%")
 	goesOn(2, "node2 broke (RDMA from node", "'s rxe2:1: ", "links over tcp eth0: ", "links over rdma")
 	// The card's own retries may run out before --dead-after does.
