@@ -76,6 +76,10 @@ func number(path string) uint64 { return field(path, "") }
 // field reads the number after a line's name.
 func field(path, name string) uint64 {
 	text, _ := os.ReadFile(path) // a kernel that lacks the file says nothing
+	return fieldIn(text, name)
+}
+
+func fieldIn(text []byte, name string) uint64 {
 	for line := range strings.Lines(string(text)) {
 		if rest, found := strings.CutPrefix(line, name); found {
 			digits, _, _ := strings.Cut(strings.Join(strings.Fields(rest), " "), " ")

@@ -5,7 +5,6 @@ import (
 	"maps"
 	"os"
 	"slices"
-	"strconv"
 	"time"
 )
 
@@ -28,10 +27,7 @@ func UsageOf(pid int) (usage Usage) {
 		if stat == nil {
 			continue
 		}
-		for _, index := range []int{userTimeField, systemTimeField} {
-			ticks, _ := strconv.Atoi(string(stat[index])) // the kernel writes a number
-			usage.CPU += time.Duration(ticks) * tick
-		}
+		usage.CPU += time.Duration(cpuTicks(stat)) * tick
 		if member == pid {
 			var size, resident, shared uint64
 			text, _ := os.ReadFile(folder + "statm")                  // it may have ended
@@ -42,7 +38,8 @@ func UsageOf(pid int) (usage Usage) {
 			usage.Memory += field(folder+"smaps_rollup", "Private_Dirty:") << 10
 		}
 		usage.IsFlushing = usage.IsFlushing || (stat[stateField][0] == 'D' && isWritingFile(member))
-		usage.Passed += field(folder+"io", "rchar: ") + field(folder+"io", "wchar: ")
+		counts, _ := os.ReadFile(folder + "io") // it may have ended
+		usage.Passed += fieldIn(counts, "rchar: ") + fieldIn(counts, "wchar: ")
 	}
 	usage.Room = room(cgroups(cgroupMount, fmt.Sprintf("/proc/%d/cgroup", pid), "memory"), field("/proc/meminfo", "MemAvailable:")<<10)
 	return usage
@@ -57,12 +54,10 @@ func isWritingFile(pid int) bool {
 func room(folders []string, least uint64) uint64 {
 	for _, folder := range folders {
 		if most := memoryLimit(folder); most > 0 {
-			var used uint64
-			for _, name := range []string{"anon ", "total_rss ", "total_shmem "} {
-				used += field(folder+"/memory.stat", name)
-			}
+			stat, _ := os.ReadFile(folder + "/memory.stat") // the cgroup may have gone
+			used := fieldIn(stat, "anon ") + fieldIn(stat, "total_rss ") + fieldIn(stat, "total_shmem ")
 			if number(folder+"/memory.max") > 0 { // version 1 has this line too, without the cgroups below
-				used += field(folder+"/memory.stat", "shmem ")
+				used += fieldIn(stat, "shmem ")
 			}
 			least = min(least, most-min(used, most))
 		}

@@ -68,10 +68,7 @@ func takeSample(pid int) (sample, bool) {
 		return sample{}, false
 	}
 	s := sample{passed: field(folder+"io", "wchar: "), dirtied: field(folder+"io", "write_bytes: "), files: map[string]openFile{}}
-	for _, index := range []int{userTimeField, systemTimeField} {
-		ticks, _ := strconv.ParseUint(string(stat[index]), 10, 64) // the kernel writes a number
-		s.cpu += ticks
-	}
+	s.cpu = cpuTicks(stat)
 	s.runs = stat[stateField][0] == 'R'
 	descriptors, _ := os.ReadDir(folder + "fd") // it has ended, or is another user's
 	for _, entry := range descriptors {
@@ -109,6 +106,11 @@ func awaitsDisk(pid int) bool {
 		stat := statFields(path)
 		return stat != nil && stat[stateField][0] == 'D'
 	})
+}
+
+// cpuTicks is in hundredths of a second.
+func cpuTicks(stat [][]byte) uint64 {
+	return fieldIn(stat[userTimeField], "") + fieldIn(stat[systemTimeField], "")
 }
 
 func statFields(path string) [][]byte {

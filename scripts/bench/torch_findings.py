@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from hosts import RINGD
+from torch_race import print_figure
 from torch_steps import ddp, training_step
 
 STEPS = 256
@@ -53,7 +54,7 @@ def main(folder: str) -> None:
         "All that the first daemon does (% of a core)": 100 * used / seconds,
     }
     for name, value in figures.items() if dist.get_rank() == 0 else ():
-        print(json.dumps({"series": name, "size": 0, "value": value}), flush=True)
+        print_figure(name, 0, value)
     dist.destroy_process_group()
 
 

@@ -1,6 +1,5 @@
 """Trains a small GPT-2 from one seed in each mode, on the bytes of real text, and prints its loss on text that it has not seen."""
 
-import json
 import sys
 
 import torch
@@ -8,7 +7,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoModelForCausalLM, GPT2Config
 
-from torch_race import TEXT, group_for_each_mode
+from torch_race import TEXT, group_for_each_mode, print_figure
 
 STEPS, STEPS_PER_POINT = 400, 25
 SEQUENCES, TOKENS = 4, 64
@@ -34,7 +33,7 @@ def train(mode: str, group: dist.ProcessGroup, seed: int) -> None:
                 loss = model(held_out[rank::size], labels=held_out[rank::size]).loss
             dist.all_reduce(loss, dist.ReduceOp.AVG)
             if rank == 0:
-                print(json.dumps({"series": f"seed {seed}/{mode}", "size": step, "value": loss.item()}), flush=True)
+                print_figure(f"seed {seed}/{mode}", step, loss.item())
 
 
 def main(seed: str, *modes: str) -> None:

@@ -31,6 +31,11 @@ def group_for_each_mode(modes: Iterable[str]) -> dict[str, dist.ProcessGroup]:
     return groups
 
 
+def print_figure(series: str, size: int, value: float) -> None:
+    """Writes the line that TorchScript reads."""
+    print(json.dumps({"series": series, "size": size, "value": value}), flush=True)
+
+
 def slowest_mean(step: Step, repeats: int) -> float:
     dist.barrier()
     start = time.perf_counter()
@@ -47,4 +52,4 @@ def race(steps: dict[str, Step], size: int = 0, batches: int = BATCHES, most_rep
     times = [[slowest_mean(step, count) for step, count in zip(steps.values(), repeats, strict=True)] for _ in range(batches)]
     if dist.get_rank() == 0:
         for name, seconds in zip(steps, torch.tensor(times, dtype=torch.float64).median(0).values.tolist(), strict=True):
-            print(json.dumps({"series": name, "size": size, "value": seconds * 1e6}), flush=True)
+            print_figure(name, size, seconds * 1e6)

@@ -5,7 +5,6 @@ of its own, and a plain turn has none of those.
 """
 
 import contextlib
-import json
 import os
 import statistics
 from collections.abc import Callable, Iterator
@@ -16,7 +15,7 @@ import torch.distributed as dist
 
 from ringd._torch.watch import hook
 from torch_overhead import Idle
-from torch_race import slowest_mean
+from torch_race import print_figure, slowest_mean
 from torch_steps import ddp, training_step
 
 MODES = ("plain", "behind", "before")
@@ -62,7 +61,7 @@ def main() -> None:
         plain = [seconds[row] for seconds in times["plain"]]
         for mode in MODES:
             ratio = statistics.median(seconds[row] / base for seconds, base in zip(times[mode], plain, strict=True))
-            print(json.dumps({"series": f"{row}/{mode}", "size": 0, "value": ratio * statistics.median(plain) * 1e6}), flush=True)
+            print_figure(f"{row}/{mode}", 0, ratio * statistics.median(plain) * 1e6)
 
 
 if __name__ == "__main__":

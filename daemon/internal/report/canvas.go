@@ -36,7 +36,7 @@ type charts struct{ err error }
 
 func newPlot(across, up string) *plot.Plot {
 	p := plot.New()
-	p.X.Label.Text, p.Y.Label.Text, p.Legend.TextStyle.Font, p.Legend.Top, p.Legend.Left = across, up, sans, true, true
+	p.X.Label.Text, p.Y.Label.Text, p.Legend.TextStyle.Font, p.Legend.Top = across, up, sans, true
 	for _, axis := range []*plot.Axis{&p.X, &p.Y} {
 		axis.Label.TextStyle.Font, axis.Tick.Label.Font, axis.Label.TextStyle.Color, axis.Tick.Label.Color = sans, sans, ink, ink
 		axis.Color, axis.Tick.Color, axis.Padding, axis.Label.Padding, axis.Tick.Marker = faint, faint, 0, 4, roundTicks{}

@@ -174,7 +174,7 @@ func (c *charts) memory(r *Report) template.HTML {
 	}
 	// The legend gets a margin of its own.
 	p.Legend.Padding = 3
-	p.Y.Max, p.X.Max, p.Legend.Left = 1.1*most/up.size, 1.14*p.X.Max, false
+	p.Y.Max, p.X.Max = 1.1*most/up.size, 1.14*p.X.Max
 	return c.render(p, 180, "The memory of each rank over the run")
 }
 

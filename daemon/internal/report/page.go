@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"html/template"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -27,7 +26,6 @@ var pageTemplate = sync.OnceValues(func() (*template.Template, error) {
 		"size":  func(bytes uint64) string { return diagnose.Size(float64(bytes)) },
 		"share": func(part float64, r Rank) string { return fmt.Sprintf("%.0f%%", 100*r.share(part)) },
 		"count": func(index int) int { return index + 1 },
-		"join":  strings.Join,
 	}).Parse(pageSource)
 })
 

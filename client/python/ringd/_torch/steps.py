@@ -73,8 +73,8 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
                 handle.note(replica=replica)
 
 
-def _expect_overflows() -> None:
-    if (handle := _handle()) is not None and handle is not _Training.scaled:
+def _expect_overflows(handle: Handle | None) -> None:
+    if handle is not None and handle is not _Training.scaled:
         _Training.scaled = handle
         handle.note(is_scaled=True)
 
@@ -85,7 +85,7 @@ def _follow_scaler(method: str) -> None:
     @functools.wraps(stock)
     def tell_and_call(self: torch.GradScaler, *arguments: Any, **named: Any) -> Any:
         if (handle := _handle()) is not None:
-            _expect_overflows()
+            _expect_overflows(handle)
             _Training.skipped += arguments == ("update",)
             # Only the last try counts, since the first may have been a usual overflow of all ranks.
             if arguments == ("update",) and _Training.skipped in (_MOST_SKIPPED - 1, _MOST_SKIPPED):
@@ -109,4 +109,4 @@ def follow() -> None:
     """Is called once the default group has been made."""
     _install()
     if _Training.scaled is not None or any(name in sys.modules for name in _SCALING_PACKAGES):
-        _expect_overflows()
+        _expect_overflows(_handle())
