@@ -13,7 +13,7 @@ SHORT_SET := $(addprefix client/python/tests/test_,collectives.py torch_features
 test-torch-2.11: SHORT_SET += client/python/tests/test_watch.py
 UV_INSTALL = '$(VENV)/bin/uv' pip install -q --python
 
-.PHONY: venv python-test long-python-test soak difference oldest-torch-test middle-torch-test python-lint wheel
+.PHONY: venv jax-venv python-test long-python-test soak difference oldest-torch-test middle-torch-test python-lint wheel
 
 # Copies stand in for time stamps, which differ in each fresh clone. The date brings in each day's new releases.
 venv: ## Install the newest of the tests' Python packages in the cache folder, with this checkout as ringd
@@ -23,6 +23,11 @@ venv: ## Install the newest of the tests' Python packages in the cache folder, w
 		$(UV_INSTALL) '$(VENV)/bin/python' --upgrade -r client/python/requirements-dev.txt && \
 		$(UV_INSTALL) '$(VENV)/bin/python' --no-build-isolation --editable . && \
 		cp '$(VENV)/wanted' '$(VENV)/installed'; }
+
+jax-venv: venv ## Install the newest JAX and mpi4py in the cache folder, on a Python from conda-forge
+	@scripts/fetch-tool python
+	@'$(VENV)/bin/uv' venv -q --allow-existing --python '$(CACHE)/python/bin/python' '$(CACHE)/jax'
+	@$(UV_INSTALL) '$(CACHE)/jax/bin/python' --upgrade -r client/python/requirements-jax.txt
 
 venv-torch-%: venv
 	@'$(VENV)/bin/uv' venv -q --allow-existing --python '$(VENV)/bin/python' '$(CACHE)/torch-$*'

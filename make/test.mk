@@ -45,6 +45,7 @@ test-setup: optional-venv race-build
 
 optional-venv:
 	@$(call with,Python 3,command -v python3,$(MAKE) venv)
+	@$(call with,Python 3 and micromamba,command -v python3 && command -v micromamba,$(MAKE) jax-venv)
 
 launchers: test-tools
 	@$(call with,Open MPI 5 with MPICH 5 and Apptainer,scripts/fetch-tool ompi5 && scripts/fetch-tool mpich5 && scripts/fetch-tool apptainer,true)

@@ -42,6 +42,14 @@ func sizedBytes[T any](name string, given *T) ([]byte, error) {
 	return unsafe.Slice((*byte)(unsafe.Pointer(given)), size), nil
 }
 
+// readRanks returns nil for an empty list.
+func readRanks(listed *C.int, count C.size_t) (ranks []int) {
+	for _, rank := range unsafe.Slice(listed, count) {
+		ranks = append(ranks, int(rank))
+	}
+	return ranks
+}
+
 // rankList is a caller's room for a list of ranks.
 type rankList struct {
 	ranks    *C.int

@@ -4,7 +4,7 @@
 
 #include <stdlib.h>
 
-#include "ringd.h"
+#include "private.h"
 
 enum call_kind {
     CALL_ALL_REDUCE,
@@ -57,5 +57,7 @@ char **current_environ(void);
 void restore_file_limit(void);
 void exit_with_failure(void);
 void delay_gloo_aborts(void);
+/* Returns the file that an address was loaded from, which is "" for the program, or NULL. */
+const char *object_at(uintptr_t address, uintptr_t *offset);
 
 #endif

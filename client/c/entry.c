@@ -18,7 +18,12 @@ static void finalize(void) {
     if (!is_forked_child) goFinalize();
 }
 
-static void finalize_at_exit(void) { atexit(finalize); }
+static void register_finalize(void) { atexit(finalize); }
+
+static void finalize_at_exit(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, register_finalize);
+}
 
 /* For a process that is exiting already, perhaps with 0. */
 void exit_with_failure(void) {
@@ -58,9 +63,8 @@ ringd_status_t ringd_pick_device(int local_rank, int device_count, const char *l
 ringd_status_t ringd_get_unique_id(ringd_unique_id_t *id) { ENTER(goUniqueID(id)); }
 
 ringd_status_t ringd_connect(ringd_comm_t *comm, const ringd_config_t *config, const ringd_options_t *options) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
     if (is_forked_child) return refuse_forked_child();
-    pthread_once(&once, finalize_at_exit);
+    finalize_at_exit();
     return goConnect((uintptr_t *)comm, (ringd_config_t *)config, OPTIONS);
 }
 
@@ -122,6 +126,28 @@ ringd_status_t ringd_private_check_watch(void) { ENTER(goCheckWatch()); }
 void ringd_private_exit_if_mismatched(void) {
     if (!is_forked_child) goExitIfMismatched();
 }
+
+/* private.h declares these. */
+ringd_status_t ringd_private_mpi_open(struct mpi_log *log, struct mpi_job *job) {
+    if (is_forked_child) return refuse_forked_child();
+    finalize_at_exit();
+    return goMPIOpen(log, job);
+}
+
+ringd_status_t ringd_private_mpi_add(uint32_t parent, int tag, const int *local, size_t locals, const int *remote, size_t remotes,
+                                     uint32_t *handle) {
+    ENTER(goMPIAdd(parent, tag, (int *)local, locals, (int *)remote, remotes, handle));
+}
+
+ringd_status_t ringd_private_mpi_drain(void) { ENTER(goMPIDrain()); }
+
+ringd_status_t ringd_private_mpi_explain(void) { ENTER(goMPIExplain()); }
+
+ringd_status_t ringd_private_mpi_close(void) { ENTER(goMPIClose()); }
+
+ringd_status_t ringd_private_stand_in(ringd_comm_t comm, const char *replaced) { ENTER(goStandIn(COMM, (char *)replaced)); }
+
+ringd_status_t ringd_private_check_group(ringd_comm_t comm) { ENTER(goCheckGroup(COMM)); }
 
 ringd_status_t ringd_comm_abort(ringd_comm_t comm, const char *reason) { ENTER(goAbort(COMM, (char *)reason)); }
 

@@ -11,7 +11,6 @@ import (
 	"strings"
 	"sync/atomic"
 	"time"
-	"unsafe"
 
 	"github.com/ringd/ringd/client/internal/comm"
 	"github.com/ringd/ringd/client/internal/errs"
@@ -72,15 +71,19 @@ func goConnect(out *C.uintptr_t, given *C.ringd_config_t, options *C.ringd_optio
 		if err != nil {
 			return err
 		}
-		runtime.GOMAXPROCS(min(max(runtime.GOMAXPROCS(0), leastThreads), process.MostProcs))
 		chosen := comm.Options{Rank: int(config.rank), Size: int(config.size), LocalSize: int(config.local_size),
 			MinRanks: int(config.min_ranks), RoundOnce: config.round_once != 0,
 			Timeout: groupTimeout(config.timeout_ms), StartTimeout: groupTimeout(config.start_timeout_ms)}
 		if config.unique_id != nil {
 			chosen.UniqueID, _, _ = strings.Cut(C.GoStringN(&config.unique_id.text[0], C.RINGD_UNIQUE_ID_BYTES), "\x00")
 		}
-		return m.open(out, func(ctx context.Context) (*comm.Comm, error) { return comm.Connect(ctx, chosen) })
+		return m.open(out, func(ctx context.Context) (*comm.Comm, error) { return connect(ctx, chosen) })
 	})
+}
+
+func connect(ctx context.Context, options comm.Options) (*comm.Comm, error) {
+	runtime.GOMAXPROCS(min(max(runtime.GOMAXPROCS(0), leastThreads), process.MostProcs))
+	return comm.Connect(ctx, options)
 }
 
 //export goSubgroup
@@ -90,10 +93,7 @@ func goSubgroup(handle C.uintptr_t, listed *C.int, count C.size_t, timeout C.int
 		if listed == nil || count > C.size_t(c.Size()) {
 			return errs.Invalid("subgroup", "list from 1 to %d ranks", c.Size())
 		}
-		ranks := make([]int, count)
-		for i, rank := range unsafe.Slice(listed, count) {
-			ranks[i] = int(rank)
-		}
+		ranks := readRanks(listed, count)
 		return m.open(out, func(ctx context.Context) (*comm.Comm, error) {
 			return c.Subgroup(ctx, ranks, groupTimeout(timeout))
 		})
@@ -170,6 +170,39 @@ func goSetLabel(handle C.uintptr_t, label *C.char) C.ringd_status_t {
 	return withComm(handle, func(c *comm.Comm) error {
 		c.SetLabel(C.GoString(label))
 		return nil
+	})
+}
+
+//export goStandIn
+func goStandIn(handle C.uintptr_t, replaced *C.char) C.ringd_status_t {
+	return withComm(handle, func(c *comm.Comm) error {
+		standIn(c, replaced)
+		if c.Rank() == 0 && c.Engine().Layout.Name == "" {
+			announce(c.Settings(), "ringd carries this job's collectives in place of "+C.GoString(replaced))
+		}
+		return nil
+	})
+}
+
+func standIn(c *comm.Comm, replaced *C.char) {
+	c.SetRole("carries its calls in place of " + C.GoString(replaced))
+}
+
+// announce is the one line of information that is shown by default.
+func announce(s settings.Settings, text string) {
+	if s.LogLevel == "warn" {
+		s.LogLevel = "info"
+	}
+	s.Logger(process.Stderr).Info(text)
+}
+
+//export goCheckGroup
+func goCheckGroup(handle C.uintptr_t) C.ringd_status_t {
+	return withComm(handle, func(c *comm.Comm) error {
+		if fault := c.Engine().View().Faults.First(); fault != nil {
+			return fault
+		}
+		return c.Engine().Err()
 	})
 }
 

@@ -27,7 +27,7 @@ func goServeTorch(handle C.uintptr_t, replaced *C.char) C.ringd_status_t {
 		rules := new(torchRules)
 		if replaced != nil {
 			rules.fit = mail.FewerBytes
-			g.comm.Load().SetRole("carries its calls in place of " + C.GoString(replaced))
+			standIn(g.comm.Load(), replaced)
 		}
 		g.torch.Store(rules)
 		return nil

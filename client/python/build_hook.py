@@ -37,7 +37,7 @@ class BuildHook(BuildHookInterface[Any]):
         architecture = subprocess.check_output(["go", "env", "GOARCH"], cwd=self.root, text=True).strip()
         build_data["pure_python"] = False
         build_data["tag"] = f"py3-none-manylinux_2_28_{MACHINES[architecture]}"
-        for name in ("libringd.so.1", "ringd"):
+        for name in os.listdir(self.folder):
             build_data["force_include"][os.path.join(self.folder, name)] = f"ringd/lib/{name}"
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:

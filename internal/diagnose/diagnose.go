@@ -116,10 +116,6 @@ func (s *Survey) where(match match) (ranks []int) {
 // Mismatch finds the first collective that ranks disagree about, and blames all but its largest side. It also
 // returns the id of one rank of each side.
 func (s *Survey) Mismatch() (*wire.Fault, []int) {
-	type side struct {
-		call  plan.Signature
-		ranks []int
-	}
 	calls := map[plan.Signature][]int{}
 	for _, report := range s.Ranks {
 		if report.Pending != nil {
@@ -128,31 +124,40 @@ func (s *Survey) Mismatch() (*wire.Fault, []int) {
 	}
 	bySeq := map[uint64][]side{}
 	for call, ranks := range calls {
-		bySeq[call.Seq] = append(bySeq[call.Seq], side{call, ranks})
+		bySeq[call.Seq] = append(bySeq[call.Seq], side{call.String(), ranks})
 	}
 	for _, seq := range slices.Sorted(maps.Keys(bySeq)) {
-		sides := bySeq[seq]
-		if len(sides) == 1 {
-			continue
+		if len(bySeq[seq]) > 1 {
+			return s.blameSides(bySeq[seq], seq, func(largest int) string { return s.of(largest).Pending.Name() + s.place })
 		}
-		slices.SortFunc(sides, func(a, b side) int { return cmp.Or(len(a.ranks)-len(b.ranks), b.ranks[0]-a.ranks[0]) })
-		const mostSides = 6
-		var odd, firsts []int
-		var said []string
-		for i, side := range sides {
-			if i < len(sides)-1 {
-				odd = append(odd, side.ranks...)
-			}
-			if i < mostSides || i == len(sides)-1 {
-				firsts = append(firsts, side.ranks[0])
-				said = append(said, fmt.Sprintf("%s called %v", s.name(side.ranks), side.call))
-			}
-		}
-		slices.Sort(odd)
-		return &wire.Fault{Cause: wire.Mismatch, Ranks: s.ids(odd), Host: s.layout.Host(odd[0]), From: seq,
-			Message: fmt.Sprintf("%s%s mismatch: %s", sides[len(sides)-1].call.Name(), s.place, strings.Join(said, "; "))}, s.ids(firsts)
 	}
-	return nil, nil
+	return s.mpiMismatch()
+}
+
+// side is the ranks that have made one call.
+type side struct {
+	call  string
+	ranks []int
+}
+
+// blameSides is the end of Mismatch. The fault's title is that of a rank on the largest side.
+func (s *Survey) blameSides(sides []side, seq uint64, title func(rank int) string) (*wire.Fault, []int) {
+	slices.SortFunc(sides, func(a, b side) int { return cmp.Or(len(a.ranks)-len(b.ranks), b.ranks[0]-a.ranks[0]) })
+	const mostSides = 6
+	var odd, firsts []int
+	var said []string
+	for i, side := range sides {
+		if i < len(sides)-1 {
+			odd = append(odd, side.ranks...)
+		}
+		if i < mostSides || i == len(sides)-1 {
+			firsts = append(firsts, side.ranks[0])
+			said = append(said, fmt.Sprintf("%s called %s", s.name(side.ranks), side.call))
+		}
+	}
+	slices.Sort(odd)
+	return &wire.Fault{Cause: wire.Mismatch, Ranks: s.ids(odd), Host: s.layout.Host(odd[0]), From: seq,
+		Message: fmt.Sprintf("%s mismatch: %s", title(firsts[len(firsts)-1]), strings.Join(said, "; "))}, s.ids(firsts)
 }
 
 // LongestStall is the longest that a running rank has waited without progress.

@@ -31,6 +31,9 @@ type Wait struct {
 	For  time.Duration
 	// Where is the call with its group, Reason completes "waiting for ...", and Text is the whole sentence.
 	Where, Reason, Text string
+
+	// isBackends marks a call whose data ringd does not move.
+	isBackends bool
 }
 
 type match func(*wire.RankReport) bool
@@ -62,7 +65,7 @@ func (s *Survey) Waits() (waits []Wait) {
 			waits = s.add(waits, call, wire.AwaitsMail, []int{report.Rank}, s.partners(&report))
 		}
 	}
-	return s.addBackend(waits)
+	return s.addMPI(s.addBackend(waits))
 }
 
 // Behind returns a wait for the ranks that have yet to make a watched call, when the rank that waited for them is gone.
@@ -74,18 +77,16 @@ func (s *Survey) Behind(seq uint64) Wait {
 	return Wait{Missing: s.ids(missing), Host: s.layout.Host(missing[0]), Reason: s.name(missing)}
 }
 
-const inBackend = "a call that its backend has launched"
-
 // addBackend adds the ranks whose calls are all agreed, and that a watched backend holds up nevertheless.
 func (s *Survey) addBackend(waits []Wait) []Wait {
 	held := func(r *wire.RankReport) bool {
-		return r.InBackend && r.Pending == nil && r.Mail == nil && !r.Recovering && r.Stopped == 0
+		return r.InBackend && r.Pending == nil && r.Mail == nil && r.MPI == nil && !r.Recovering && r.Stopped == 0
 	}
 	before, missing := len(waits), slices.Concat(s.stopped, s.Silent)
-	waits = s.add(waits, inBackend, 0, s.where(held), missing)
+	waits = s.add(waits, "a call that its backend has launched", 0, s.where(held), missing)
 	if len(waits) > before && len(missing) == 0 {
 		wait := waits[before]
-		wait.Reason, wait.Blocked = "that backend, or for a GPU", nil
+		wait.Reason, wait.Blocked, wait.isBackends = "that backend, or for a GPU", nil, true
 		waits[before] = wait.worded()
 	}
 	return waits
@@ -180,7 +181,7 @@ func (s *Survey) Standstill(limit time.Duration) *wire.Fault {
 		return nil
 	}
 	for _, wait := range s.Waits() {
-		if len(wait.Missing) == 0 && wait.Call != "Recover" && wait.Call != inBackend {
+		if len(wait.Missing) == 0 && wait.Call != "Recover" && !wait.isBackends {
 			return &wire.Fault{Cause: wire.Corrupt, Message: fmt.Sprintf("%s cannot finish for %s, although no rank is missing and no link has "+
 				"moved anything for %v: some process has overwritten shared memory, or ringd has a bug", wait.Where, wire.RankList(wait.Waiting), limit)}
 		}

@@ -47,7 +47,7 @@ type Settings struct {
 	RDMATrafficClass int           `msgpack:"rdma_traffic_class"`
 	RDMAServiceLevel int           `msgpack:"rdma_service_level"`
 	RDMAPKeyIndex    int           `msgpack:"rdma_pkey_index"`
-	// These are read by the Python package alone.
+	// The daemon reads none of these.
 	ReplaceBackend bool   `msgpack:"replace_backend"`
 	Compress       string `msgpack:"compress"`
 	Watch          bool   `msgpack:"watch"`

@@ -28,6 +28,9 @@ type Request struct {
 	Role        string       `msgpack:"role"`
 	Whereabouts *Whereabouts `msgpack:"whereabouts"`
 	Note        *Note        `msgpack:"note"`
+	// MPI and Relay come from a rank that watches an MPI.
+	MPI   *MPIState `msgpack:"mpi"`
+	Relay *Relay    `msgpack:"relay"`
 	// Secret answers WantSecret.
 	Secret []byte `msgpack:"secret"`
 	// Exited is a wrapper's word on how its trainer ended.
@@ -119,6 +122,7 @@ type Reply struct {
 	// Settled answers Leave.
 	Settled bool     `msgpack:"settled"`
 	Inquiry *Inquiry `msgpack:"inquiry"`
+	Relay   *Relay   `msgpack:"relay"`
 	// Accepted is the first answer to Join and Hold. From then on the daemon stays until the connection ends.
 	Accepted bool `msgpack:"accepted"`
 	// Led says that the daemon has reached the node that gathers the group.

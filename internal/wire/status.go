@@ -83,6 +83,8 @@ type RankReport struct {
 	InBackend bool `msgpack:"in_backend,omitempty"`
 	// Uncounted says that the rank gives that backend calls which ringd cannot see.
 	Uncounted bool `msgpack:"uncounted,omitempty"`
+	// MPI is nil unless the group watches an MPI.
+	MPI *MPIState `msgpack:"mpi,omitempty"`
 }
 
 // Awaits says what holds a rank's program up. A program with only asynchronous calls pending may be anywhere else.

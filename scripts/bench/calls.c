@@ -1,9 +1,10 @@
-/* calls PACE COLLECTIVE:BYTES...: times ringd and an MPI in the same processes, in short alternating turns, so that whatever the
- * host does to its cores meets both. For each call it prints ringd's microseconds, the MPI's, and the median of their ratios.
+/* calls PACE FIRST SECOND COLLECTIVE:BYTES...: times two of ringd's api, its layer for MPI and the mpi in the same processes, in short
+ * alternating turns, so that whatever the host does to its cores meets both. For each call it prints the first's microseconds, the
+ * second's, and the median of their ratios.
  * BYTES is the largest buffer, of float32. An all-reduce sums in place, and a send goes from the first rank to the last. PACE is:
  *   once   each call from a start that all ranks share until the last has finished, which needs the test cluster's one clock.
  *          Ranks spin until a start that is near, so short calls need a core for each.
- *   alone  the same, without the MPI
+ *   alone  the same, without the second
  *   loop   calls that follow each other at once
  *   idle   each call after 50 ms of sleep */
 #include <math.h>
@@ -63,23 +64,31 @@ static void ours(const struct call *c) {
     }
 }
 
-static void theirs(const struct call *c) {
-    switch (c->kind) {
-    case ALL_REDUCE: MPI_Allreduce(MPI_IN_PLACE, c->in, c->count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD); break;
-    case REDUCE: MPI_Reduce(c->in, c->out, c->count, MPI_FLOAT, MPI_SUM, 0, MPI_COMM_WORLD); break;
-    case BROADCAST: MPI_Bcast(c->in, c->count, MPI_FLOAT, 0, MPI_COMM_WORLD); break;
-    case ALL_GATHER: MPI_Allgather(c->in, c->count, MPI_FLOAT, c->out, c->count, MPI_FLOAT, MPI_COMM_WORLD); break;
-    case REDUCE_SCATTER: MPI_Reduce_scatter_block(c->in, c->out, c->count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD); break;
-    case ALL_TO_ALL: MPI_Alltoall(c->in, c->count, MPI_FLOAT, c->out, c->count, MPI_FLOAT, MPI_COMM_WORLD); break;
-    case GATHER: MPI_Gather(c->in, c->count, MPI_FLOAT, c->out, c->count, MPI_FLOAT, 0, MPI_COMM_WORLD); break;
-    case SCATTER: MPI_Scatter(c->in, c->count, MPI_FLOAT, c->out, c->count, MPI_FLOAT, 0, MPI_COMM_WORLD); break;
-    case SEND:
-        if (rank == 0) MPI_Send(c->in, c->count, MPI_FLOAT, size - 1, 0, MPI_COMM_WORLD);
-        if (rank == size - 1) MPI_Recv(c->out, c->count, MPI_FLOAT, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
-        break;
-    default: MPI_Barrier(MPI_COMM_WORLD);
+#define THROUGH(name, prefix) \
+    static void name(const struct call *c) { \
+        switch (c->kind) { \
+        case ALL_REDUCE: prefix##Allreduce(MPI_IN_PLACE, c->in, c->count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD); break; \
+        case REDUCE: prefix##Reduce(c->in, c->out, c->count, MPI_FLOAT, MPI_SUM, 0, MPI_COMM_WORLD); break; \
+        case BROADCAST: prefix##Bcast(c->in, c->count, MPI_FLOAT, 0, MPI_COMM_WORLD); break; \
+        case ALL_GATHER: prefix##Allgather(c->in, c->count, MPI_FLOAT, c->out, c->count, MPI_FLOAT, MPI_COMM_WORLD); break; \
+        case REDUCE_SCATTER: prefix##Reduce_scatter_block(c->in, c->out, c->count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD); break; \
+        case ALL_TO_ALL: prefix##Alltoall(c->in, c->count, MPI_FLOAT, c->out, c->count, MPI_FLOAT, MPI_COMM_WORLD); break; \
+        case GATHER: prefix##Gather(c->in, c->count, MPI_FLOAT, c->out, c->count, MPI_FLOAT, 0, MPI_COMM_WORLD); break; \
+        case SCATTER: prefix##Scatter(c->in, c->count, MPI_FLOAT, c->out, c->count, MPI_FLOAT, 0, MPI_COMM_WORLD); break; \
+        case SEND: \
+            if (rank == 0) prefix##Send(c->in, c->count, MPI_FLOAT, size - 1, 0, MPI_COMM_WORLD); \
+            if (rank == size - 1) prefix##Recv(c->out, c->count, MPI_FLOAT, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE); \
+            break; \
+        default: prefix##Barrier(MPI_COMM_WORLD); \
+        } \
     }
-}
+/* Under ringd run --replace-backend, the first names lead to ringd's layer. The second always lead to the MPI itself. */
+THROUGH(layer, MPI_)
+THROUGH(theirs, PMPI_)
+
+static const char *const names[] = {"api", "layer", "mpi"};
+static contender *const known[] = {ours, layer, theirs};
+static contender *contenders[2];
 
 static double now(void) {
     struct timespec t;
@@ -94,7 +103,7 @@ static void wait_until(double time) {
     while (now() < time) continue;
 }
 
-static void take_latest(double *times, int count) { MPI_Allreduce(MPI_IN_PLACE, times, count, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD); }
+static void take_latest(double *times, int count) { PMPI_Allreduce(MPI_IN_PLACE, times, count, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD); }
 
 static double latest(double time) {
     take_latest(&time, 1);
@@ -153,7 +162,6 @@ static double warm_up(contender *call, const struct call *c) {
 }
 
 static void measure(const struct call *c) {
-    contender *const contenders[] = {ours, theirs};
     int sides = pace == ALONE ? 1 : 2;
     double expected[2], times[2][MOST_TURNS] = {0}, ratios[MOST_TURNS];
     for (int side = 0; side < sides; side++) expected[side] = warm_up(contenders[side], c);
@@ -169,7 +177,7 @@ static int find(const char *name, const char *const *names, int count) {
     while (count-- > 0) {
         if (name && !strcmp(name, names[count])) return count;
     }
-    fail("usage: calls once|alone|loop|idle COLLECTIVE:BYTES...");
+    fail("usage: calls once|alone|loop|idle api|layer|mpi api|layer|mpi COLLECTIVE:BYTES...");
     return 0;
 }
 
@@ -178,6 +186,7 @@ int main(int argc, char **argv) {
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
     pace = find(argv[1], paces, PACES);
+    for (int side = 0; side < 2; side++) contenders[side] = known[find(argc > 3 ? argv[2 + side] : NULL, names, 3)];
     check(ringd_connect(&comm, NULL, NULL));
     double agreements[5];
     for (int i = 0; i < 5; i++) {
@@ -185,7 +194,7 @@ int main(int argc, char **argv) {
         agreements[i] = latest(now() - began);
     }
     lead = 1.5 * median(agreements, 5) + 50e-6;
-    for (int argument = 2; argument < argc; argument++) {
+    for (int argument = 4; argument < argc; argument++) {
         struct call c = {.kind = find(strtok(argv[argument], ":"), kinds, KINDS)};
         const char *bytes = strtok(NULL, ":");
         long elements = bytes ? atol(bytes) / 4 : 0, pieces = c.kind >= ALL_GATHER ? size : 1;

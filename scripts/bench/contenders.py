@@ -108,6 +108,13 @@ class Gloo(Contender):
         return [*hosts.ringd_run(layout), self.python, str(HERE / "gloobench.py"), *map(str, sizes)]
 
 
+@dataclass(frozen=True)
+class Jax(Ringd):
+    def command(self, hosts: Hosts, layout: str, sizes: list[int]) -> list[str] | None:
+        *wrapper, dashes = hosts.ringd_run(layout)
+        return [*wrapper, *self.flags, dashes, python_with_jax(), str(HERE / "jaxbench.py"), *map(str, sizes)]
+
+
 def compile_for(peer: str, source: str, compiler: list[str], libraries: list[str]) -> str:
     program = str(BUILD / f"{source}-{peer}")
     run([*compiler, "-O2", "-o", program, str(HERE / f"{source}.c"), *libraries], os.environ | {"OMPI_CC": "cc", "MPICH_CC": "cc"})
@@ -123,6 +130,12 @@ def compile_calls(peer: str, compiler: list[str], libraries: list[str]) -> str:
 def python_with_ringd() -> str:
     run(["make", "-C", str(ROOT), "venv", "lib"])
     return str(CACHE / "venv" / "bin" / "python")
+
+
+@functools.cache
+def python_with_jax() -> str:
+    run(["make", "-C", str(ROOT), "jax-venv", "lib"])
+    return str(CACHE / "jax" / "bin" / "python")
 
 
 def install_intel(peer: str) -> tuple[list[Contender], str]:

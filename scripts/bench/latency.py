@@ -36,7 +36,7 @@ def time_calls(part: str, layout: str, hosts: Hosts, pace: str, cells: list[tupl
     nodes, ranks = map(int, layout.split("x"))
     slots = ",".join(f"node{node + 1:02}:{ranks}" for node in range(nodes))
     launcher = ["mpirun.openmpi", "--bind-to", "none", "-H", slots, "--mca", "mpi_yield_when_idle", "1", RINGD, "run", "--"]
-    command = [*launcher, compile_calls("ompi4", ["mpicc.openmpi"], []), pace, *(f"{call}:{size}" for call, size in cells)]
+    command = [*launcher, compile_calls("ompi4", ["mpicc.openmpi"], []), pace, "api", "mpi", *(f"{call}:{size}" for call, size in cells)]
     return turns.take_turns(part, layout, "Open MPI", run(hosts.on("head", command), hosts.env), cells)
 
 

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 
 import daemons
 import latency
+import programs
 import restarts
 import tables
 import training
 import turns
-from contenders import HERE, Contender, Ringd, python_with_ringd
+from contenders import HERE, Contender, Jax, Ringd, python_with_ringd
 from hosts import BUILD, Hosts, RunError, run, say
 from samples import KIB, MIB, Results, Sample, show_number
 
@@ -129,6 +130,7 @@ SIX_SIZES = (8, 4 * KIB, 64 * KIB, MIB, 25 * MIB, 256 * MIB)
 SPEED_LAYOUTS = ("1x2", "1x4", "2x1", "2x1-bound", "2x1-grouped", "2x2", "2x2-grouped", "4x1")
 PAIRS = ("1x2", "2x1", "2x2")
 OTHER_COLLECTIVES = ("broadcast", "all-gather", "reduce-scatter", "all-to-all")
+LAYER_CALLS = ("all-reduce", *OTHER_COLLECTIVES, "send")
 ODD_SIZES = tuple(4 * (2**power + 1) for power in range(2, 24))
 
 Part = Timing | TorchScript | Census | turns.Turns | latency.Slowed | latency.Crowd
@@ -139,6 +141,10 @@ PARTS: tuple[Part, ...] = (
     turns.Turns("loop", "loop", ("all-reduce",), ("1x2",), SIX_SIZES),
     turns.Turns("idle", "idle", ("all-reduce",), PAIRS, (4 * KIB, MIB)),
     turns.Turns("collectives", "once", OTHER_COLLECTIVES, PAIRS[:2], SIX_SIZES[:5]),
+    turns.Turns("mpi-layer", "loop", LAYER_CALLS, PAIRS, (8, 64 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB), ("layer", "mpi")),
+    turns.Turns("mpi-layer-cost", "loop", ("all-reduce",), PAIRS, (4 * MIB, 25 * MIB, 256 * MIB), ("layer", "api")),
+    Census("mpi-programs", programs.seconds, PAIRS[:2], uses_srun=True),
+    Timing("jax", tables.against_peers, PAIRS[:2], SIX_SIZES[:5], (Jax("Gloo"), Jax("ringd", ("--replace-backend",))), is_headline=True),
     Timing("sweep", tables.steps, ("1x3", "3x1", "3+1+1"), ODD_SIZES),
     versus("half", (MIB, 25 * MIB), {name: f"--dtype={name}" for name in ("float32", "float16", "bfloat16")}),
     versus("async", (8, 4 * KIB), {"blocking": "", "1,000 in flight": "--async=1000"}),
@@ -168,7 +174,10 @@ PARTS: tuple[Part, ...] = (
 ON_THE_PAGE: dict[str, Callable[[Results], str]] = {
     "speed": tables.speedups,
     "shaped": tables.wire_in_brief,
-    **dict.fromkeys(("loop", "idle", "collectives"), turns.speedups),
+    **dict.fromkeys(("loop", "idle", "collectives", "mpi-layer"), turns.speedups),
+    "mpi-layer-cost": turns.in_brief,
+    "mpi-programs": programs.side_by_side,
+    "jax": tables.speedups,
     **dict.fromkeys(("half", "async", "shared", "elastic", "tracing"), tables.variants_in_brief),
     "latency": latency.in_brief,
     "crowd": latency.shares_of_wire,

@@ -1,5 +1,6 @@
 """ringd and each MPI in the same processes, in short alternating turns."""
 
+import itertools
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from contenders import Contender, Mpi
 from hosts import RINGD, Hosts, run, say
 from samples import Results, Sample, show_layout, show_number, show_ratio, show_size, table
+from tables import span
 
 RATIO = " (times as long as ringd)"
 
@@ -27,19 +29,18 @@ class Turns:
     calls: tuple[str, ...]
     layouts: tuple[str, ...]
     sizes: tuple[int, ...]
+    # Two of the contenders of calls.c. The first is called ringd.
+    pair: tuple[str, str] = ("api", "mpi")
 
     def can_run(self, hosts: Hosts, layout: str) -> bool:
         return hosts.can_place(layout)
 
     def run(self, hosts: Hosts, layout: str, peers: list[Contender], rounds: int) -> Iterator[Sample]:
         cells = [(call, size) for call in self.calls for size in self.sizes]
-        arguments = [self.pace, *(f"{call}:{size}" for call, size in cells)]
+        arguments = [self.pace, *self.pair, *(f"{call}:{size}" for call, size in cells)]
+        wrapper = [RINGD, "run", *(["--replace-backend"] if "layer" in self.pair else []), "--"]
         for peer in peers * ((rounds + 1) // 2):
-            if (
-                isinstance(peer, Mpi)
-                and peer.calls
-                and (command := peer.launch(hosts, layout, [RINGD, "run", "--", peer.calls, *arguments]))
-            ):
+            if isinstance(peer, Mpi) and peer.calls and (command := peer.launch(hosts, layout, [*wrapper, peer.calls, *arguments])):
                 say(f"{self.name} {layout} {peer.name}")
                 yield from take_turns(self.name, layout, peer.name, run(hosts.on("head", command), hosts.env), cells)
 
@@ -65,3 +66,9 @@ def speedups(results: Results) -> str:
             cells = [min(cell for series in peers if (cell := results.cell(layout, series, size))) for size in results.sizes]
             rows.append([call, show_layout(layout), *map(show_ratio, cells), show_ratio(statistics.geometric_mean(cells))])
     return table(["Fastest MPI ÷ ringd", "Layout", *map(show_size, results.sizes), "Geometric mean"], rows, labels=2)
+
+
+def in_brief(results: Results) -> str:
+    """The span of all ratios."""
+    ratios = [series for series in results.series if series.endswith(RATIO)]
+    return span(results.cell(*cell) for cell in itertools.product(results.layouts, ratios, results.sizes))

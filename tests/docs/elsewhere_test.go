@@ -43,6 +43,8 @@ var elsewhere = []excuse{
 	{"srun * python examples/pytorch/with_pot.py", python + "test_users.py", "test_pot_loss"},
 	{"srun * python examples/pytorch/with_taichi.py", python + "test_users.py", "test_taichi_kernel"},
 	{"sbatch * python examples/elastic/train.py", python + "test_elastic_slurm.py", "test_three_lines_make_the_example_elastic"},
+	{"* python examples/jax/train.py checkpoints", python + "test_jax.py", "test_the_example_resumes_from_orbax_on_a_spare"},
+	{"* python examples/mpi/train.py", python + "test_mpi.py", "test_mpi4py_trains_alike"},
 
 	// The wheel is built as make gpu builds, and cuda-test with the same header and -L.
 	{"make gpu", python + "test_install.py", "-tags=cuda"},

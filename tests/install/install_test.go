@@ -81,6 +81,9 @@ func checkLibrary(t *testing.T, home, prefix string) {
 	if !slices.Equal(result.Lines(), []string{"rank 0: 3", "rank 1: 3"}) {
 		t.Error(result)
 	}
+	// A shell has the layer for MPI, and no Go.
+	asUser(t, home, `"$1/bin/ringd" run -n 1 --watch -- sh -ec 'grep -q libringd-mpi /proc/$$/maps && ! grep libringd.so /proc/$$/maps &&
+		test -f "$PYTHONPATH/jax_plugins/ringd_cpu/__init__.py"'`, prefix)
 }
 
 const version = "VERSION=v0.0.1-test"
@@ -114,7 +117,9 @@ func TestDist(t *testing.T) {
 			prefix := filepath.Join(home, "ringd-v0.0.1-test-linux-"+arch)
 			asUser(t, home, `tar -xzf "$1.tar.gz"`, prefix)
 			checkLoadsOnOldGlibc(t, prefix+"/bin/ringd", arch)
-			checkLoadsOnOldGlibc(t, prefix+"/lib/libringd.so", arch)
+			for _, library := range []string{"libringd.so", "libringd-mpi.so", "libringd-jax.so"} {
+				checkLoadsOnOldGlibc(t, prefix+"/lib/"+library, arch)
+			}
 			switch arch {
 			case runtime.GOARCH:
 				checkProgram(t, home, prefix)

@@ -117,6 +117,17 @@ func (c *Comm) SetLabel(label string) { c.session.send(wire.Request{Label: wire.
 // SetRole tells people what ringd does for another backend in this group.
 func (c *Comm) SetRole(role string) { c.session.send(wire.Request{Role: wire.Name(role)}) }
 
+// ShowMPI tells the daemon where a watched MPI program stands.
+func (c *Comm) ShowMPI(state *wire.MPIState) { c.session.send(wire.Request{MPI: state}) }
+
+// Relay sends a message to another rank through the daemons.
+func (c *Comm) Relay(to int, data []byte) {
+	c.session.send(wire.Request{Relay: &wire.Relay{To: to, Data: data}})
+}
+
+// OnRelay sets the function that gets such messages. It must not wait.
+func (c *Comm) OnRelay(hear func(*wire.Relay)) { c.session.relayed.Store(&hear) }
+
 // Settings returns those that the group was made with.
 func (c *Comm) Settings() settings.Settings { return c.session.settings }
 

@@ -32,6 +32,8 @@ type session struct {
 	// timeout starts as the setting's, and holds a time.Duration.
 	timeout atomic.Int64
 	led     atomic.Bool
+	// relayed hears the other ranks' relays, once it is set.
+	relayed atomic.Pointer[func(*wire.Relay)]
 	// placed gets each new epoch. ended closes when no more can come, and err then says why.
 	placed chan *epoch
 	ended  chan struct{}
@@ -91,6 +93,10 @@ func (s *session) hear(reply *wire.Reply, files []*os.File) {
 		s.led.Store(true)
 	case reply.Inquiry != nil:
 		go s.answer(reply.Inquiry)
+	case reply.Relay != nil:
+		if hear := s.relayed.Load(); hear != nil {
+			(*hear)(reply.Relay)
+		}
 	case reply.Settled && len(s.settled) == 0:
 		s.settled <- struct{}{}
 	}

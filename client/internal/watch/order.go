@@ -47,6 +47,8 @@ type epoch struct {
 	launchingUntil int
 	// made counts the collectives, or is wire.Uncounted.
 	made uint64
+	// unnoted counts the calls that the order has only been told the number of, since they are compared elsewhere.
+	unnoted uint64
 	// skipsMessages is set once too many sends and receives have found no partner.
 	skipsMessages bool
 	report        Report
@@ -167,7 +169,23 @@ func (o *Order) count(calls int) {
 	if o.made != wire.Uncounted {
 		o.made += uint64(calls)
 	}
-	o.comm.Engine().Show(engine.Backend{Made: o.made, IsBusy: o.isBusy})
+	o.comm.Engine().Show(engine.Backend{Made: o.made + o.unnoted, IsBusy: o.isBusy})
+}
+
+// Advance hears of calls that have been launched, and that its caller compares by itself.
+func (o *Order) Advance(calls uint64) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	self.calls.Add(calls)
+	o.unnoted, o.held, o.triedSinceSilence = o.unnoted+calls, 0, o.silence != nil
+	o.count(0)
+}
+
+// Raise ends the group with a fault that such a comparison has found.
+func (o *Order) Raise(fault wire.Fault) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.raise(fault)
 }
 
 // BeforeOwnCall submits the waiting calls ahead of a collective that ringd itself carries in the group, and counts that one.
@@ -274,7 +292,7 @@ func (o *Order) tick() {
 		o.loseCount()
 	}
 	o.skipsMessages = o.skipsMessages || left.Messages > mostMessages
-	shown := engine.Backend{Made: o.made, IsBusy: o.isBusy}
+	shown := engine.Backend{Made: o.made + o.unnoted, IsBusy: o.isBusy}
 	if o.report.Awaits != 0 {
 		o.held += tickEvery
 	}

@@ -97,7 +97,7 @@ func (o *Order) judge() {
 // mayHaveLaunched reports whether a mismatched call may have reached the backend: whether a call that was launched
 // without a verdict still has none.
 func (o *Order) mayHaveLaunched() bool {
-	return len(o.waiting) > 0 || o.comm.Engine().HasLaunchedUnchecked()
+	return o.unnoted > 0 || len(o.waiting) > 0 || o.comm.Engine().HasLaunchedUnchecked()
 }
 
 // findFault looks for what only this rank can tell: that its backend needs a rank which has left, or has waited too long.

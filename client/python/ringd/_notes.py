@@ -20,7 +20,7 @@ _SOCKET = os.environ.get("RINGD_TASK_NOTES", "")
 _WITHIN_SECONDS = 2
 _MOST_MODULES, _MOST_CHARACTERS, _MOST_COUNTERS = 8000, 300, 4
 _COUNTER = re.compile(r"(\w*_)?(step|epoch|iter|iteration|batch_idx)|it?")
-_FROM_BACKEND = re.compile(r"\b(gloo|NCCL|c10d)\b|ncclRemoteError|Connection (closed|reset) by peer")
+_FROM_BACKEND = re.compile(r"\b(gloo|NCCL|c10d)\b|ncclRemoteError|Connection (closed|reset) by peer|MPI error: ringd")
 _LIBRARY_FOLDERS = (os.path.dirname(os.__file__) + os.sep, os.path.dirname(__file__) + os.sep, "<frozen ")
 
 
@@ -72,7 +72,9 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 def _is_from_peers(error: BaseException) -> bool:
     is_torchs = type(error).__module__.startswith("torch") and type(error).__name__.startswith("Dist")
-    return is_torchs or isinstance(error, Error) or (isinstance(error, RuntimeError) and bool(_FROM_BACKEND.search(str(error))))
+    return (
+        is_torchs or isinstance(error, Error) or (isinstance(error, RuntimeError | ValueError) and bool(_FROM_BACKEND.search(str(error))))
+    )
 
 
 def _is_library(path: str) -> bool:

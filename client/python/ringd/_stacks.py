@@ -27,7 +27,7 @@ _COPIES = CodeType.__basicsize__ - _WORD if sys.version_info >= (3, 14) and "t" 
 
 def _libraries() -> tuple[str, ...]:
     """Where the code is that only passes a program's calls on. This package comes first."""
-    packages = [sys.modules.get(name) for name in ("ringd", "torch")]
+    packages = [sys.modules.get(name) for name in ("ringd", "torch", "jax")]
     folders = [os.path.dirname(package.__file__) + os.sep for package in packages if package and package.__file__]
     return (*folders, threading.__file__, contextlib.__file__)
 

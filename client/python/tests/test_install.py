@@ -10,7 +10,9 @@ import zipfile
 
 import pytest
 
+from guests import python_with_jax
 from ranks import ROOT, run
+from test_jax import START
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -32,7 +34,7 @@ def wheel(tmp_path_factory):
 
 def test_the_wheel_is_typed_and_fits_any_python(wheel):
     assert wheel.name.endswith(f"-py3-none-manylinux_2_28_{platform.machine()}.whl")
-    assert "ringd/py.typed" in zipfile.ZipFile(wheel).namelist()
+    assert {"ringd/py.typed", "jax_plugins/ringd_cpu/__init__.py"} <= set(zipfile.ZipFile(wheel).namelist())
 
 
 @pytest.mark.parametrize("name", ["libringd.so.1", "ringd"])
@@ -66,3 +68,8 @@ dist.barrier()
 print(sys.modules["ringd"].__file__)
 """
     assert run(python, "-c", unwrapped, **bare).startswith(str(venv))
+
+    # Another Python lacks the package, as with an archive. JAX's way in leads through the layer for MPI.
+    script = START + "print(total(4, 'float16'), end=';')"
+    wrapper = [venv / "bin/ringd", "run", "-n", "2", "--replace-backend", "--"]
+    assert run(*wrapper, python_with_jax(), "-c", script, **bare) == "2.0;2.0;"

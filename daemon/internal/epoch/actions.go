@@ -22,6 +22,12 @@ type Watch struct{ Nodes []int }
 // Show gives news to the local ranks.
 type Show struct{ View *wire.View }
 
+// Deliver gives a local rank the message of another.
+type Deliver struct {
+	Local int
+	Relay *wire.Relay
+}
+
 // Expel tells a local rank that it cannot go on. It is then no longer present.
 type Expel struct {
 	Local int

@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/ringd/ringd/daemon/internal/agree"
+	"github.com/ringd/ringd/internal/wire"
 )
 
 // Message passes between the machines of one epoch, and needs no answer.
@@ -12,6 +13,7 @@ type Message struct {
 	State     *State         `msgpack:"state"`
 	WantState bool           `msgpack:"want_state"`
 	Vote      *agree.Message `msgpack:"vote"`
+	Relay     *wire.Relay    `msgpack:"relay,omitempty"`
 	// Outdated says that the sender is in a later epoch, and no longer knows how this one ended.
 	Outdated bool `msgpack:"outdated"`
 }
@@ -39,6 +41,27 @@ func (m *Machine) Hear(node int, message *Message) {
 		m.vote(node, *message.Vote)
 	case message.WantState:
 		m.send(node, Message{State: m.State()})
+	case message.Relay != nil:
+		m.deliver(message.Relay)
+	}
+}
+
+// Relay passes a local rank's message on to another rank.
+func (m *Machine) Relay(local int, relay wire.Relay) {
+	if m.ended || relay.To < 0 || relay.To >= len(m.Layout.Members) || len(relay.Data) > wire.MaxRelay {
+		return
+	}
+	relay.From = m.members[local].rank
+	if node := m.Layout.Members[relay.To].Node; node == m.self {
+		m.deliver(&relay)
+	} else if !has(m.state.Dead, node) {
+		m.send(node, Message{Relay: &relay})
+	}
+}
+
+func (m *Machine) deliver(relay *wire.Relay) {
+	if local := slices.IndexFunc(m.members, func(r member) bool { return r.rank == relay.To && r.present }); local >= 0 {
+		m.do(Deliver{local, relay})
 	}
 }
 

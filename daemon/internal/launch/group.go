@@ -155,6 +155,8 @@ func (g *Group) follow() {
 					n.reply(seat, wire.Reply{View: a.View})
 				}
 			}
+		case epoch.Deliver:
+			n.reply(g.Seats[a.Local], wire.Reply{Relay: a.Relay})
 		case epoch.Expel:
 			n.do(OfEpoch{g, a})
 			n.reply(g.Seats[a.Local], wire.Reply{Excluded: a.Fault})

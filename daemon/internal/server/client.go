@@ -47,6 +47,8 @@ type client struct {
 	launch.Seat
 	// number is what the connection calls the seat.
 	number int
+	// mpi is what the rank has last said of its MPI, or nil.
+	mpi *wire.MPIState
 }
 
 // clientsOf leaves out the seats that are nil.
@@ -155,7 +157,7 @@ func (s *Server) admit(conn *wire.Conn, join *wire.Join) *connection {
 }
 
 func (s *Server) seat(on *connection, number int, join *wire.Join) {
-	c := &client{on, launch.Seat{Ticket: rand.Uint64(), Join: join, Pid: on.conn.Pid}, number}
+	c := &client{connection: on, Seat: launch.Seat{Ticket: rand.Uint64(), Join: join, Pid: on.conn.Pid}, number: number}
 	if first := on.seats[0]; first != nil {
 		c.Parent = &first.Seat
 	}
@@ -200,6 +202,9 @@ func (s *Server) handle(on *connection, request *wire.Request) {
 	case c == nil:
 	case request.Note != nil:
 		s.node.Noted(&c.Seat, request.Note)
+	case request.MPI != nil:
+		c.mpi = request.MPI
+		c.mpi.Clean()
 	case request.Enrol != nil:
 		s.node.Enrol(&c.Seat, request.Enrol)
 	case request.Task != nil:
@@ -229,6 +234,8 @@ func (g *group) handle(c *client, request *wire.Request) {
 	switch {
 	case request.Raise != nil:
 		g.tell(func() { g.Machine.Raised(c.Local, *request.Raise) })
+	case request.Relay != nil:
+		g.tell(func() { g.Machine.Relay(c.Local, *request.Relay) })
 	case request.Link != nil && g.path != nil:
 		g.path.Ask(c.Local, *request.Link)
 	case request.Route != nil && g.path != nil:

@@ -107,6 +107,9 @@ func (g *group) logFault(fault *wire.Fault) {
 	g.server.traces.Fault(g.Layout.Job, fault)
 	var recent []any
 	for local, shared := range g.window.Ranks {
+		if g.Machine.Role == wire.Watches+wire.MPI {
+			break // the window has none of its calls
+		}
 		started, finished := shared.Started.Load(), shared.Finished.Load()
 		end := min(started, finished+1)
 		var calls []string

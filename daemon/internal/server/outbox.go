@@ -8,8 +8,8 @@ import (
 	"github.com/ringd/ringd/internal/wire"
 )
 
-// maxQueuedLogs bounds what a client that does not read can cost.
-const maxQueuedLogs = 64
+// maxQueued bounds the log lines and relays that a client which does not read can cost.
+const maxQueued = 64
 
 // outbox queues replies, so that a frozen client holds up nobody.
 type outbox struct {
@@ -34,7 +34,7 @@ func (o *outbox) push(reply wire.Reply, files ...*os.File) {
 	defer o.mu.Unlock()
 	last := len(o.queue) - 1
 	switch {
-	case reply.Log != "" && len(o.queue) >= maxQueuedLogs:
+	case (reply.Log != "" || reply.Relay != nil) && len(o.queue) >= maxQueued:
 	case reply.View != nil && last >= 0 && o.queue[last].reply.View != nil && o.queue[last].reply.Seat == reply.Seat:
 		o.queue[last].reply = reply
 	default:

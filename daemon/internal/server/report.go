@@ -66,6 +66,10 @@ func (g *group) reportOn(c *client) wire.RankReport {
 	inBackend := wire.Awaits(shared.InBackend.Load()) & (wire.AwaitsCollective | wire.AwaitsMail)
 	report.Awaits, report.InBackend = report.Awaits|inBackend, inBackend != 0
 	report.Uncounted = shared.Made.Load() == wire.Uncounted
+	if c.mpi != nil {
+		report.MPI = c.mpi
+		return report
+	}
 	// A running rank may overwrite its history as it is read, and half a signature would look like a mismatch.
 	report.Finished = shared.Finished.Load()
 	started := shared.Started.Load()

@@ -117,6 +117,9 @@ func (r *Rank) fill(layout *wire.Layout, report wire.RankReport) {
 	if r.PendingCall == nil && report.Mail != nil {
 		r.PendingCall = describeMail(layout, report.Mail, report.MailTag)
 	}
+	if report.MPI != nil && report.MPI.Wait != nil {
+		r.PendingCall = describeMPI(report.MPI.Wait)
+	}
 	switch {
 	case report.Stopped > 0:
 		r.State = stopped
@@ -135,6 +138,17 @@ func describeCollective(call *plan.Signature) *Call {
 	}
 	kind := call.Kind.String()
 	return &Call{Kind: kind, Number: new(call.Seq + 1), Description: call.Name() + strings.TrimPrefix(call.String(), kind)}
+}
+
+func describeMPI(wait *wire.MPIWait) *Call {
+	call := &Call{Kind: wait.Call.Name, Description: diagnose.MPIName(wait)}
+	if wait.Number > 0 {
+		call.Number = &wait.Number
+	}
+	if wait.Site != "" {
+		call.Description += ", from " + wait.Site
+	}
+	return call
 }
 
 func describeMail(layout *wire.Layout, call *plan.Signature, tag int64) *Call {

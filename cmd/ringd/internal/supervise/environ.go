@@ -17,6 +17,7 @@ import (
 	"github.com/ringd/ringd/env"
 	"github.com/ringd/ringd/internal/gpu/gpubind"
 	"github.com/ringd/ringd/internal/job"
+	"github.com/ringd/ringd/internal/process"
 	"github.com/ringd/ringd/internal/settings"
 )
 
@@ -46,6 +47,9 @@ func (o Options) childEnviron(j job.Job, s settings.Settings, gpuTurn int, maste
 	}
 	for _, name := range o.Consumed {
 		delete(child, name)
+	}
+	if (s.Watch || s.ReplaceBackend) && s.MinRanks == 0 && !child.addLayers() && j.Rank == 0 {
+		s.Logger(process.Stderr).Info("MPI and JAX programs are left alone, since " + mpiLayer + " is not installed with this program")
 	}
 	child.add(j.Environ()...)
 	child["RANK"], child["WORLD_SIZE"] = strconv.Itoa(j.Rank), strconv.Itoa(j.Size)

@@ -1,0 +1,192 @@
+package main
+
+// #cgo LDFLAGS: -ldl
+// #include "bridge.h"
+import "C"
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/ringd/ringd/client/internal/buffer"
+	"github.com/ringd/ringd/client/internal/comm"
+	"github.com/ringd/ringd/client/internal/engine"
+	"github.com/ringd/ringd/client/internal/mpi"
+	"github.com/ringd/ringd/internal/data/kernel"
+	"github.com/ringd/ringd/internal/data/plan"
+	"github.com/ringd/ringd/internal/data/rdma"
+	"github.com/ringd/ringd/internal/process"
+	"github.com/ringd/ringd/internal/settings"
+	"github.com/ringd/ringd/internal/wire"
+)
+
+// These serve client/mpi, which stands in front of a program's MPI.
+
+// watchedMPI is set once, before any other of these functions is called.
+var watchedMPI *mpi.Watcher
+
+//export goMPIOpen
+func goMPIOpen(log *C.struct_mpi_log, job *C.struct_mpi_job) C.ringd_status_t {
+	return guard(func() error {
+		err := openMPI(log, job)
+		if err != nil && job.rank == 0 {
+			s, _ := settings.Load(os.LookupEnv) // bad ones are what err says
+			s.Logger(process.Stderr).Warn("ringd leaves this job's MPI alone: " + err.Error())
+		}
+		return err
+	})
+}
+
+func openMPI(log *C.struct_mpi_log, job *C.struct_mpi_job) error {
+	id, err := detect()
+	switch {
+	case err != nil:
+		return err
+	case id.Launcher != "ringd":
+		return errors.New("ringd run must come after the launcher, as in: mpirun ringd run --watch -- ./program")
+	case id.Size != int(job.size) || id.Rank != int(job.rank):
+		return fmt.Errorf("this is rank %d of %d in MPI_COMM_WORLD, but rank %d of %d to the launcher", job.rank, job.size, id.Rank, id.Size)
+	}
+	c, err := connect(context.Background(), comm.Options{})
+	if err != nil {
+		return err
+	}
+	s := c.Settings()
+	reach := []byte{reachOf(s, job.has_fortran != 0)}
+	if err := c.Run(context.Background(), &engine.Spec{Kind: plan.AllReduce, DType: kernel.Uint8, Op: kernel.Min, In: buffer.Host(reach), Out: buffer.Host(reach)}); err != nil {
+		return errors.Join(err, c.Close())
+	}
+	g := new(group)
+	g.comm.Store(c)
+	*(*uintptr)(unsafe.Pointer(&job.group)), job.reach = groups.add(g), uint32(reach[0])
+	for rank, member := range c.Engine().Layout.Members {
+		unsafe.Slice(job.nodes, job.size)[rank] = C.int(member.Node)
+	}
+	watchedMPI = mpi.Open(c, &mpiLog{shared: log, signatures: map[C.struct_mpi_signature]*mpi.Signature{}}, job.reach == C.REACH_UNSURE)
+	if job.rank == 0 {
+		announceMPI(s, job.reach)
+	}
+	return nil
+}
+
+// reachOf leaves the calls between nodes to MPI where that may have a faster network than ringd, unless the user has chosen ringd's.
+func reachOf(s settings.Settings, hasFortran bool) byte {
+	slingshot, _ := filepath.Glob("/dev/cxi*") // the pattern is valid
+	switch {
+	case hasFortran:
+		return C.REACH_UNSURE
+	case !s.ReplaceBackend:
+		return C.REACH_NOTHING
+	case s.Transport == "auto" && (rdma.System.HasDevice() || len(slingshot) > 0):
+		return C.REACH_ONE_NODE
+	}
+	return C.REACH_ALL_NODES
+}
+
+func announceMPI(s settings.Settings, reach C.enum_mpi_reach) {
+	switch reach {
+	case C.REACH_UNSURE:
+		announce(s, "ringd only looks on at this job's MPI, and only warns of a mismatch, since it may miss the calls that are made from Fortran")
+	case C.REACH_NOTHING:
+		s.Logger(process.Stderr).Info("ringd watches this job's MPI")
+	case C.REACH_ONE_NODE:
+		announce(s, "ringd carries this job's large collectives within a node in place of MPI; MPI keeps the others, since it has a fast network, unless you give --transport")
+	default:
+		announce(s, "ringd carries this job's large collectives in place of MPI")
+	}
+}
+
+//export goMPIAdd
+func goMPIAdd(parent C.uint32_t, tag C.int, local *C.int, locals C.size_t, remote *C.int, remotes C.size_t, handle *C.uint32_t) C.ringd_status_t {
+	return guard(func() error {
+		*handle = C.uint32_t(watchedMPI.Add(mpi.Handle(parent), int(tag), readRanks(local, locals), readRanks(remote, remotes)))
+		return nil
+	})
+}
+
+//export goMPIDrain
+func goMPIDrain() C.ringd_status_t {
+	return guard(func() error {
+		watchedMPI.Drain()
+		return nil
+	})
+}
+
+//export goMPIExplain
+func goMPIExplain() C.ringd_status_t {
+	return guard(func() error {
+		watchedMPI.Explain()
+		return nil
+	})
+}
+
+//export goMPIClose
+func goMPIClose() C.ringd_status_t { return guard(watchedMPI.Close) }
+
+// mostSignatures bounds those that are kept for the calls that come again.
+const mostSignatures = 4096
+
+// mpiLog is an mpi.Log.
+type mpiLog struct {
+	shared     *C.struct_mpi_log
+	signatures map[C.struct_mpi_signature]*mpi.Signature
+	// event is reused, and was last read with this signature.
+	event mpi.Event
+	last  C.struct_mpi_signature
+}
+
+func counter(shared *C.uint64_t) *atomic.Uint64 { return (*atomic.Uint64)(unsafe.Pointer(shared)) }
+
+func (l *mpiLog) Drain(take func(*mpi.Event)) {
+	written := counter(&l.shared.written).Load()
+	for n := counter(&l.shared.drained).Load(); n < written; n++ {
+		take(l.read(&l.shared.events[n%C.LOG_EVENTS]))
+	}
+	counter(&l.shared.drained).Store(written)
+}
+
+func (l *mpiLog) Progress() (calls uint64, isInside bool) {
+	return counter(&l.shared.calls).Load(), counter(&l.shared.is_inside).Load() != 0
+}
+
+func (l *mpiLog) Current() *mpi.Event { return l.read(new(l.shared.current)) }
+
+func (l *mpiLog) read(e *C.struct_mpi_event) *mpi.Event {
+	signature := l.event.Call
+	if signature == nil || e.call != l.last {
+		signature, l.last = l.sign(e.call), e.call
+	}
+	l.event = mpi.Event{Role: mpi.Role(e.role), Handle: mpi.Handle(e.handle), Call: signature, Site: uintptr(e.site),
+		To: int(e.to), From: int(e.from), SendTag: int(e.send_tag), ReceiveTag: int(e.receive_tag)}
+	return &l.event
+}
+
+func (l *mpiLog) sign(call C.struct_mpi_signature) *mpi.Signature {
+	signature := l.signatures[call]
+	if signature == nil {
+		if len(l.signatures) >= mostSignatures {
+			clear(l.signatures)
+		}
+		signature = mpi.Sign(wire.MPICall{Name: C.GoString(call.name), Count: uint64(call.count), Type: C.GoString(call._type), Op: C.GoString(call.op), Root: int(call.root)})
+		l.signatures[call] = signature
+	}
+	return signature
+}
+
+// Describe gives what addr2line takes. An address in mpi4py says nothing about the program.
+func (l *mpiLog) Describe(site uintptr) string {
+	var offset C.uintptr_t
+	file := C.GoString(C.object_at(C.uintptr_t(site), &offset))
+	if offset == 0 || strings.Contains(file, "/mpi4py/") {
+		return ""
+	}
+	program, _ := os.Executable() // the offset still helps
+	return fmt.Sprintf("%s+%#x", filepath.Base(cmp.Or(file, program)), offset)
+}

@@ -1,0 +1,167 @@
+package mpi
+
+import (
+	"slices"
+
+	"github.com/ringd/ringd/internal/wire"
+)
+
+// Handle is this rank's number for a communicator. Zero is one that is not followed.
+type Handle uint32
+
+// World is that of MPI_COMM_WORLD.
+const World Handle = 1
+
+// Role says what an Event is.
+type Role int
+
+const (
+	// Collective is a call that all members must make. Refusal takes the newest one back, and Freed ends the communicator.
+	Collective Role = iota + 1
+	Refusal
+	Freed
+	// Message is a send, a receive or any other wait. It and Finalize are not compared, and matter only when a rank stays in them.
+	Message
+	Finalize
+)
+
+// Event is something that the program has done.
+type Event struct {
+	Role   Role
+	Handle Handle
+	Call   *Signature
+	Site   uintptr
+	// These are as in wire.MPIWait, but with the communicator's own ranks.
+	To, From, SendTag, ReceiveTag int
+}
+
+// program is what one rank knows of its own communicators and calls.
+type program struct {
+	comparer
+	handles    map[Handle]*communicator
+	lastHandle Handle
+	// orphans is the parent of the communicators that have none.
+	orphans communicator
+	// recent holds those that have last had a collective, the newest first.
+	recent []*communicator
+}
+
+func newProgram(layout *wire.Layout, rank int, describe func(uintptr) string) *program {
+	p := &program{handles: map[Handle]*communicator{}, comparer: comparer{layout: layout, rank: rank, describe: describe,
+		byID: map[uint64]*communicator{}, unsettled: map[*communicator]bool{}, outbox: map[int][]mark{}}}
+	p.world = p.handles[p.add(0, 0, layout.IDs(), nil)]
+	return p
+}
+
+// add follows a new communicator. Without local ranks it is a duplicate of its parent, and with remote ones an intercommunicator.
+//
+// Its members give it the same id without a word, since they make the children of one parent in the same order.
+func (p *program) add(parent Handle, tag int, local, remote []int) Handle {
+	from, c := p.handles[parent], new(communicator)
+	if from == nil {
+		from = &p.orphans
+	}
+	if local == nil {
+		c.members, c.peers, c.membersHash = from.members, from.peers, from.membersHash
+		for _, n := range from.neighbours {
+			c.neighbours = append(c.neighbours, neighbour{rank: n.rank})
+		}
+	} else {
+		c.seat(p.rank, local, remote)
+	}
+	if from.children == nil {
+		from.children = map[uint64]uint64{}
+	}
+	recipe := mix(c.membersHash, uint64(tag))
+	from.children[recipe]++
+	c.id = mix(mix(from.id, recipe), from.children[recipe])
+	p.lastHandle = max(p.lastHandle+1, World)
+	for p.handles[p.lastHandle] != nil {
+		p.lastHandle = max(p.lastHandle+1, World)
+	}
+	p.handles[p.lastHandle], p.byID[c.id] = c, c
+	return p.lastHandle
+}
+
+func (c *communicator) seat(rank int, local, remote []int) {
+	c.members, c.peers = local, local
+	if len(remote) > 0 {
+		c.members, c.peers = slices.Sorted(slices.Values(slices.Concat(local, remote))), remote
+	}
+	for _, member := range c.members {
+		c.membersHash = mix(c.membersHash, uint64(member))
+	}
+	own, size := slices.Index(c.members, rank), len(c.members)
+	for _, other := range slices.Compact([]int{c.members[(own+1)%size], c.members[(own+size-1)%size]}) {
+		c.neighbours = append(c.neighbours, neighbour{rank: other})
+	}
+}
+
+// mix adds a number to a hash. A program that makes communicators in a loop could not afford SHA-256.
+func mix(hash, number uint64) uint64 {
+	const odd = 0x9e3779b97f4a7c15
+	hash = (hash*odd + number + 1) * odd
+	return hash ^ hash>>29
+}
+
+func (p *program) take(e *Event) {
+	c := p.handles[e.Handle]
+	switch {
+	case c == nil:
+	case e.Role == Collective:
+		c.add(e.Call, e.Site)
+		p.use(c)
+	case e.Role == Refusal:
+		c.retract()
+	case e.Role == Freed:
+		delete(p.handles, e.Handle)
+		c.freedAt, p.unsettled[c] = p.ticks+1, true
+	}
+}
+
+func (p *program) use(c *communicator) {
+	c.usedAt, p.unsettled[c] = p.ticks, true
+	if len(p.recent) == 0 || p.recent[0] != c {
+		others := slices.DeleteFunc(p.recent, func(other *communicator) bool { return other == c })
+		p.recent = slices.Insert(others[:min(len(others), wire.MaxCommunicators-1)], 0, c)
+	}
+}
+
+// state describes a rank that stands still: inside a call, or with nil outside any.
+func (p *program) state(inside *Event) *wire.MPIState {
+	state := new(wire.MPIState)
+	for _, c := range p.recent {
+		state.Made = append(state.Made, wire.MPICount{Communicator: c.id, Calls: c.made})
+	}
+	if inside == nil {
+		return state
+	}
+	w := &wire.MPIWait{Call: inside.Call.MPICall, Site: p.describe(inside.Site), To: wire.Any, From: wire.Any, SendTag: wire.Any, ReceiveTag: wire.Any}
+	state.Wait, w.IsUnsure = w, p.isUnsure
+	c := p.handles[inside.Handle]
+	if c == nil {
+		w.Members = wire.Strides(p.world.members)
+		return state
+	}
+	w.Communicator, w.Label, w.Members = c.id, p.label(c), wire.Strides(c.members)
+	switch inside.Role {
+	case Collective:
+		w.Number = c.made
+	case Finalize:
+		w.Number = c.made + 1
+	default:
+		w.To, w.From, w.SendTag, w.ReceiveTag = c.peer(inside.To), c.peer(inside.From), inside.SendTag, inside.ReceiveTag
+		w.Members = wire.Strides(c.peers)
+	}
+	return state
+}
+
+func (c *communicator) peer(rank int) int {
+	switch {
+	case rank == wire.Any:
+		return wire.Any
+	case rank < 0 || rank >= len(c.peers):
+		return wire.NoRank
+	}
+	return c.peers[rank]
+}

@@ -1,0 +1,61 @@
+"""What the tests of JAX and MPI programs share."""
+
+import contextlib
+import json
+import os
+import subprocess
+import time
+from pathlib import Path
+
+from cluster import missing
+from ranks import ROOT, clean_environment
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ringd")
+RINGD = ROOT / "bin/ringd"
+
+
+def python_with_jax():
+    """It lacks the package ringd, as the Python of one who has installed an archive does."""
+    if not (python := CACHE / "jax/bin/python").exists():
+        missing("JAX and mpi4py, from make jax-venv")
+    return python
+
+
+class Background:
+    """A job on this machine that a test looks at while it runs."""
+
+    def __init__(self, folder, *command, **variables):
+        self.folder, self.name = folder, f"guest{os.getpid()}-{time.monotonic_ns()}"
+        self.environment = clean_environment(RINGD_JOB=self.name, **variables)
+        with (folder / "log").open("w") as log:
+            self.process = subprocess.Popen(command, cwd=folder, env=self.environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(20)
+        self.process.kill()
+
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    def status(self):
+        """Returns nothing until the job has a daemon."""
+        asked = subprocess.run([RINGD, "status", "--json", self.name], env=self.environment, capture_output=True, text=True, timeout=60)
+        return next(iter(json.loads(asked.stdout or "{}").get("jobs", [])), {})
+
+    def wait_for(self, condition):
+        deadline = time.monotonic() + 120
+        while not (found := condition()):
+            assert time.monotonic() < deadline and self.process.poll() is None, self.log()
+            time.sleep(0.1)
+        return found
+
+    def culprits(self):
+        return [(culprit["rank"], culprit["state"]) for culprit in self.status().get("culprits", [])]
+
+    def end(self):
+        return self.process.wait(120)

@@ -1,0 +1,121 @@
+"""Unedited JAX programs under --replace-backend."""
+
+import json
+import re
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from difference.commands import STOCK
+from difference.harness import REPLACED, WATCHED, Mode, Outcome, require_same
+from guests import RINGD, Background, python_with_jax
+from ranks import ROOT, finish
+from test_elastic_slurm import Job
+
+START = """import os, signal, sys, time, jax, jax.numpy as jnp
+rank = int(os.environ["RANK"])
+first = f"127.0.0.1:{os.environ['MASTER_PORT']}"
+jax.distributed.initialize(first, 2, rank, cluster_detection_method="deactivate", shutdown_timeout_seconds=2)
+def total(count, dtype="float32"):
+    return float(jax.pmap(lambda x: jax.lax.psum(x, "i"), "i")(jnp.ones((jax.local_device_count(), count), dtype))[0, 0])
+"""
+# ringd cannot watch the Gloo inside XLA, and says so in a plain line.
+LEFT_ALONE = Mode(WATCHED.name, flag=WATCHED.flag)
+# This lends the package ringd, which reads stacks.
+WITH_PACKAGE = {"PYTHONPATH": str(ROOT / "client/python")}
+
+
+def command(script, *flags):
+    return [RINGD, "run", "-n", "2", "--nodes", "2", *flags, "--", python_with_jax(), "-c", START + script]
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("modes", [[REPLACED], pytest.param([LEFT_ALONE], marks=pytest.mark.long)], ids=["replaced", "watched"])
+def test_every_collective_gives_what_gloo_gives(tmp_path, modes):
+    def outcome(mode):
+        folder, flags = Path(tempfile.mkdtemp(dir=tmp_path)), [mode.flag] if mode.flag else []
+        # The plain run fills this cache with programs that have not been rewritten.
+        cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache"), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+        done = finish(
+            RINGD, "run", "-n", "4", "--nodes", "2", *flags, "--", python_with_jax(), STOCK / "jax_calls.py", cwd=folder, limit=250, **cache
+        )
+        assert ("[Gloo]" in done.stdout) == (mode is not REPLACED), done.stdout + done.stderr
+        return Outcome([done.returncode], {path.name: path.read_text().splitlines() for path in folder.glob("*.out")}, done.stderr)
+
+    require_same(outcome, modes=modes)
+
+
+OTHER_PLATFORM = """import jax.extend.backend
+jax.extend.backend.register_backend_factory("accelerator", lambda: 1 / 0, priority=400, fail_quietly=True)
+"""
+
+
+@pytest.mark.parametrize(
+    ("flag", "script", "total", "line"),
+    [
+        (
+            "--replace-backend",
+            "jax.config.update('jax_num_cpu_devices', 2)\n",
+            4,
+            "keeps JAX's own collectives, since it has 2 CPU devices",
+        ),
+        ("--replace-backend", OTHER_PLATFORM, 2, "leaves this job alone, since JAX runs it on accelerator"),
+        ("--replace-backend", "if rank: os.environ['RINGD_TASK_SIZE'] = '3'\n", 2, "since JAX has 2 processes, and the launcher 3"),
+        ("--watch", "", 2, "cannot watch JAX's own Gloo"),
+    ],
+    ids=["devices", "accelerator", "one objects", "watched"],
+)
+def test_a_job_that_ringd_cannot_serve_keeps_gloo(flag, script, total, line):
+    shown = 'print(f\'<{total(4)} {"libringd.so" in open("/proc/self/maps").read()}>\', flush=True)'
+    done = finish(*command(script + shown, flag))
+    assert done.returncode == 0 and done.stdout.count(f"<{total}.0 False>") == 2, done.stdout + done.stderr
+    (said,) = [text for text in done.stderr.splitlines() if "ringd" in text]
+    assert line in said
+
+
+def test_a_mismatch_is_raised_and_reported(tmp_path):
+    done = finish(*command("total(8); total(300 + rank)", "--replace-backend", "--report", "report.json"), cwd=tmp_path)
+    wanted = (
+        r"all-reduce #\d+ mismatch: rank 1 \(local1\) called all-reduce of 301 float32 \(sum\); rank 0 \(local0\) called all-reduce of 300"
+    )
+    assert done.returncode != 0 and len(re.findall(f"Error: .*ringd: {wanted}", done.stderr)) == 2, done.stderr
+    assert re.search(wanted, json.dumps(json.loads((tmp_path / "report.json").read_text())))
+
+
+def test_a_hang_shows_its_line_and_an_exception_ends_the_others_wait(tmp_path):
+    script = "total(8)\ndef load():\n    while not os.path.exists('go'): time.sleep(0.05)\n    raise KeyError\nif rank: load()\ntotal(8)"
+    with Background(tmp_path, *command(script, "--replace-backend"), **WITH_PACKAGE) as job:
+        job.wait_for(lambda: any(c["rank"] == 1 and "line 9, in load" in (c["stack"] or "") for c in job.status().get("culprits", [])))
+        assert job.status()["groups"][0]["role"] == "carries its calls in place of JAX's Gloo"
+        (tmp_path / "go").touch()
+        assert job.end() != 0
+    assert re.search(r"Error: .*ringd: rank 1 \(local1\) aborted: it ended with KeyError", job.log()), job.log()
+
+
+def test_a_count_that_xla_would_cut_short_is_refused():
+    script = """mesh = jax.make_mesh((2,), ("x",))
+rows = jax.P("x")
+shift = jax.shard_map(lambda x: jax.lax.ppermute(x, "x", [(0, 1)]), mesh=mesh, in_specs=rows, out_specs=rows)
+jax.jit(shift).lower(jax.ShapeDtypeStruct((2, 1 << 30), "float32", sharding=jax.NamedSharding(mesh, rows))).compile()"""
+    done = finish(*command(script, "--replace-backend"))
+    assert done.returncode != 0 and "collective-permute of f32[1,1073741824]" in done.stderr, done.stderr
+
+
+@pytest.mark.timeout(600)
+def test_the_example_resumes_from_orbax_on_a_spare(cluster):
+    example, steps = [python_with_jax(), ROOT / "examples/jax/train.py", "saved"], "1500"
+    undisturbed = cluster.on("head", "srun", "-N2", *example, steps, cwd=cluster.folder())
+    with Job(
+        cluster, "RINGD_DEAD_AFTER=4s RINGD_CHECKPOINTS=saved", "", *example, steps, script=ROOT / "examples/spares/train.sbatch"
+    ) as job:
+        job.wait_for("a checkpoint", lambda: "step 300 loss" in job.output())
+        cluster.control("cut", "node02")
+        try:
+            job.wait_for("the spare", lambda: "resumed after step" in job.output())
+        finally:
+            cluster.control("heal", "node02")
+        assert job.end() == "COMPLETED", job.output()
+    assert "node03 takes the place of node02" in job.output() and job.output().count("ringd carries") == 2, job.output()
+    last = re.compile(f"step {steps} loss .*")
+    assert last.findall(job.output()) == last.findall(undisturbed) != []
