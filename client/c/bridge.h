@@ -57,7 +57,12 @@ char **current_environ(void);
 void restore_file_limit(void);
 void exit_with_failure(void);
 void delay_gloo_aborts(void);
-/* Returns the file that an address was loaded from, which is "" for the program, or NULL. */
-const char *object_at(uintptr_t address, uintptr_t *offset);
+
+/* file is "" for the program, and NULL for an address in no file. */
+struct site {
+    const char *file;
+    uintptr_t offset;
+};
+struct site site_of(uintptr_t address);
 
 #endif

@@ -1,6 +1,5 @@
 package main
 
-// #cgo LDFLAGS: -ldl
 // #include "bridge.h"
 import "C"
 
@@ -163,7 +162,7 @@ func (l *mpiLog) read(e *C.struct_mpi_event) *mpi.Event {
 	if signature == nil || e.call != l.last {
 		signature, l.last = l.sign(e.call), e.call
 	}
-	l.event = mpi.Event{Role: mpi.Role(e.role), Handle: mpi.Handle(e.handle), Call: signature, Site: uintptr(e.site),
+	l.event = mpi.Event{Role: mpi.Role(e.role), Handle: mpi.Handle(e.handle), Call: signature, Site: uintptr(e.site), IsNonBlocking: e.is_non_blocking != 0,
 		To: int(e.to), From: int(e.from), SendTag: int(e.send_tag), ReceiveTag: int(e.receive_tag)}
 	return &l.event
 }
@@ -182,11 +181,11 @@ func (l *mpiLog) sign(call C.struct_mpi_signature) *mpi.Signature {
 
 // Describe gives what addr2line takes. An address in mpi4py says nothing about the program.
 func (l *mpiLog) Describe(site uintptr) string {
-	var offset C.uintptr_t
-	file := C.GoString(C.object_at(C.uintptr_t(site), &offset))
-	if offset == 0 || strings.Contains(file, "/mpi4py/") {
+	found := C.site_of(C.uintptr_t(site))
+	file := C.GoString(found.file)
+	if found.file == nil || strings.Contains(file, "/mpi4py/") {
 		return ""
 	}
 	program, _ := os.Executable() // the offset still helps
-	return fmt.Sprintf("%s+%#x", filepath.Base(cmp.Or(file, program)), offset)
+	return fmt.Sprintf("%s+%#x", filepath.Base(cmp.Or(file, program)), found.offset)
 }

@@ -18,7 +18,8 @@ struct mpi_signature {
 struct mpi_event {
     struct mpi_signature call;
     uintptr_t site;
-    uint32_t handle, role;
+    uint32_t handle;
+    uint16_t role, is_non_blocking;
     int32_t to, from, send_tag, receive_tag;
 };
 

@@ -119,13 +119,13 @@ EXPORT int MPIABI_Comm_free(struct clique **clique) {
 EXPORT int ringd_jax_trials_passed(void) { return __atomic_exchange_n(&job.trials_passed, 0, __ATOMIC_RELAXED); }
 
 /* Python's own handlers come too early for this: JAX's last collectives may still be running behind them. */
-static void leave(void) { ringd.comm_close(job.group); }
+static void leave(int code, void *unused) { ringd.comm_close(job.group); }
 
 /* Takes libringd.so's handle, the whole job's group, and each rank's device. It reports success. */
 EXPORT int ringd_jax_serve(void *library, ringd_comm_t group, const int *devices, int size) {
 #define FIND(name) && (ringd.name = dlsym(library, "ringd_" #name))
     if (!((job.devices = realloc(job.devices, size * sizeof *devices)) RINGD_FUNCTIONS(FIND))) return false;
-    if (!job.group) atexit(leave);
+    if (!job.group) on_exit(leave, NULL);
     memcpy(job.devices, devices, size * sizeof *devices);
     job.group = group, job.size = size;
     return true;

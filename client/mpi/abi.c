@@ -98,9 +98,10 @@ const char *identify(const struct binding *b) {
 
     mpi.mask = is_mpich ? UINT32_MAX : UINTPTR_MAX;
     mpi.world = handle_of(b, "comm_world", 0x44000000), mpi.no_comm = handle_of(b, "comm_null", 0x04000000);
+    mpi.self = handle_of(b, "comm_self", 0x44000001);
     mpi.integer = handle_of(b, "int", 0x4c000405), mpi.no_type = handle_of(b, "datatype_null", 0x0c000000);
     mpi.min = handle_of(b, "op_min", 0x58000002), mpi.fatal = handle_of(b, "errors_are_fatal", 0x54000000);
-    mpi.in_place = is_mpich ? -1 : 1, mpi.no_status = is_mpich ? 1 : 0, mpi.any_source = is_mpich ? -2 : -1;
+    mpi.in_place = is_mpich ? -1 : 1, mpi.any_source = is_mpich ? -2 : -1;
     /* The classes of errors below MPI_ERR_UNKNOWN are those of bad arguments. */
     mpi.first_failure = is_mpich ? 13 : 14, mpi.other_error = is_mpich ? 15 : 16;
     for (struct named *type = types; type->open_mpi; type++) type->builtin.handle = handle_of(b, type->open_mpi, type->mpich);

@@ -7,6 +7,10 @@
 
 #include "layer.h"
 
+/* musl lacks these, and would refuse to start even a program that has nothing to do with MPI. */
+#pragma weak _r_debug
+#pragma weak dladdr1
+
 struct binding *bindings;
 
 static bool is_own(void *symbol) {

@@ -1,4 +1,7 @@
-/* Carries the large collectives that ringd makes faster. Whether a call is large depends only on what all ranks know alike. */
+/* Carries the large collectives that ringd makes faster. Whether a call is large depends only on what all ranks know alike.
+ *
+ * Calls with a root stay with MPI. It lets some ranks leave them before others have come, and takes a broadcast into a buffer that is
+ * too large. Programs lean on both, and a vote would break either. */
 #define _GNU_SOURCE
 #include <stdio.h>
 #include <string.h>
@@ -11,7 +14,7 @@ enum { MIB = 1 << 20 };
 
 /* The bytes of a call's largest buffer from which it is carried: between nodes, and on one. docs/performance.md has the times.
  * They are fixed, so that the order of a sum never depends on timing. */
-static const uint64_t reduction_from[] = {4 * MIB, MIB}, broadcast_from[] = {8 * MIB, MIB}, exchange_from[] = {16 * MIB, 16 * MIB};
+static const uint64_t reduction_from[] = {4 * MIB, MIB}, exchange_from[] = {16 * MIB, 16 * MIB};
 
 /* The kernel refuses to read a GPU's memory, whoever has made the GPU. */
 static bool is_usable(word address, int alignment) {
@@ -35,7 +38,7 @@ static bool finish(struct comm *c, word comm, ringd_status_t result, int *status
     return true;
 }
 
-/* Returns a reduction's type if ringd's arithmetic is MPI's. All ranks have the same type and op. */
+/* Returns a reduction's type if ringd's arithmetic is MPI's. */
 static const struct builtin *reducible(word type, word op, ringd_op_t *ringd_op) {
     const struct builtin *t = find_type(type), *o = find_op(op);
     if (!t || !o || !t->ringd || !(*ringd_op = o->ringd)) return NULL;
@@ -45,18 +48,20 @@ static const struct builtin *reducible(word type, word op, ringd_op_t *ringd_op)
 
 bool carry_all_reduce(struct comm *c, word comm, word in, word out, int64_t count, word type, word op, int *status) {
     uint64_t bytes = bytes_of(count, type);
-    ringd_op_t o;
-    const struct builtin *t = bytes >= reduction_from[c->is_one_node] ? reducible(type, op, &o) : NULL;
-    ringd_comm_t group = t ? agree(c, comm, are_usable(in, bytes, out, bytes, t->bytes / t->parts)) : NULL;
+    if (bytes < reduction_from[c->is_one_node]) return false;
+    ringd_op_t o = 0;
+    const struct builtin *t = reducible(type, op, &o);
+    ringd_comm_t group = agree(c, comm, t && are_usable(in, bytes, out, bytes, t->bytes / t->parts));
     if (in == mpi.in_place) in = out;
     return group && finish(c, comm, RINGD(all_reduce((void *)in, (void *)out, count * t->parts, t->ringd, o, group, NULL)), status);
 }
 
 bool carry_reduce_scatter(struct comm *c, word comm, word in, word out, int64_t count, word type, word op, int *status) {
     uint64_t bytes = bytes_of(count, type);
-    ringd_op_t o;
-    const struct builtin *t = bytes * c->size >= reduction_from[c->is_one_node] ? reducible(type, op, &o) : NULL;
-    ringd_comm_t group = t ? agree(c, comm, are_usable(in, bytes * c->size, out, bytes, t->bytes / t->parts)) : NULL;
+    if (bytes * c->size < reduction_from[c->is_one_node]) return false;
+    ringd_op_t o = 0;
+    const struct builtin *t = reducible(type, op, &o);
+    ringd_comm_t group = agree(c, comm, t && are_usable(in, bytes * c->size, out, bytes, t->bytes / t->parts));
     if (!group) return false;
     /* In place, ringd leaves a rank's piece where it was, and MPI wants it at the start. */
     void *whole = (void *)(in == mpi.in_place ? out : in), *piece = (void *)(in == mpi.in_place ? out + c->rank * bytes : out);
@@ -84,13 +89,4 @@ bool carry_all_to_all(struct comm *c, word comm, word in, int64_t in_count, word
     if (whole < exchange_from[c->is_one_node]) return false;
     ringd_comm_t group = agree(c, comm, in != mpi.in_place && are_plain(in_count, in_type, count, type) && are_usable(in, whole, out, whole, 1));
     return group && finish(c, comm, RINGD(all_to_all((void *)in, (void *)out, bytes, RINGD_UINT8, group, NULL)), status);
-}
-
-/* It waits for the others about as long as the call would take. */
-bool carry_broadcast(struct comm *c, word comm, word data, int64_t count, word type, int root, int *status) {
-    uint64_t bytes = bytes_of(count, type);
-    enum { BYTES_PER_NS = 2 };
-    if (bytes < broadcast_from[c->is_one_node] || root < 0 || root >= c->size) return false;
-    ringd_comm_t group = agree_soon(c, comm, find_type(type) && is_usable(data, 1), bytes / BYTES_PER_NS);
-    return group && finish(c, comm, RINGD(broadcast((void *)data, bytes, RINGD_UINT8, root, group, NULL)), status);
 }

@@ -6,6 +6,8 @@
 
 #include "layer.h"
 
+#pragma weak _r_debug
+
 /* The loader has made most objects' addresses absolute. */
 static const void *table_of(const struct link_map *object, ElfW(Sxword) tag) {
     for (const ElfW(Dyn) *entry = object->l_ld; entry && entry->d_tag != DT_NULL; entry++) {
@@ -28,7 +30,9 @@ static bool imports_binding(const struct link_map *object) {
 
 bool has_fortran_calls(void) {
     for (const struct link_map *object = _r_debug.r_map; object; object = object->l_next) {
-        if (strncmp(basename(object->l_name), "libmpi", 6) && imports_binding(object)) return true;
+        /* The kernel's own object has no path, and its addresses may be anything. */
+        bool is_file = !*object->l_name || strchr(object->l_name, '/');
+        if (is_file && strncmp(basename(object->l_name), "libmpi", 6) && imports_binding(object)) return true;
     }
     return false;
 }

@@ -75,8 +75,7 @@ static inline void *next_of(struct binding *b, int stub, const char *name) {
     F(Comm_create_keyval, void *, void *, int *, void *) F(Comm_set_attr, word, int, void *) F(Comm_get_attr, word, int, void *, int *) \
     F(Comm_create_errhandler, void *, word *) F(Comm_set_errhandler, word, word) F(Comm_get_errhandler, word, word *) \
     F(Errhandler_free, word *) F(Comm_call_errhandler, word, int) F(Error_class, int, int *) \
-    F(Ibarrier, word, word *) F(Iallreduce, const void *, void *, int, word, word, word, word *) F(Test, word *, int *, word) \
-    F(Wait, word *, word)
+    F(Allreduce, const void *, void *, int, word, word, word)
 
 /* A built-in type or op. ringd is 0 for one that ringd does not have. */
 struct builtin {
@@ -93,7 +92,7 @@ extern struct mpi {
     void *watched;
     /* The bits of a word that a handle has. */
     word mask;
-    word world, no_comm, no_type, integer, min, fatal, in_place, no_status;
+    word world, self, no_comm, no_type, integer, min, fatal, in_place;
     int any_source, first_failure, other_error;
     void (*die)(word *comm, int *code, const char *function, void *end);
 #define DECLARE(name, ...) int (*name)(__VA_ARGS__);
@@ -116,7 +115,7 @@ static inline int narrow(int64_t count) { return count == (int)count ? count : -
 
 #define RINGD_FUNCTIONS(F) \
     F(private_mpi_open) F(private_mpi_add) F(private_mpi_drain) F(private_mpi_explain) F(private_mpi_close) F(private_stand_in) \
-    F(private_check_group) F(comm_subgroup) F(comm_close) F(last_error) F(all_reduce) F(broadcast) F(all_gather) F(reduce_scatter) \
+    F(private_check_group) F(comm_subgroup) F(comm_close) F(last_error) F(all_reduce) F(all_gather) F(reduce_scatter) \
     F(all_to_all)
 
 extern struct ringd {
@@ -186,15 +185,12 @@ bool carry_all_reduce(struct comm *, word comm, word in, word out, int64_t count
 bool carry_reduce_scatter(struct comm *, word comm, word in, word out, int64_t count, word type, word op, int *status);
 bool carry_all_gather(struct comm *, word comm, word in, int64_t in_count, word in_type, word out, int64_t count, word type, int *status);
 bool carry_all_to_all(struct comm *, word comm, word in, int64_t in_count, word in_type, word out, int64_t count, word type, int *status);
-bool carry_broadcast(struct comm *, word comm, word data, int64_t count, word type, int root, int *status);
 
 /* ---- vote.c ---- */
 
-/* These return a group if all ranks are able to use it, and the caller must then release it. The second gives up on late ranks. */
-ringd_comm_t agree(struct comm *, word comm, bool is_able), agree_soon(struct comm *, word comm, bool is_able, uint64_t patience_ns);
+/* Returns a group if all ranks are able to use it, and the caller must then release it. */
+ringd_comm_t agree(struct comm *, word comm, bool is_able);
 void release(struct comm *);
-/* These come before MPI_Finalize, and after it. */
-void finish_votes(void);
 void close_teams(void);
 
 #endif

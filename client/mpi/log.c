@@ -3,25 +3,31 @@
 
 struct mpi_log calls;
 
-void append(const struct mpi_event *event) {
-    static bool is_locked;
-    lock(&is_locked);
+static bool is_locked;
+
+static void append_locked(const struct mpi_event *event) {
     bool is_full = calls.written - __atomic_load_n(&calls.drained, __ATOMIC_ACQUIRE) == LOG_EVENTS;
-    if (!is_full || RINGD(private_mpi_drain()) == RINGD_SUCCESS) {
-        calls.events[calls.written % LOG_EVENTS] = *event;
-        __atomic_store_n(&calls.written, calls.written + 1, __ATOMIC_RELEASE);
-    }
+    if (is_full && RINGD(private_mpi_drain()) != RINGD_SUCCESS) return;
+    calls.events[calls.written % LOG_EVENTS] = *event;
+    __atomic_store_n(&calls.written, calls.written + 1, __ATOMIC_RELEASE);
+}
+
+void append(const struct mpi_event *event) {
+    lock(&is_locked);
+    append_locked(event);
     unlock(&is_locked);
 }
 
-/* Threads may overwrite each other here. That only ever shows a rank as busy, or as in no call, while one of its threads waits. */
+/* The log has one current call. So a rank may count as busy, or as in no call, while another of its threads waits. */
 void enter(struct mpi_event *event, const struct comm *c, const char *name, uintptr_t caller) {
     /* The caller's address is that of the instruction after the call, which may be on the next line. */
     event->call.name = name, event->site = caller - 1, event->handle = c ? c->handle : 0;
-    __atomic_store_n(&calls.calls, __atomic_load_n(&calls.calls, __ATOMIC_RELAXED) + 1, __ATOMIC_RELAXED);
-    if (event->role == ROLE_COLLECTIVE) append(event);
+    lock(&is_locked);
+    __atomic_store_n(&calls.calls, calls.calls + 1, __ATOMIC_RELAXED);
+    if (event->role == ROLE_COLLECTIVE) append_locked(event);
     calls.current = *event;
     __atomic_store_n(&calls.is_inside, 1, __ATOMIC_RELEASE);
+    unlock(&is_locked);
 }
 
 /* A call with bad arguments was never made. Any other error may be how MPI has met a mismatch. */
@@ -55,11 +61,12 @@ struct mpi_event rooted(const struct comm *c, int root) {
     return (struct mpi_event){.call.root = c->is_inter ? NO_RANK : root, .role = ROLE_COLLECTIVE};
 }
 
-/* Ranks may describe the same data with different types. */
+/* Ranks may describe the same data with different types. A call with no data is not compared, since MPI does not miss a rank that skips it. */
 struct mpi_event moving(const struct comm *c, int64_t count, word type, int root) {
     struct mpi_event event = rooted(c, root);
-    if (!c->is_inter) event.call.type = "bytes", event.call.count = bytes_of(count, type);
-    return event;
+    if (c->is_inter) return event;
+    event.call.type = "bytes", event.call.count = bytes_of(count, type);
+    return event.call.count ? event : any_wait();
 }
 
 struct mpi_event reducing(const struct comm *c, int64_t count, word type, word op, int root) {

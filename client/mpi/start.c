@@ -10,6 +10,7 @@
 
 struct ringd ringd;
 struct mpi_job job;
+static uintptr_t finalized_from = 1;
 
 /* AddressSanitizer ends a program in which any library comes before its own, although this one takes none of its functions. */
 EXPORT const char *__asan_default_options(void) { return "verify_asan_link_order=0"; }
@@ -46,6 +47,14 @@ static bool load_library(void) {
     return library RINGD_FUNCTIONS(FIND);
 }
 
+/* MPI_Finalize starts with the callbacks on MPI_COMM_SELF, the oldest last. Until this one, the others may still make collectives. */
+static int on_finalize(word comm, int key, void *value, void *state) {
+    enter(&(struct mpi_event){.call.root = NO_RANK, .role = ROLE_FINALIZE}, find_comm(mpi.world), "MPI_Finalize", finalized_from);
+    return MPI_SUCCESS;
+}
+
+static int copy_nothing(word comm, int key, void *state, void *old, void *new, int *has_it) { return *has_it = 0; }
+
 static int started(const struct binding *b, int status) {
     static bool has_tried;
     if (status != MPI_SUCCESS || has_tried) return status;
@@ -65,6 +74,8 @@ static int started(const struct binding *b, int status) {
     } else if (!load_library()) {
         leave_alone("ringd's library cannot be loaded", dlerror() ?: "");
     } else if (ringd.private_mpi_open(&calls, &job) == RINGD_SUCCESS) {
+        int key;
+        mpi.Comm_create_keyval(copy_nothing, on_finalize, &key, NULL), mpi.Comm_set_attr(mpi.self, key, NULL);
         follow_world();
         delay_fatal_errors();
         mpi.watched = b->init;
@@ -89,9 +100,8 @@ EXPORT int MPI_Finalize(void) {
     int (*next)(void) = find_next(b, "MPI_Finalize");
     if (!next) return NO_MPI;
     if (!is_watched(b)) return next();
-    struct mpi_event event = {.call.root = NO_RANK, .role = ROLE_FINALIZE};
-    enter(&event, find_comm(mpi.world), "MPI_Finalize", CALLER);
-    finish_votes();
+    struct mpi_event event = any_wait();
+    enter(&event, NULL, "MPI_Finalize", finalized_from = CALLER);
     int status = leave(&event, next());
     mpi.watched = NULL;
     close_teams();

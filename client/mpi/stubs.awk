@@ -47,6 +47,7 @@ function stub(name, parameters, extra, is_wide,    count, list, i, declared, pas
 	print "    if (!is_watched(b)) return pass_" symbol "(b" passed ");"
 	print "    struct comm *c = " (passed ~ /, comm(,|$)/ ? "find_comm(comm)" : "NULL") ";"
 	print "    struct mpi_event event = c ? " $3 " : any_wait();"
+	if (name ~ /_idup$/ || name !~ "^MPI_" form[1] "$") print "    event.is_non_blocking = true;"
 	print "    enter(&event, c, \"" name "\", CALLER);"
 	print "    int status;"
 	if (extra == "duplicate") print "    duplicated = c;"

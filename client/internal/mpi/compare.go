@@ -53,6 +53,8 @@ type communicator struct {
 	membersHash uint64
 	children    map[uint64]uint64
 	neighbours  []neighbour
+	// nonBlocking has the collectives that do not block, once there is one.
+	nonBlocking *communicator
 	// usedAt is the tick of the newest collective, and freedAt that of MPI_Comm_free, or 0. told is what the last mark has counted.
 	usedAt, freedAt int
 	told            uint64
@@ -244,7 +246,7 @@ func (p *comparer) raise(other int, text string) {
 }
 
 func (p *comparer) label(c *communicator) string {
-	if c == p.world {
+	if c == p.world || c == p.world.nonBlocking {
 		return "MPI_COMM_WORLD"
 	}
 	return "a communicator of " + wire.RankList(slices.Sorted(slices.Values(c.members)))

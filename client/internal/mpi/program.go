@@ -31,6 +31,8 @@ type Event struct {
 	Handle Handle
 	Call   *Signature
 	Site   uintptr
+	// IsNonBlocking marks a collective that the call only starts.
+	IsNonBlocking bool
 	// These are as in wire.MPIWait, but with the communicator's own ranks.
 	To, From, SendTag, ReceiveTag int
 }
@@ -62,10 +64,7 @@ func (p *program) add(parent Handle, tag int, local, remote []int) Handle {
 		from = &p.orphans
 	}
 	if local == nil {
-		c.members, c.peers, c.membersHash = from.members, from.peers, from.membersHash
-		for _, n := range from.neighbours {
-			c.neighbours = append(c.neighbours, neighbour{rank: n.rank})
-		}
+		c.seatLike(from)
 	} else {
 		c.seat(p.rank, local, remote)
 	}
@@ -81,6 +80,13 @@ func (p *program) add(parent Handle, tag int, local, remote []int) Handle {
 	}
 	p.handles[p.lastHandle], p.byID[c.id] = c, c
 	return p.lastHandle
+}
+
+func (c *communicator) seatLike(other *communicator) {
+	c.members, c.peers, c.membersHash = other.members, other.peers, other.membersHash
+	for _, n := range other.neighbours {
+		c.neighbours = append(c.neighbours, neighbour{rank: n.rank})
+	}
 }
 
 func (c *communicator) seat(rank int, local, remote []int) {
@@ -104,8 +110,23 @@ func mix(hash, number uint64) uint64 {
 	return hash ^ hash>>29
 }
 
-func (p *program) take(e *Event) {
+// orderOf returns what an event belongs to, or nil. The standard wants one order of all collectives, but every MPI matches those
+// that do not block only with each other, and some programs lean on that.
+func (p *program) orderOf(e *Event) *communicator {
 	c := p.handles[e.Handle]
+	if c == nil || !e.IsNonBlocking {
+		return c
+	}
+	if c.nonBlocking == nil {
+		c.nonBlocking = &communicator{id: mix(c.id, 0)}
+		c.nonBlocking.seatLike(c)
+		p.byID[c.nonBlocking.id] = c.nonBlocking
+	}
+	return c.nonBlocking
+}
+
+func (p *program) take(e *Event) {
+	c := p.orderOf(e)
 	switch {
 	case c == nil:
 	case e.Role == Collective:
@@ -115,7 +136,9 @@ func (p *program) take(e *Event) {
 		c.retract()
 	case e.Role == Freed:
 		delete(p.handles, e.Handle)
-		c.freedAt, p.unsettled[c] = p.ticks+1, true
+		for ; c != nil; c = c.nonBlocking {
+			c.freedAt, p.unsettled[c] = p.ticks+1, true
+		}
 	}
 }
 
@@ -138,7 +161,7 @@ func (p *program) state(inside *Event) *wire.MPIState {
 	}
 	w := &wire.MPIWait{Call: inside.Call.MPICall, Site: p.describe(inside.Site), To: wire.Any, From: wire.Any, SendTag: wire.Any, ReceiveTag: wire.Any}
 	state.Wait, w.IsUnsure = w, p.isUnsure
-	c := p.handles[inside.Handle]
+	c := p.orderOf(inside)
 	if c == nil {
 		w.Members = wire.Strides(p.world.members)
 		return state

@@ -60,7 +60,7 @@ jax.extend.backend.register_backend_factory("accelerator", lambda: 1 / 0, priori
             4,
             "keeps JAX's own collectives, since it has 2 CPU devices",
         ),
-        ("--replace-backend", OTHER_PLATFORM, 2, "leaves this job alone, since JAX runs it on accelerator"),
+        ("--replace-backend", OTHER_PLATFORM, 2, "left alone, since JAX runs it on accelerator"),
         ("--replace-backend", "if rank: os.environ['RINGD_TASK_SIZE'] = '3'\n", 2, "since JAX has 2 processes, and the launcher 3"),
         ("--watch", "", 2, "cannot watch JAX's own Gloo"),
     ],

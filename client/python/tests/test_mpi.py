@@ -146,10 +146,14 @@ PROFILER = """#include <mpi.h>
 int MPI_Allreduce(const void *in, void *out, int count, MPI_Datatype type, MPI_Op op, MPI_Comm comm) {
     printf("MPI has %d\\n", count);
     return count > 3e6 ? 0 : PMPI_Allreduce(in, out, count, type, op, comm); /* as if the device had done it */
-}"""
+}
+#define SEEN(name, count, ...) int name(const void *in, __VA_ARGS__) { return printf("MPI has %d\\n", count), 0; }
+SEEN(MPI_Reduce_scatter_block, 1, void *out, int count, MPI_Datatype type, MPI_Op op, MPI_Comm comm)
+SEEN(MPI_Allgather, 2, int count, MPI_Datatype type, void *out, int out_count, MPI_Datatype out_type, MPI_Comm comm)
+SEEN(MPI_Alltoall, 3, int count, MPI_Datatype type, void *out, int out_count, MPI_Datatype out_type, MPI_Comm comm)"""
 SUMS = """#include <mpi.h>
 #include <sys/mman.h>
-static float host[1 << 22];
+static float host[1 << 22], more[1 << 22];
 int main(void) {
     int rank;
     MPI_Init(0, 0), MPI_Comm_rank(MPI_COMM_WORLD, &rank);
@@ -158,11 +162,14 @@ int main(void) {
     MPI_Allreduce(MPI_IN_PLACE, host, 1000, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
     MPI_Allreduce(MPI_IN_PLACE, host, 2000000, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
     MPI_Allreduce(MPI_IN_PLACE, rank ? device : host, 4000000, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+    MPI_Reduce_scatter_block(host, more, 1 << 21, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+    MPI_Allgather(host, 1 << 21, MPI_FLOAT, more, 1 << 21, MPI_FLOAT, MPI_COMM_WORLD);
+    MPI_Alltoall(host, 1 << 21, MPI_FLOAT, more, 1 << 21, MPI_FLOAT, MPI_COMM_WORLD);
     return MPI_Finalize();
 }"""
 
 
-@pytest.mark.parametrize(("flag", "left"), [("--watch", [1000, 2000000, 4000000]), ("--replace-backend", [1000, 4000000])])
+@pytest.mark.parametrize(("flag", "left"), [("--watch", [1, 2, 3, 1000, 2000000, 4000000]), ("--replace-backend", [1000, 4000000])])
 def test_a_profiler_sees_what_ringd_leaves_to_mpi(tmp_path, flag, left):
     profiler = OPEN_MPI.compile(written(tmp_path, PROFILER, "profiler.c"), tmp_path / "profiler.so", "-shared", "-fPIC")
     program = OPEN_MPI.compile(written(tmp_path, SUMS), tmp_path / "sums")
@@ -338,6 +345,11 @@ def test_a_signal_handler_needs_no_stack_of_its_own(tmp_path):
         OPEN_MPI.compile(written(tmp_path, TIMER), tmp_path / "timer"),
         **VARIABLES,
     )
+
+
+@pytest.mark.parametrize("layer", ["mpi", "jax"])
+def test_a_layer_asks_for_no_version_of_glibc(layer):
+    assert "GLIBC_" not in run("objdump", "-p", ROOT / f"bin/libringd-{layer}.so")
 
 
 def test_a_wrapper_outside_mpirun_is_told_its_place(stock):

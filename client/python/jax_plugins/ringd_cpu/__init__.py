@@ -4,6 +4,8 @@ JAX calls ``initialize`` in every program, before it makes its backends. This pa
 ``ringd run`` also brings it to a Python that lacks that one. client/jax has the library behind it.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import itertools
@@ -32,19 +34,23 @@ def _make_client(stock: Callable[..., Any]) -> Any:
     state = distributed.global_state
     if state.client is None or state.num_processes == 1:
         return stock()
-    from . import carrier
-
     # All processes see these alike.
-    if platform := _accelerator():
-        why = f"ringd leaves this job alone, since JAX runs it on {platform}"
-    elif os.environ.get("RINGD_REPLACE_BACKEND") not in _ON:
-        why = "ringd leaves this job alone, since it cannot watch JAX's own Gloo: give --replace-backend"
+    try:
+        platform = _accelerator()
+        from .carrier import Carrier
+    except Exception as error:
+        why = f"this job is left alone, since ringd needs JAX 0.10 or later: {error!r:.300}"
     else:
-        chosen = carrier.Carrier(state.num_processes)
-        if not (objection := _agree(state, chosen.try_out) or _agree(state, chosen.connect)):
-            return chosen.serve(stock)
-        chosen.withdraw()
-        why = f"this job keeps JAX's own collectives, since {objection}"
+        if platform:
+            why = f"this job is left alone, since JAX runs it on {platform}"
+        elif os.environ.get("RINGD_REPLACE_BACKEND") not in _ON:
+            why = "this job is left alone, since ringd cannot watch JAX's own Gloo: give --replace-backend"
+        else:
+            chosen = Carrier(state.num_processes)
+            if not (objection := _agree(state, chosen.try_out) or _agree(state, chosen.connect)):
+                return chosen.serve(stock)
+            chosen.withdraw()
+            why = f"this job keeps JAX's own collectives, since {objection}"
     if state.process_id == 0 and sys.stderr is not None:
         print(f"ringd: {why}", file=sys.stderr, flush=True)
     return stock()

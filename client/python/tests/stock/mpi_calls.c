@@ -9,7 +9,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-/* Elements of 8 bytes: enough for ringd to carry a reduction or a broadcast. Three times as many are enough for any call. */
+/* Elements of 8 bytes: enough for ringd to carry a reduction. Three times as many are enough for any call. */
 enum { LARGE = 1 << 20 };
 
 static int rank, size;
@@ -133,13 +133,16 @@ static void others_wait_for_this_rank(void) {
     MPI_Bcast(out, 4, MPI_INT, 0, MPI_COMM_WORLD);
     if (rank == 0) MPI_Send(in, 1, MPI_INT, 1, 1, MPI_COMM_WORLD);
 
-    /* A rank that is late for a large broadcast leaves it to MPI. */
-    for (int late = 0; late < size; late++) {
-        fill(out, LARGE, MPI_DOUBLE);
-        if (rank == late) usleep(50000);
-        MPI_Bcast(out, LARGE, MPI_DOUBLE, 1, MPI_COMM_WORLD);
-        show("a late rank", out, 8 * LARGE);
-    }
+    /* It also forbids these: the two kinds of collective in different orders, and skipping one that is empty. */
+    if (rank == 0) MPI_Ibarrier(MPI_COMM_WORLD, &request);
+    MPI_Allreduce(in, out, LARGE, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
+    if (rank != 0) MPI_Ibarrier(MPI_COMM_WORLD, &request);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+#ifdef OPEN_MPI
+    if (rank == 0) MPI_Bcast(out, 0, MPI_INT, 0, MPI_COMM_WORLD);
+#endif
+    MPI_Allreduce(in, out, LARGE, rank ? MPI_UNSIGNED_CHAR : MPI_BYTE, MPI_BOR, MPI_COMM_WORLD);
+    show("two names for a byte", out, LARGE);
 }
 
 static void errors(void) {
@@ -174,8 +177,13 @@ static void threads_and_children(void) {
     fprintf(output, "a child has loaded Go: %d\n", system("grep -q libringd.so /proc/$$/maps") == 0);
 }
 
+static int clean_up(MPI_Comm self, int key, void *value, void *state) {
+    if (rank == 0) usleep(1200000);
+    return MPI_Barrier(MPI_COMM_WORLD);
+}
+
 int main(int argc, char **argv) {
-    int level;
+    int level, key;
     MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &level);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank), MPI_Comm_size(MPI_COMM_WORLD, &size);
     char name[32];
@@ -184,5 +192,6 @@ int main(int argc, char **argv) {
     collectives(MPI_COMM_WORLD, 12), collectives(MPI_COMM_WORLD, 3 * LARGE);
     reductions(), communicators(), one_rank_is_different(), others_wait_for_this_rank(), errors(), threads_and_children();
     fclose(output);
+    MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, clean_up, &key, NULL), MPI_Comm_set_attr(MPI_COMM_SELF, key, NULL);
     return MPI_Finalize();
 }
