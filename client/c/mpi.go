@@ -68,7 +68,7 @@ func openMPI(log *C.struct_mpi_log, job *C.struct_mpi_job) error {
 	for rank, member := range c.Engine().Layout.Members {
 		unsafe.Slice(job.nodes, job.size)[rank] = C.int(member.Node)
 	}
-	watchedMPI = mpi.Open(c, &mpiLog{shared: log, signatures: map[C.struct_mpi_signature]*mpi.Signature{}}, job.reach == C.REACH_UNSURE)
+	watchedMPI = mpi.Open(c, &mpiLog{shared: log}, job.reach == C.REACH_UNSURE)
 	if job.rank == 0 {
 		announceMPI(s, job.reach)
 	}
@@ -103,9 +103,9 @@ func announceMPI(s settings.Settings, reach C.enum_mpi_reach) {
 }
 
 //export goMPIAdd
-func goMPIAdd(parent C.uint32_t, tag C.int, local *C.int, locals C.size_t, remote *C.int, remotes C.size_t, handle *C.uint32_t) C.ringd_status_t {
+func goMPIAdd(handle, parent C.uint64_t, tag C.int, local *C.int, locals C.size_t, remote *C.int, remotes C.size_t) C.ringd_status_t {
 	return guard(func() error {
-		*handle = C.uint32_t(watchedMPI.Add(mpi.Handle(parent), int(tag), readRanks(local, locals), readRanks(remote, remotes)))
+		watchedMPI.Add(mpi.Handle(handle), mpi.Handle(parent), int(tag), readRanks(local, locals), readRanks(remote, remotes))
 		return nil
 	})
 }
@@ -129,16 +129,15 @@ func goMPIExplain() C.ringd_status_t {
 //export goMPIClose
 func goMPIClose() C.ringd_status_t { return guard(watchedMPI.Close) }
 
-// mostSignatures bounds those that are kept for the calls that come again.
-const mostSignatures = 4096
-
 // mpiLog is an mpi.Log.
 type mpiLog struct {
-	shared     *C.struct_mpi_log
-	signatures map[C.struct_mpi_signature]*mpi.Signature
-	// event is reused, and was last read with this signature.
+	shared *C.struct_mpi_log
+	// known keeps the signatures of the calls that come again, each at a place that follows from it.
+	known [251]struct {
+		call      C.struct_mpi_signature
+		signature *mpi.Signature
+	}
 	event mpi.Event
-	last  C.struct_mpi_signature
 }
 
 func counter(shared *C.uint64_t) *atomic.Uint64 { return (*atomic.Uint64)(unsafe.Pointer(shared)) }
@@ -157,26 +156,23 @@ func (l *mpiLog) Progress() (calls uint64, isInside bool) {
 
 func (l *mpiLog) Current() *mpi.Event { return l.read(new(l.shared.current)) }
 
+// read returns an event that is valid until the next.
 func (l *mpiLog) read(e *C.struct_mpi_event) *mpi.Event {
-	signature := l.event.Call
-	if signature == nil || e.call != l.last {
-		signature, l.last = l.sign(e.call), e.call
-	}
-	l.event = mpi.Event{Role: mpi.Role(e.role), Handle: mpi.Handle(e.handle), Call: signature, Site: uintptr(e.site), IsNonBlocking: e.is_non_blocking != 0,
-		To: int(e.to), From: int(e.from), SendTag: int(e.send_tag), ReceiveTag: int(e.receive_tag)}
-	return &l.event
+	to := &l.event
+	to.Role, to.Handle, to.Parent, to.Call = mpi.Role(e.role), mpi.Handle(e.handle), mpi.Handle(e.parent), l.sign(&e.call)
+	to.Site, to.IsNonBlocking = uintptr(e.site), e.is_non_blocking != 0
+	to.To, to.From, to.SendTag, to.ReceiveTag = int(e.to), int(e.from), int(e.send_tag), int(e.receive_tag)
+	return to
 }
 
-func (l *mpiLog) sign(call C.struct_mpi_signature) *mpi.Signature {
-	signature := l.signatures[call]
-	if signature == nil {
-		if len(l.signatures) >= mostSignatures {
-			clear(l.signatures)
-		}
-		signature = mpi.Sign(wire.MPICall{Name: C.GoString(call.name), Count: uint64(call.count), Type: C.GoString(call._type), Op: C.GoString(call.op), Root: int(call.root)})
-		l.signatures[call] = signature
+func (l *mpiLog) sign(call *C.struct_mpi_signature) *mpi.Signature {
+	place := uintptr(unsafe.Pointer(call.name)) + uintptr(unsafe.Pointer(call._type)) + uintptr(unsafe.Pointer(call.op)) + uintptr(call.count) + uintptr(call.root)
+	known := &l.known[place%uintptr(len(l.known))]
+	if known.signature == nil || known.call != *call {
+		known.call, known.signature = *call, mpi.Sign(wire.MPICall{Name: C.GoString(call.name), Count: uint64(call.count),
+			Type: C.GoString(call._type), Op: C.GoString(call.op), Root: int(call.root)})
 	}
-	return signature
+	return known.signature
 }
 
 // Describe gives what addr2line takes. An address in mpi4py says nothing about the program.

@@ -15,19 +15,16 @@ struct comm *find_comm(word comm) {
     return has_it ? found : NULL;
 }
 
-static struct comm *follow(struct comm described, uint32_t parent, int tag, const int *local, const int *remote, int remotes) {
+static struct comm *numbered(const struct comm *described) {
+    static uint64_t last_handle = WORLD_HANDLE;
     struct comm *c = malloc(sizeof *c);
-    if (c && RINGD(private_mpi_add(parent, tag, local, local ? described.size : 0, remote, remotes, &described.handle)) == RINGD_SUCCESS) {
-        *c = described;
-        return c;
-    }
-    free(c);
-    return NULL;
+    if (c) *c = *described, c->handle = __atomic_add_fetch(&last_handle, 1, __ATOMIC_RELAXED);
+    return c;
 }
 
 static int on_duplicate(word comm, int key, void *state, struct comm *old, struct comm **new, int *has_it) {
-    *new = old == duplicated ? follow(*old, old->handle, 0, NULL, NULL, 0) : NULL;
-    *has_it = *new != NULL;
+    *has_it = old == duplicated && (*new = numbered(old));
+    if (*has_it) append(&(struct mpi_event){.handle = (*new)->handle, .parent = old->handle, .role = ROLE_DUPLICATE});
     return MPI_SUCCESS;
 }
 
@@ -75,10 +72,11 @@ void adopt(const struct comm *parent, int tag, word stored) {
     if ((described.is_inter = is_inter)) mpi.Comm_remote_size(comm, &remotes);
     if (described.size + remotes == 1) return;
     int *local = world_ranks(comm, described.size, false), *remote = is_inter ? world_ranks(comm, remotes, true) : NULL;
-    if (local && (remote || !is_inter)) {
-        place(&described, local);
-        struct comm *c = follow(described, parent ? parent->handle : 0, tag, local, remote, remotes);
-        if (c) mpi.Comm_set_attr(comm, key, c);
+    struct comm *c = local && (remote || !is_inter) ? numbered(&described) : NULL;
+    if (c) {
+        place(c, local);
+        RINGD(private_mpi_add(c->handle, parent ? parent->handle : 0, tag, local, c->size, remote, remotes));
+        mpi.Comm_set_attr(comm, key, c);
     }
     free(local), free(remote);
 }

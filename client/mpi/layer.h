@@ -143,7 +143,7 @@ bool has_fortran_calls(void);
 /* ---- communicators.c ---- */
 
 struct comm {
-    uint32_t handle;
+    uint64_t handle;
     int rank, size;
     bool is_inter, is_one_node, may_carry;
     struct team *team;

@@ -16,8 +16,8 @@ import (
 const (
 	// A call is compared once refusalTicks have passed, or another has followed it, since MPI may still refuse it.
 	refusalTicks = 2
-	// A rank that keeps making calls sends a mark only every markTicks.
-	markTicks = 5
+	// A rank that keeps making calls sends a mark only every markTicks, or else before its history would grow long.
+	markTicks, markRuns = 5, mostRuns / 8
 	// A mismatch is raised without its two sides if they have not been found in searchTicks.
 	searchTicks = 15
 	// A communicator that has been freed is kept for freedTicks, unless its calls are agreed sooner.
@@ -28,12 +28,13 @@ const (
 
 // mark stands for a rank's first Calls collectives on a communicator.
 type mark struct {
-	Communicator uint64 `msgpack:"c"`
-	Calls        uint64 `msgpack:"n"`
-	Digest       digest `msgpack:"d"`
+	_msgpack     struct{} `msgpack:",as_array"` //nolint:unused // it halves the time that a mark takes
+	Communicator uint64
+	Calls        uint64
+	Digest       digest
 	// IgnoresSizes says that sizes have differed there, and that the user has been told.
-	IgnoresSizes bool   `msgpack:"i,omitempty"`
-	Probe        *probe `msgpack:"p,omitempty"`
+	IgnoresSizes bool
+	Probe        *probe
 }
 
 // probe adds the last of a mark's calls, and the digest of those before it.

@@ -170,9 +170,12 @@ func TestCommunicatorsAreComparedApartAndForgotten(t *testing.T) {
 	j := newJob(3)
 	for rank, p := range j.ranks {
 		if rank > 0 {
-			p.add(World, 0, []int{2, 1}, nil)
+			p.add(9, World, 0, []int{2, 1}, nil)
 		}
-		twins := []Handle{p.add(World, 0, nil, nil), p.add(World, 0, nil, nil)}
+		twins := []Handle{Handle(20 + rank), Handle(10 + rank)}
+		for _, twin := range twins {
+			p.take(&Event{Role: Duplicate, Handle: twin, Parent: World})
+		}
 		for i := range twins {
 			p.call(twins[(i+rank)%2], sum((i+rank)%2))
 		}

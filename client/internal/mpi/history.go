@@ -1,9 +1,6 @@
 package mpi
 
 import (
-	"crypto/sha256"
-	"encoding/binary"
-	"fmt"
 	"slices"
 	"sort"
 
@@ -15,8 +12,8 @@ const mostRuns = 1 << 16
 
 // digest stands for a series of calls. Essence leaves out what wire.MPICall.Essence does.
 type digest struct {
-	Essence uint64 `msgpack:"e"`
-	Whole   uint64 `msgpack:"w"`
+	_msgpack       struct{} `msgpack:",as_array"` //nolint:unused // as in a mark
+	Essence, Whole uint64
 }
 
 // Signature is a call with its digest.
@@ -25,14 +22,23 @@ type Signature struct {
 	digest digest
 }
 
-// Sign is slow, so its caller should keep the signatures that come again.
+// Sign returns a signature, which its caller may keep for the calls that come again.
 func Sign(call wire.MPICall) *Signature {
-	return &Signature{call, digest{hash(call.Essence().String()), hash(call.String())}}
+	var words uint64
+	for _, text := range [...]string{call.Name, call.Type, call.Op} {
+		for i := range len(text) {
+			words = mix(words, uint64(text[i]))
+		}
+	}
+	words = mix(words, uint64(call.Root))
+	return &Signature{call, digest{Essence: mix(words, call.Essence().Count), Whole: mix(words, call.Count)}}
 }
 
-func hash(parts ...any) uint64 {
-	sum := sha256.Sum256(fmt.Appendln(nil, parts...))
-	return binary.LittleEndian.Uint64(sum[:])
+// mix adds a number to a hash. The library's hashes are either too slow for each call, or differ from process to process.
+func mix(hash, number uint64) uint64 {
+	const odd = 0x9e3779b97f4a7c15
+	hash = (hash*odd + number + 1) * odd
+	return hash ^ hash>>29
 }
 
 // A run is the same call, made again and again from one place. It holds the calls after start, up to end.
@@ -47,7 +53,7 @@ type run struct {
 // digestAt weighs the n-th call with 2n-1. So the order of calls counts, and yet a run is added up in one step.
 func (r *run) digestAt(n uint64) digest {
 	weight := n*n - r.start*r.start
-	return digest{r.before.Essence + weight*r.call.digest.Essence, r.before.Whole + weight*r.call.digest.Whole}
+	return digest{Essence: r.before.Essence + weight*r.call.digest.Essence, Whole: r.before.Whole + weight*r.call.digest.Whole}
 }
 
 // history is a rank's collectives on one communicator. They are numbered from 1, and it keeps those after oldest, up to made.
@@ -71,7 +77,7 @@ func (h *history) add(call *Signature, site uintptr) {
 	}
 	h.runs = append(h.runs, run{h.made - 1, h.made, call, site, before})
 	if len(h.runs) > mostRuns {
-		h.forget(h.runs[mostRuns/4].start)
+		h.forget(h.runs[mostRuns/2].start)
 	}
 }
 

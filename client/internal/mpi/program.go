@@ -7,7 +7,7 @@ import (
 )
 
 // Handle is this rank's number for a communicator. Zero is one that is not followed.
-type Handle uint32
+type Handle uint64
 
 // World is that of MPI_COMM_WORLD.
 const World Handle = 1
@@ -16,9 +16,10 @@ const World Handle = 1
 type Role int
 
 const (
-	// Collective is a call that all members must make. Refusal takes the newest one back, and Freed ends the communicator.
+	// Collective is a call that all members must make. Refusal takes the newest one back. Duplicate makes the communicator, and Freed ends it.
 	Collective Role = iota + 1
 	Refusal
+	Duplicate
 	Freed
 	// Message is a send, a receive or any other wait. It and Finalize are not compared, and matter only when a rank stays in them.
 	Message
@@ -29,6 +30,8 @@ const (
 type Event struct {
 	Role   Role
 	Handle Handle
+	// Parent is what a duplicate is made of.
+	Parent Handle
 	Call   *Signature
 	Site   uintptr
 	// IsNonBlocking marks a collective that the call only starts.
@@ -40,25 +43,25 @@ type Event struct {
 // program is what one rank knows of its own communicators and calls.
 type program struct {
 	comparer
-	handles    map[Handle]*communicator
-	lastHandle Handle
+	handles map[Handle]*communicator
 	// orphans is the parent of the communicators that have none.
 	orphans communicator
-	// recent holds those that have last had a collective, the newest first.
-	recent []*communicator
+	// recent holds some that have lately had a collective, and always the last.
+	recent [wire.MaxCommunicators]*communicator
 }
 
 func newProgram(layout *wire.Layout, rank int, describe func(uintptr) string) *program {
 	p := &program{handles: map[Handle]*communicator{}, comparer: comparer{layout: layout, rank: rank, describe: describe,
 		byID: map[uint64]*communicator{}, unsettled: map[*communicator]bool{}, outbox: map[int][]mark{}}}
-	p.world = p.handles[p.add(0, 0, layout.IDs(), nil)]
+	p.add(World, 0, 0, layout.IDs(), nil)
+	p.world = p.handles[World]
 	return p
 }
 
 // add follows a new communicator. Without local ranks it is a duplicate of its parent, and with remote ones an intercommunicator.
 //
 // Its members give it the same id without a word, since they make the children of one parent in the same order.
-func (p *program) add(parent Handle, tag int, local, remote []int) Handle {
+func (p *program) add(handle, parent Handle, tag int, local, remote []int) {
 	from, c := p.handles[parent], new(communicator)
 	if from == nil {
 		from = &p.orphans
@@ -74,12 +77,7 @@ func (p *program) add(parent Handle, tag int, local, remote []int) Handle {
 	recipe := mix(c.membersHash, uint64(tag))
 	from.children[recipe]++
 	c.id = mix(mix(from.id, recipe), from.children[recipe])
-	p.lastHandle = max(p.lastHandle+1, World)
-	for p.handles[p.lastHandle] != nil {
-		p.lastHandle = max(p.lastHandle+1, World)
-	}
-	p.handles[p.lastHandle], p.byID[c.id] = c, c
-	return p.lastHandle
+	p.handles[handle], p.byID[c.id] = c, c
 }
 
 func (c *communicator) seatLike(other *communicator) {
@@ -103,13 +101,6 @@ func (c *communicator) seat(rank int, local, remote []int) {
 	}
 }
 
-// mix adds a number to a hash. A program that makes communicators in a loop could not afford SHA-256.
-func mix(hash, number uint64) uint64 {
-	const odd = 0x9e3779b97f4a7c15
-	hash = (hash*odd + number + 1) * odd
-	return hash ^ hash>>29
-}
-
 // orderOf returns what an event belongs to, or nil. The standard wants one order of all collectives, but every MPI matches those
 // that do not block only with each other, and some programs lean on that.
 func (p *program) orderOf(e *Event) *communicator {
@@ -128,6 +119,8 @@ func (p *program) orderOf(e *Event) *communicator {
 func (p *program) take(e *Event) {
 	c := p.orderOf(e)
 	switch {
+	case e.Role == Duplicate:
+		p.add(e.Handle, e.Parent, 0, nil, nil)
 	case c == nil:
 	case e.Role == Collective:
 		c.add(e.Call, e.Site)
@@ -137,16 +130,24 @@ func (p *program) take(e *Event) {
 	case e.Role == Freed:
 		delete(p.handles, e.Handle)
 		for ; c != nil; c = c.nonBlocking {
-			c.freedAt, p.unsettled[c] = p.ticks+1, true
+			c.freedAt = p.ticks + 1
+			if !p.unsettled[c] {
+				delete(p.byID, c.id)
+			}
 		}
 	}
 }
 
 func (p *program) use(c *communicator) {
-	c.usedAt, p.unsettled[c] = p.ticks, true
-	if len(p.recent) == 0 || p.recent[0] != c {
-		others := slices.DeleteFunc(p.recent, func(other *communicator) bool { return other == c })
-		p.recent = slices.Insert(others[:min(len(others), wire.MaxCommunicators-1)], 0, c)
+	if c.usedAt != p.ticks || c.made == 1 {
+		c.usedAt, p.unsettled[c] = p.ticks, true
+	}
+	if len(c.runs) >= markRuns && c.made-c.told >= markRuns {
+		p.advance(c, true)
+	}
+	if !slices.Contains(p.recent[:], c) {
+		copy(p.recent[1:], p.recent[:])
+		p.recent[0] = c
 	}
 }
 
@@ -154,7 +155,9 @@ func (p *program) use(c *communicator) {
 func (p *program) state(inside *Event) *wire.MPIState {
 	state := new(wire.MPIState)
 	for _, c := range p.recent {
-		state.Made = append(state.Made, wire.MPICount{Communicator: c.id, Calls: c.made})
+		if c != nil {
+			state.Made = append(state.Made, wire.MPICount{Communicator: c.id, Calls: c.made})
+		}
 	}
 	if inside == nil {
 		return state

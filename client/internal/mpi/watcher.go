@@ -31,7 +31,7 @@ const (
 
 // Log is where the program's threads note their calls. Only one goroutine at a time uses it.
 type Log interface {
-	// Drain gives up the collectives, refusals and ends of communicators since the last time.
+	// Drain gives up the events since the last time, apart from those of a Message or Finalize.
 	Drain(take func(*Event))
 	// Progress counts the calls that have begun, and says whether the newest is still running. Current is that call.
 	Progress() (calls uint64, isInside bool)
@@ -75,11 +75,9 @@ func Open(c *comm.Comm, log Log, isUnsure bool) *Watcher {
 	return w
 }
 
-// Add follows a communicator that has just been made. Its ranks are given as those of the world.
-func (w *Watcher) Add(parent Handle, tag int, local, remote []int) Handle {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	return w.program.add(parent, tag, local, remote)
+// Add follows a communicator that has just been made, and is no duplicate. Its ranks are given as those of the world.
+func (w *Watcher) Add(handle, parent Handle, tag int, local, remote []int) {
+	w.step(func() { w.program.add(handle, parent, tag, local, remote) })
 }
 
 // Drain makes room in the log.
