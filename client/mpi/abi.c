@@ -1,6 +1,5 @@
 /* Open MPI's handles are the addresses of its variables. Those of MPICH, Intel MPI, MVAPICH and Cray MPICH are fixed numbers. */
 #define _GNU_SOURCE
-#include <dlfcn.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -80,9 +79,8 @@ static word handle_of(const struct binding *b, const char *open_mpi, word mpich)
 
 /* A library with MPI 5's standard ABI, or one that translates for another, may give that other's name and have other handles. */
 static bool is_native(void *function) {
-    Dl_info library;
-    const char *file = function && dladdr(function, &library) ? basename(library.dli_fname) : "";
-    return !strncmp(file, "libmpi", 6) && !strstr(file, "abi") && !strstr(file, "trampoline") && !strstr(library.dli_fname, "wi4mpi");
+    const char *path = file_of(function), *file = basename(path);
+    return !strncmp(file, "libmpi", 6) && !strstr(file, "abi") && !strstr(file, "trampoline") && !strstr(path, "wi4mpi");
 }
 
 const char *identify(const struct binding *b) {
@@ -110,10 +108,10 @@ const char *identify(const struct binding *b) {
 }
 
 /* This also serves an MPI that ringd does not know. */
-int *narrow_list(const struct binding *b, word list, word comm, bool is_local) {
-    int is_inter = 0, size = 0, (*ask)(word, int *) = find_next(b, "MPI_Comm_test_inter");
+int *narrow_list(struct binding *b, word list, word comm, bool is_local) {
+    int is_inter = 0, size = 0, (*ask)(word, int *) = next_of(b, STUB_TEST_INTER, "MPI_Comm_test_inter");
     if (!list || !ask || ask(comm, &is_inter) != MPI_SUCCESS) return NULL;
-    ask = find_next(b, is_inter && !is_local ? "MPI_Comm_remote_size" : "MPI_Comm_size");
+    ask = is_inter && !is_local ? next_of(b, STUB_REMOTE_SIZE, "MPI_Comm_remote_size") : next_of(b, STUB_SIZE, "MPI_Comm_size");
     int *narrowed = ask && ask(comm, &size) == MPI_SUCCESS ? calloc(size, sizeof *narrowed) : NULL;
     for (int i = 0; narrowed && i < size; i++) {
         narrowed[i] = ((const int64_t *)list)[i];

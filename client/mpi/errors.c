@@ -28,13 +28,13 @@ void delay_fatal_errors(void) {
 
 EXPORT int MPI_Comm_set_errhandler(word comm, word handler) {
     struct binding *b = binding_of(CALLER);
-    int (*next)(word, word) = next_of(b, MOST_STUBS - 1, "MPI_Comm_set_errhandler");
+    int (*next)(word, word) = next_of(b, STUB_SET_HANDLER, "MPI_Comm_set_errhandler");
     return next ? next(comm, is_watched(b) && patient && is(handler, mpi.fatal) ? patient : handler) : NO_MPI;
 }
 
 EXPORT int MPI_Comm_get_errhandler(word comm, word handler) {
     struct binding *b = binding_of(CALLER);
-    int (*next)(word, word) = next_of(b, MOST_STUBS - 2, "MPI_Comm_get_errhandler");
+    int (*next)(word, word) = next_of(b, STUB_GET_HANDLER, "MPI_Comm_get_errhandler");
     if (!next) return NO_MPI;
     if (!is_watched(b) || is(comm, mpi.no_comm) || !has_handler(comm, patient)) return next(comm, handler);
     /* The program may free what it gets, so MPI must count that reference. */

@@ -31,7 +31,8 @@ static inline void lock(bool *is_locked) {
 
 /* ---- binding.c: the functions that the program would have called without ringd ---- */
 
-enum { MOST_STUBS = 96 };
+/* The places in a binding's table. The generated stubs have those from FIRST_STUB on. */
+enum { STUB_SET_HANDLER, STUB_GET_HANDLER, STUB_TEST_INTER, STUB_SIZE, STUB_REMOTE_SIZE, FIRST_STUB, MOST_STUBS = 96 };
 
 /* Each program or library has its own, since Python loads them apart, and one may bring a make-believe MPI with it. */
 struct binding {
@@ -49,6 +50,8 @@ struct binding *bind_object(uintptr_t caller);
 /* Both return NULL if there is no such name. find_next passes over this library's own. */
 void *find_next(const struct binding *, const char *name);
 void *find_symbol(const struct binding *, const char *name);
+/* Returns "" for the program itself. */
+const char *file_of(const void *address);
 /* Writes the path of a file that lies beside this library, and reports whether it fits. */
 bool path_beside(const char *name, char *path, size_t room);
 
@@ -104,7 +107,7 @@ extern struct mpi {
 const char *identify(const struct binding *);
 const struct builtin *find_type(word), *find_op(word);
 /* Gives a list of 64-bit counts, one for each rank, as ints. The caller frees it. */
-int *narrow_list(const struct binding *, word list, word comm, bool is_local);
+int *narrow_list(struct binding *, word list, word comm, bool is_local);
 
 static inline bool is(word handle, word other) { return (handle & mpi.mask) == other; }
 static inline bool is_watched(const struct binding *b) { return mpi.watched && b->init == mpi.watched; }

@@ -17,8 +17,7 @@ BEGIN {
 	}
 }
 
-# errors.c keeps the last two places for its own stubs.
-END { print "_Static_assert(" stubs " <= MOST_STUBS - 2, \"raise MOST_STUBS\");" }
+END { print "_Static_assert(FIRST_STUB + " stubs " <= MOST_STUBS, \"raise MOST_STUBS\");" }
 
 function is_list(name) { return name ~ /(counts|displacements)$/ }
 
@@ -37,7 +36,7 @@ function stub(name, parameters, extra, is_wide,    count, list, i, declared, pas
 	symbol = name (is_wide ? "_c" : "")
 
 	print "\nstatic inline int pass_" symbol "(struct binding *b" declared ") {"
-	print "    int (*next)(" substr(declared, 3) ") = next_of(b, " stubs++ ", \"" symbol "\");"
+	print "    int (*next)(" substr(declared, 3) ") = next_of(b, FIRST_STUB + " stubs++ ", \"" symbol "\");"
 	print "    if (next) return next(" substr(passed, 3) ");"
 	if (is_wide) fall_back(name, list, count); else print "    return NO_MPI;"
 	print "}"

@@ -95,8 +95,8 @@ class Carrier:
 
     def _leave_on_error(self) -> None:
         """JAX would keep this process for minutes, while the others wait for its next call."""
-        if isinstance(getattr(sys, "last_value", None), BaseException):
-            self._library.ringd_comm_abort(self._group, f"it ended with {sys.last_type.__name__}".encode())
+        if (error := getattr(sys, "last_value", None)) is not None:
+            self._library.ringd_comm_abort(self._group, f"it ended with {type(error).__name__}".encode())
 
 
 def _count_devices() -> int:

@@ -71,7 +71,7 @@ def _number(data: bytes, start: int) -> tuple[int, int]:
 
 def widen(text: str) -> str | None:
     """Returns an HLO module whose float16 collectives are float32, or None if it has none."""
-    lines, shapes, computations, reducers = [], {}, {}, set[str]()
+    lines, shapes, computations, reducers = list[str](), {}, {}, set[str]()
     has_changed = False
     for line in text.splitlines():
         if line.startswith("%"):
