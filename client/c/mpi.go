@@ -20,7 +20,6 @@ import (
 	"github.com/ringd/ringd/client/internal/mpi"
 	"github.com/ringd/ringd/internal/data/kernel"
 	"github.com/ringd/ringd/internal/data/plan"
-	"github.com/ringd/ringd/internal/data/rdma"
 	"github.com/ringd/ringd/internal/process"
 	"github.com/ringd/ringd/internal/settings"
 	"github.com/ringd/ringd/internal/wire"
@@ -77,13 +76,15 @@ func openMPI(log *C.struct_mpi_log, job *C.struct_mpi_job) error {
 
 // reachOf leaves the calls between nodes to MPI where that may have a faster network than ringd, unless the user has chosen ringd's.
 func reachOf(s settings.Settings, hasFortran bool) byte {
-	slingshot, _ := filepath.Glob("/dev/cxi*") // the pattern is valid
+	// These take in the cards that ringd cannot use, such as EFA and Slingshot. The patterns are valid.
+	cards, _ := filepath.Glob("/sys/class/infiniband/*")
+	slingshot, _ := filepath.Glob("/dev/cxi*")
 	switch {
 	case hasFortran:
 		return C.REACH_UNSURE
 	case !s.ReplaceBackend:
 		return C.REACH_NOTHING
-	case s.Transport == "auto" && (rdma.System.HasDevice() || len(slingshot) > 0):
+	case s.Transport == "auto" && len(cards)+len(slingshot) > 0:
 		return C.REACH_ONE_NODE
 	}
 	return C.REACH_ALL_NODES

@@ -153,7 +153,7 @@ SEEN(MPI_Allgather, 2, int count, MPI_Datatype type, void *out, int out_count, M
 SEEN(MPI_Alltoall, 3, int count, MPI_Datatype type, void *out, int out_count, MPI_Datatype out_type, MPI_Comm comm)"""
 SUMS = """#include <mpi.h>
 #include <sys/mman.h>
-static float host[1 << 22], more[1 << 22];
+static float host[1 << 23], more[1 << 23];
 int main(void) {
     int rank;
     MPI_Init(0, 0), MPI_Comm_rank(MPI_COMM_WORLD, &rank);
@@ -164,7 +164,7 @@ int main(void) {
     MPI_Allreduce(MPI_IN_PLACE, rank ? device : host, 4000000, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
     MPI_Reduce_scatter_block(host, more, 1 << 21, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
     MPI_Allgather(host, 1 << 21, MPI_FLOAT, more, 1 << 21, MPI_FLOAT, MPI_COMM_WORLD);
-    MPI_Alltoall(host, 1 << 21, MPI_FLOAT, more, 1 << 21, MPI_FLOAT, MPI_COMM_WORLD);
+    MPI_Alltoall(host, 1 << 22, MPI_FLOAT, more, 1 << 22, MPI_FLOAT, MPI_COMM_WORLD);
     return MPI_Finalize();
 }"""
 
