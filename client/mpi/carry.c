@@ -14,7 +14,8 @@ enum { MIB = 1 << 20 };
 
 /* The bytes of a call's largest buffer from which it is carried: between nodes, and on one. docs/performance.md has the times.
  * They are fixed, so that the order of a sum never depends on timing. */
-static const uint64_t reduction_from[] = {4 * MIB, MIB}, all_gather_from[] = {16 * MIB, 16 * MIB}, all_to_all_from[] = {16 * MIB, 24 * MIB};
+static const uint64_t all_reduce_from[] = {4 * MIB, MIB}, reduce_scatter_from[] = {4 * MIB, 4 * MIB};
+static const uint64_t all_gather_from[] = {16 * MIB, 16 * MIB}, all_to_all_from[] = {16 * MIB, UINT64_MAX};
 
 /* The kernel refuses to read a GPU's memory, whoever has made the GPU. */
 static bool is_usable(word address, int alignment) {
@@ -48,7 +49,7 @@ static const struct builtin *reducible(word type, word op, ringd_op_t *ringd_op)
 
 bool carry_all_reduce(struct comm *c, word comm, word in, word out, int64_t count, word type, word op, int *status) {
     uint64_t bytes = bytes_of(count, type);
-    if (bytes < reduction_from[c->is_one_node]) return false;
+    if (bytes < all_reduce_from[c->is_one_node]) return false;
     ringd_op_t o = 0;
     const struct builtin *t = reducible(type, op, &o);
     ringd_comm_t group = agree(c, comm, t && are_usable(in, bytes, out, bytes, t->bytes / t->parts));
@@ -58,7 +59,7 @@ bool carry_all_reduce(struct comm *c, word comm, word in, word out, int64_t coun
 
 bool carry_reduce_scatter(struct comm *c, word comm, word in, word out, int64_t count, word type, word op, int *status) {
     uint64_t bytes = bytes_of(count, type);
-    if (bytes * c->size < reduction_from[c->is_one_node]) return false;
+    if (bytes * c->size < reduce_scatter_from[c->is_one_node]) return false;
     ringd_op_t o = 0;
     const struct builtin *t = reducible(type, op, &o);
     ringd_comm_t group = agree(c, comm, t && are_usable(in, bytes * c->size, out, bytes, t->bytes / t->parts));

@@ -169,7 +169,7 @@ int main(void) {
 }"""
 
 
-@pytest.mark.parametrize(("flag", "left"), [("--watch", [1, 2, 3, 1000, 2000000, 4000000]), ("--replace-backend", [1000, 4000000])])
+@pytest.mark.parametrize(("flag", "left"), [("--watch", [1, 2, 3, 1000, 2000000, 4000000]), ("--replace-backend", [3, 1000, 4000000])])
 def test_a_profiler_sees_what_ringd_leaves_to_mpi(tmp_path, flag, left):
     profiler = OPEN_MPI.compile(written(tmp_path, PROFILER, "profiler.c"), tmp_path / "profiler.so", "-shared", "-fPIC")
     program = OPEN_MPI.compile(written(tmp_path, SUMS), tmp_path / "sums")
