@@ -14,7 +14,7 @@ enum { MIB = 1 << 20 };
 
 /* The bytes of a call's largest buffer from which it is carried: between nodes, and on one. docs/performance.md has the times.
  * They are fixed, so that the order of a sum never depends on timing. */
-static const uint64_t all_reduce_from[] = {4 * MIB, MIB}, reduce_scatter_from[] = {4 * MIB, 4 * MIB};
+static const uint64_t all_reduce_from[] = {4 * MIB, MIB}, reduce_scatter_from[] = {4 * MIB, 16 * MIB};
 static const uint64_t all_gather_from[] = {16 * MIB, 16 * MIB}, all_to_all_from[] = {16 * MIB, UINT64_MAX};
 
 /* The kernel refuses to read a GPU's memory, whoever has made the GPU. */
