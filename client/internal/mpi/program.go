@@ -169,7 +169,7 @@ func (p *program) state(inside *Event) *wire.MPIState {
 		w.Members = wire.Strides(p.world.members)
 		return state
 	}
-	w.Communicator, w.Label, w.Members = c.id, p.label(c), wire.Strides(c.members)
+	members := c.members
 	switch inside.Role {
 	case Collective:
 		w.Number = c.made
@@ -177,8 +177,9 @@ func (p *program) state(inside *Event) *wire.MPIState {
 		w.Number = c.made + 1
 	default:
 		w.To, w.From, w.SendTag, w.ReceiveTag = c.peer(inside.To), c.peer(inside.From), inside.SendTag, inside.ReceiveTag
-		w.Members = wire.Strides(c.peers)
+		members = c.peers
 	}
+	w.Communicator, w.Label, w.Members = c.id, p.label(c), wire.Strides(members)
 	return state
 }
 

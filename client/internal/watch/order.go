@@ -169,7 +169,11 @@ func (o *Order) count(calls int) {
 	if o.made != wire.Uncounted {
 		o.made += uint64(calls)
 	}
-	o.comm.Engine().Show(engine.Backend{Made: o.made + o.unnoted, IsBusy: o.isBusy})
+	o.comm.Engine().Show(o.backend())
+}
+
+func (o *Order) backend() engine.Backend {
+	return engine.Backend{Made: o.made + o.unnoted, IsBusy: o.isBusy}
 }
 
 // Advance hears of calls that have been launched, and that its caller compares by itself.
@@ -292,7 +296,7 @@ func (o *Order) tick() {
 		o.loseCount()
 	}
 	o.skipsMessages = o.skipsMessages || left.Messages > mostMessages
-	shown := engine.Backend{Made: o.made + o.unnoted, IsBusy: o.isBusy}
+	shown := o.backend()
 	if o.report.Awaits != 0 {
 		o.held += tickEvery
 	}

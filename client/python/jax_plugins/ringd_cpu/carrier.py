@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import ctypes
-import importlib.util
 import os
 import sys
 from collections.abc import Callable
@@ -107,8 +106,6 @@ def _count_devices() -> int:
 
 def _share_stacks(folder: Path) -> None:
     """The package ringd, if this Python has it, lets a hang show the program's line, and a restart its exception."""
-    if importlib.util.find_spec("ringd") is None:
-        return
     with contextlib.suppress(ImportError, OSError):
         from ringd import _library, _stacks
 
