@@ -49,13 +49,25 @@ class Background:
 
     def wait_for(self, condition):
         deadline = time.monotonic() + 120
-        while not (found := condition()):
-            assert time.monotonic() < deadline and self.process.poll() is None, self.log()
+        while True:
+            is_running = self.process.poll() is None  # first, since the job's end may be what the condition needs
+            if found := condition():
+                return found
+            assert is_running and time.monotonic() < deadline, self.log()
             time.sleep(0.1)
-        return found
 
     def culprits(self):
         return [(culprit["rank"], culprit["state"]) for culprit in self.status().get("culprits", [])]
 
     def end(self):
         return self.process.wait(120)
+
+    def has_failed(self):
+        """Open MPI 4's mpirun may deadlock as it ends a failed job, also without ringd. Its dead ranks then show how they ended."""
+        if self.process.poll() is not None:
+            return self.process.returncode != 0
+        ranks = []
+        with contextlib.suppress(OSError):  # one has just been reaped
+            children = Path(f"/proc/{self.process.pid}/task/{self.process.pid}/children").read_text().split()
+            ranks = [Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in children]
+        return all(state == "Z" for state, *_ in ranks) and any(exit_status != "0" for *_, exit_status in ranks)

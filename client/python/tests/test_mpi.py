@@ -198,8 +198,8 @@ SUM = r"MPI_Allreduce of \d+ float64 \(MPI_SUM\)"
 )
 def test_a_mismatch_is_named_with_both_sides(tmp_path, stock, mpi, case, flag, odd, usual):
     with with_mistake(tmp_path, stock, mpi, case, flag) as job:
-        assert job.end() != 0, job.log()
-    line = next((line for line in job.log().splitlines() if "mismatch: " in line), job.log())
+        line = job.wait_for(lambda: re.search(r".*mismatch: .*\n", job.log()))[0]
+        job.wait_for(job.has_failed)
     assert ("#1 on a communicator of ranks 1-2" if case == "op" else "#22 on MPI_COMM_WORLD") in line
     assert re.search(rf"ranks? [02][\d,]* \(\S+\) called {usual}", line), line
     found = re.search(rf"rank 1 \(\S+\) called {odd} from mpi_faults\S*\+(0x\w+)", line)
