@@ -90,7 +90,7 @@ static int gather_and_fold(const char *in, char *out, size_t count, const struct
 }
 
 /* ---- Collectives ----
- * XLA cuts its counts down to an int, so they are read as unsigned. The plugin refuses a program with larger ones. */
+ * XLA cuts its counts down to an int, so they are read as unsigned. The plugin splits a call with a larger one. */
 
 EXPORT int MPIABI_Allreduce(const void *in, void *out, unsigned count, const struct type *type, ringd_op_t op, const struct clique *clique) {
     if (check_clique(clique)) return 1;

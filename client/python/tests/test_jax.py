@@ -10,7 +10,7 @@ import pytest
 from difference.commands import STOCK
 from difference.harness import REPLACED, WATCHED, Mode, Outcome, require_same
 from guests import RINGD, Background, python_with_jax
-from ranks import ROOT, finish
+from ranks import ROOT, finish, run
 from test_elastic_slurm import Job
 
 START = """import os, signal, sys, time, jax, jax.numpy as jnp
@@ -93,13 +93,35 @@ def test_a_hang_shows_its_line_and_an_exception_ends_the_others_wait(tmp_path):
     assert re.search(r"Error: .*ringd: rank 1 \(local1\) aborted: it ended with KeyError", job.log()), job.log()
 
 
-def test_a_count_that_xla_would_cut_short_is_refused():
-    script = """mesh = jax.make_mesh((2,), ("x",))
-rows = jax.P("x")
-shift = jax.shard_map(lambda x: jax.lax.ppermute(x, "x", [(0, 1)]), mesh=mesh, in_specs=rows, out_specs=rows)
-jax.jit(shift).lower(jax.ShapeDtypeStruct((2, 1 << 30), "float32", sharding=jax.NamedSharding(mesh, rows))).compile()"""
-    done = finish(*command(script, "--replace-backend"))
-    assert done.returncode != 0 and "collective-permute of f32[1,1073741824]" in done.stderr, done.stderr
+SPLIT = """import numpy as np
+from jax import lax
+mesh, rows = jax.make_mesh((2,), ("x",)), jax.P("x")
+def compiled(function, x, **options):
+    return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False), **options).lower(x).compile()
+def shift(x):
+    return lax.ppermute(x, "x", [(0, 1), (1, 0)])
+def each(x):
+    along = [(lax.all_gather(x, "x", axis=a, tiled=True), lax.psum_scatter(x, "x", scatter_dimension=a, tiled=True)) for a in range(3)]
+    looped = lax.fori_loop(0, 3, lambda _, y: lax.psum(y, "x") - shift(y), x)
+    return along, looped, lax.psum((x * 2, x[:1, 0, 0]), "x"), lax.all_to_all(x, "x", 2, 1, tiled=True), lax.ppermute(x, "x", [(0, 1)])
+def results(dtype):
+    whole = np.random.default_rng(1).integers(-9, 9, (4, 6, 10)).astype(dtype)
+    x = jax.make_array_from_callback(whole.shape, jax.NamedSharding(mesh, rows), lambda index: whole[index])
+    program = compiled(lambda x: each(x), x, donate_argnums=0)
+    return program.as_text().count(" all-gather("), [np.asarray(y.addressable_data(0)).tolist() for y in jax.tree.leaves(program(x))]
+
+huge = jax.ShapeDtypeStruct((2, 1 << 30), "float32", sharding=jax.NamedSharding(mesh, rows))
+assert compiled(shift, huge).as_text().count(" collective-permute(") == 2
+for dtype in "float32", "float16":
+    hlo = sys.modules["jax_plugins.ringd_cpu.hlo"]
+    hlo._MOST_COUNT = 120
+    gathers, whole = results(dtype)
+    hlo._MOST_COUNT = 19
+    assert gathers and results(dtype) == (7 * gathers, whole)"""
+
+
+def test_a_count_that_xla_would_cut_short_is_split():
+    run(*command(SPLIT, "--replace-backend"))
 
 
 @pytest.mark.timeout(600)
