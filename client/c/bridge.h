@@ -64,5 +64,7 @@ struct site {
     uintptr_t offset;
 };
 struct site site_of(uintptr_t address);
+/* Reports whether the process has, or has had, code that calls MPI from Fortran. Only one thread at a time may ask. */
+int has_loaded_fortran(void);
 
 #endif

@@ -57,7 +57,7 @@ func openMPI(log *C.struct_mpi_log, job *C.struct_mpi_job) error {
 		return err
 	}
 	s := c.Settings()
-	reach := []byte{reachOf(s, job.has_fortran != 0)}
+	reach := []byte{reachOf(s)}
 	if err := c.Run(context.Background(), &engine.Spec{Kind: plan.AllReduce, DType: kernel.Uint8, Op: kernel.Min, In: buffer.Host(reach), Out: buffer.Host(reach)}); err != nil {
 		return errors.Join(err, c.Close())
 	}
@@ -75,12 +75,12 @@ func openMPI(log *C.struct_mpi_log, job *C.struct_mpi_job) error {
 }
 
 // reachOf leaves the calls between nodes to MPI where that may have a faster network than ringd, unless the user has chosen ringd's.
-func reachOf(s settings.Settings, hasFortran bool) byte {
+func reachOf(s settings.Settings) byte {
 	// These take in the cards that ringd cannot use, such as EFA and Slingshot. The patterns are valid.
 	cards, _ := filepath.Glob("/sys/class/infiniband/*")
 	slingshot, _ := filepath.Glob("/dev/cxi*")
 	switch {
-	case hasFortran:
+	case C.has_loaded_fortran() != 0:
 		return C.REACH_UNSURE
 	case !s.ReplaceBackend:
 		return C.REACH_NOTHING
@@ -156,6 +156,8 @@ func (l *mpiLog) Progress() (calls uint64, isInside bool) {
 }
 
 func (l *mpiLog) Current() *mpi.Event { return l.read(new(l.shared.current)) }
+
+func (l *mpiLog) MayLackCalls() bool { return C.has_loaded_fortran() != 0 }
 
 // read returns an event that is valid until the next.
 func (l *mpiLog) read(e *C.struct_mpi_event) *mpi.Event {

@@ -42,8 +42,6 @@ struct mpi_job {
     /* These are those of MPI_COMM_WORLD. nodes has room for each rank's. */
     int rank, size;
     int *nodes;
-    /* It says that this rank may make calls that the log lacks. */
-    int has_fortran;
     enum mpi_reach reach;
     ringd_comm_t group;
 };

@@ -139,10 +139,6 @@ extern struct mpi_job job;
     })
 sigset_t hold_signals(void);
 
-/* ---- fortran.c ---- */
-
-bool has_fortran_calls(void);
-
 /* ---- communicators.c ---- */
 
 struct comm {

@@ -68,7 +68,6 @@ static int started(const struct binding *b, int status) {
     mpi.Comm_get_parent(&parent), mpi.Comm_rank(mpi.world, &job.rank), mpi.Comm_size(mpi.world, &job.size);
     /* A process on its own, or one that a rank has spawned, is no rank of the job. */
     if (job.size == 1 || parent != mpi.no_comm || !(job.nodes = calloc(job.size, sizeof *job.nodes))) return status;
-    job.has_fortran = has_fortran_calls();
     if (lacks_addresses()) {
         leave_alone("ulimit -v leaves no 1200 MiB for ringd", "");
     } else if (!load_library()) {

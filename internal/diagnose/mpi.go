@@ -120,7 +120,7 @@ func (s *Survey) hasMade(rank int, collective *wire.MPIWait) bool {
 func (s *Survey) mpiMismatch() (*wire.Fault, []int) {
 	for _, waiting := range s.sharedMPIWaits() {
 		first := mpiWait(s.of(waiting[0]))
-		if first.Number == 0 || first.IsUnsure {
+		if first.Number == 0 || slices.ContainsFunc(waiting, func(rank int) bool { return mpiWait(s.of(rank)).IsUnsure }) {
 			continue
 		}
 		byCall, essences := map[wire.MPICall][]int{}, map[wire.MPICall]bool{}

@@ -34,7 +34,9 @@ type mark struct {
 	Digest       digest
 	// IgnoresSizes says that sizes have differed there, and that the user has been told.
 	IgnoresSizes bool
-	Probe        *probe
+	// IsUnsure says that some rank may have made calls that were not seen. Only probes and their answers have it.
+	IsUnsure bool
+	Probe    *probe
 }
 
 // probe adds the last of a mark's calls, and the digest of those before it.
@@ -76,8 +78,7 @@ type neighbour struct {
 type comparer struct {
 	layout *wire.Layout
 	rank   int
-	// describe says where an address is in the program.
-	describe func(site uintptr) string
+	code   Code
 	// isUnsure makes a mismatch a warning, after which nothing more is compared.
 	isUnsure, hasGivenUp bool
 
@@ -154,6 +155,11 @@ func (c *communicator) markAt(calls uint64) mark {
 
 // hear takes a neighbour's marks. Probes come in ascending order, and only the first that differs counts.
 func (p *comparer) hear(from int, marks []mark) {
+	if slices.ContainsFunc(marks, func(m mark) bool { return m.IsUnsure }) {
+		p.isUnsure = true
+	} else if slices.ContainsFunc(marks, func(m mark) bool { return m.Probe != nil }) && p.doubts() {
+		p.outbox[from] = append(p.outbox[from], mark{IsUnsure: true})
+	}
 	var differing *communicator
 	for i, m := range marks {
 		c := p.byID[m.Communicator]
@@ -207,7 +213,8 @@ func (p *comparer) probe(c *communicator, n *neighbour, after, through uint64) {
 	for i := range places {
 		calls := after + (through-after)*(i+1)/places
 		m, r := c.markAt(calls), c.runOf(calls)
-		m.Probe = &probe{Call: r.call.MPICall, Site: p.describe(r.site), Before: c.digestAt(calls - 1)}
+		m.IsUnsure = p.doubts()
+		m.Probe = &probe{Call: r.call.MPICall, Site: p.code.Describe(r.site), Before: c.digestAt(calls - 1)}
 		p.outbox[n.rank] = append(p.outbox[n.rank], m)
 	}
 }
@@ -217,7 +224,7 @@ func (p *comparer) found(c *communicator, n *neighbour, m *mark) {
 	own := c.runOf(m.Calls)
 	m.Probe.Call.Clean()
 	sides := []string{
-		p.layout.Who(p.rank) + " called " + diagnose.MPICallAt(own.call.MPICall, p.describe(own.site)),
+		p.layout.Who(p.rank) + " called " + diagnose.MPICallAt(own.call.MPICall, p.code.Describe(own.site)),
 		p.layout.Who(n.rank) + " called " + diagnose.MPICallAt(m.Probe.Call, wire.Name(m.Probe.Site)),
 	}
 	if n.rank < p.rank {
@@ -235,10 +242,16 @@ func (p *comparer) found(c *communicator, n *neighbour, m *mark) {
 	}
 }
 
+// doubts looks afresh, since a program may load code at any time.
+func (p *comparer) doubts() bool {
+	p.isUnsure = p.isUnsure || p.code.MayLackCalls()
+	return p.isUnsure
+}
+
 func (p *comparer) raise(other int, text string) {
 	switch {
 	case p.hasGivenUp || p.fault != nil:
-	case p.isUnsure:
+	case p.doubts():
 		p.hasGivenUp, p.warning = true, text+"; ringd may have missed a call from Fortran, so it lets the job go on"
 	default:
 		ranks := []int{min(p.rank, other), max(p.rank, other)}

@@ -21,13 +21,19 @@ type letter struct {
 	marks    []mark
 }
 
+type code struct{ hasFortran bool }
+
+func (code) Describe(site uintptr) string { return fmt.Sprint("line", site) }
+
+func (c code) MayLackCalls() bool { return c.hasFortran }
+
 func newJob(size int) *job {
 	layout, j := &wire.Layout{Nodes: []wire.Node{{Host: "n"}}}, new(job)
 	for rank := range size {
 		layout.Members = append(layout.Members, wire.Member{ID: rank})
 	}
 	for rank := range size {
-		j.ranks = append(j.ranks, newProgram(layout, rank, func(site uintptr) string { return fmt.Sprint("line", site) }))
+		j.ranks = append(j.ranks, newProgram(layout, rank, code{}))
 	}
 	return j
 }
@@ -214,6 +220,29 @@ func TestAHistoryStaysSmall(t *testing.T) {
 	}
 	if runs := len(j.ranks[0].world.runs); runs > 3*markTicks {
 		t.Errorf("%d runs are kept of calls that are agreed", runs)
+	}
+}
+
+func TestACallThatOneRankMayHaveMissedIsNoFault(t *testing.T) {
+	for seed := range uint64(200) {
+		random := rand.New(rand.NewPCG(seed, 0))
+		j := newJob(2 + random.IntN(4))
+		odd, missed := random.IntN(len(j.ranks)), random.IntN(40)
+		for i := range 50 {
+			for rank, p := range j.ranks {
+				if rank == odd && i == missed {
+					p.code = code{hasFortran: true}
+				} else {
+					p.call(World, sum(i))
+				}
+			}
+			j.ranks[random.IntN(len(j.ranks))].tick()
+			j.deliver()
+		}
+		j.run(2 * searchTicks)
+		if faults, warnings := j.said(); len(faults) > 0 || len(warnings) == 0 {
+			t.Fatalf("seed %d: faults %q and warnings %q; want only warnings", seed, faults, warnings)
+		}
 	}
 }
 

@@ -40,6 +40,14 @@ type Event struct {
 	To, From, SendTag, ReceiveTag int
 }
 
+// Code is what the process has loaded.
+type Code interface {
+	// Describe says where an address is in the program, or returns "".
+	Describe(site uintptr) string
+	// MayLackCalls reports whether some of it can make calls that give no Event.
+	MayLackCalls() bool
+}
+
 // program is what one rank knows of its own communicators and calls.
 type program struct {
 	comparer
@@ -50,8 +58,8 @@ type program struct {
 	recent [wire.MaxCommunicators]*communicator
 }
 
-func newProgram(layout *wire.Layout, rank int, describe func(uintptr) string) *program {
-	p := &program{handles: map[Handle]*communicator{}, comparer: comparer{layout: layout, rank: rank, describe: describe,
+func newProgram(layout *wire.Layout, rank int, code Code) *program {
+	p := &program{handles: map[Handle]*communicator{}, comparer: comparer{layout: layout, rank: rank, code: code,
 		byID: map[uint64]*communicator{}, unsettled: map[*communicator]bool{}, outbox: map[int][]mark{}}}
 	p.add(World, 0, 0, layout.IDs(), nil)
 	p.world = p.handles[World]
@@ -162,8 +170,8 @@ func (p *program) state(inside *Event) *wire.MPIState {
 	if inside == nil {
 		return state
 	}
-	w := &wire.MPIWait{Call: inside.Call.MPICall, Site: p.describe(inside.Site), To: wire.Any, From: wire.Any, SendTag: wire.Any, ReceiveTag: wire.Any}
-	state.Wait, w.IsUnsure = w, p.isUnsure
+	w := &wire.MPIWait{Call: inside.Call.MPICall, Site: p.code.Describe(inside.Site), To: wire.Any, From: wire.Any, SendTag: wire.Any, ReceiveTag: wire.Any}
+	state.Wait, w.IsUnsure = w, p.doubts()
 	c := p.orderOf(inside)
 	if c == nil {
 		w.Members = wire.Strides(p.world.members)

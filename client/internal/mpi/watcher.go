@@ -31,13 +31,12 @@ const (
 
 // Log is where the program's threads note their calls. Only one goroutine at a time uses it.
 type Log interface {
+	Code
 	// Drain gives up the events since the last time, apart from those of a Message or Finalize.
 	Drain(take func(*Event))
 	// Progress counts the calls that have begun, and says whether the newest is still running. Current is that call.
 	Progress() (calls uint64, isInside bool)
 	Current() *Event
-	// Describe says where an address is in the program, or returns "".
-	Describe(site uintptr) string
 }
 
 // Watcher watches this process's MPI. Its methods may be called from any goroutine.
@@ -61,7 +60,7 @@ type Watcher struct {
 
 // Open takes a group with the ranks of MPI_COMM_WORLD. isUnsure says that some rank's log may lack calls.
 func Open(c *comm.Comm, log Log, isUnsure bool) *Watcher {
-	w := &Watcher{comm: c, log: log, program: newProgram(c.Engine().Layout, c.Rank(), log.Describe), order: watch.Open(c, wire.MPI),
+	w := &Watcher{comm: c, log: log, program: newProgram(c.Engine().Layout, c.Rank(), log), order: watch.Open(c, wire.MPI),
 		relays: make(chan *wire.Relay, mostRelays), closing: make(chan struct{}), closed: make(chan struct{})}
 	w.program.isUnsure = isUnsure
 	c.ShowMPI(new(wire.MPIState))
