@@ -177,6 +177,15 @@ def test_a_profiler_sees_what_ringd_leaves_to_mpi(tmp_path, flag, left):
     assert sorted(map(int, re.findall(r"MPI has (\d+)", output))) == sorted(left * 2)
 
 
+def test_all_four_calls_are_carried_between_nodes(cluster):
+    folder = cluster.folder()
+    profiler = OPEN_MPI.compile(written(folder, PROFILER, "profiler.c"), folder / "profiler.so", "-shared", "-fPIC")
+    program = OPEN_MPI.compile(written(folder, SUMS), folder / "sums")
+    wrapper = ["env", f"LD_PRELOAD={profiler}", "ringd", "run", "--replace-backend", "--transport", "tcp", "--"]
+    output = cluster.on("head", "srun", "-N2", "--mpi=pmix", *wrapper, program)
+    assert sorted(map(int, re.findall(r"MPI has (\d+)", output))) == [1000, 1000, 4000000, 4000000]
+
+
 def with_mistake(tmp_path, stock, mpi, case, *flags):
     return Background(tmp_path, *mpi.mpirun(), RINGD, "run", *flags, "--", stock(mpi, "mpi_faults"), case, **VARIABLES)
 
@@ -206,6 +215,16 @@ def test_a_mismatch_is_named_with_both_sides(tmp_path, stock, mpi, case, flag, o
     assert found, line
     number = int(run("addr2line", "-e", stock(mpi, "mpi_faults"), found[1]).split(":")[1].split()[0])
     assert odd.split()[0] in (STOCK / "mpi_faults.c").read_text().splitlines()[number - 1]
+
+
+@pytest.mark.long
+@on_each_mpi
+@pytest.mark.parametrize("way", ["dup", "idup", "shared", "create", "group", "cartesian", "graph", "inter", "merged"])
+def test_every_kind_of_communicator_is_compared(tmp_path, stock, mpi, way):
+    with Background(tmp_path, *mpi.mpirun(), RINGD, "run", "--watch", "--", stock(mpi, "mpi_communicators"), way, **VARIABLES) as job:
+        line = job.wait_for(lambda: re.search(r".*#2 on a communicator of ranks 0-2 mismatch: .*\n", job.log()))[0]
+        job.wait_for(job.has_failed)
+    assert re.search(r"rank 1 \(\S+\) called MPI_Barrier", line) and "called MPI_Allreduce" in line
 
 
 def test_a_receiver_with_room_to_spare_gets_a_warning(tmp_path, stock):
