@@ -134,10 +134,6 @@ ringd_status_t ringd_private_mpi_open(struct mpi_log *log, struct mpi_job *job) 
     return goMPIOpen(log, job);
 }
 
-ringd_status_t ringd_private_mpi_add(uint64_t handle, uint64_t parent, int tag, const int *local, size_t locals, const int *remote, size_t remotes) {
-    ENTER(goMPIAdd(handle, parent, tag, (int *)local, locals, (int *)remote, remotes));
-}
-
 ringd_status_t ringd_private_mpi_drain(void) { ENTER(goMPIDrain()); }
 
 ringd_status_t ringd_private_mpi_explain(void) { ENTER(goMPIExplain()); }

@@ -57,7 +57,7 @@ func TestLibrary(t *testing.T) {
 			declared = append(declared, string(match[1]))
 		}
 		for name := range strings.FieldsSeq("adopt_python check_group check_watch compare exit_if_mismatched expire follow look_at_sum " +
-			"mpi_add mpi_close mpi_drain mpi_explain mpi_open note serve_torch stand_in stepped timeout_ms watch") {
+			"mpi_close mpi_drain mpi_explain mpi_open note serve_torch stand_in stepped timeout_ms watch") {
 			declared = append(declared, "ringd_private_"+name)
 		}
 		slices.Sort(declared)

@@ -103,14 +103,6 @@ func announceMPI(s settings.Settings, reach C.enum_mpi_reach) {
 	}
 }
 
-//export goMPIAdd
-func goMPIAdd(handle, parent C.uint64_t, tag C.int, local *C.int, locals C.size_t, remote *C.int, remotes C.size_t) C.ringd_status_t {
-	return guard(func() error {
-		watchedMPI.Add(mpi.Handle(handle), mpi.Handle(parent), int(tag), readRanks(local, locals), readRanks(remote, remotes))
-		return nil
-	})
-}
-
 //export goMPIDrain
 func goMPIDrain() C.ringd_status_t {
 	return guard(func() error {
@@ -165,6 +157,13 @@ func (l *mpiLog) read(e *C.struct_mpi_event) *mpi.Event {
 	to.Role, to.Handle, to.Parent, to.Call = mpi.Role(e.role), mpi.Handle(e.handle), mpi.Handle(e.parent), l.sign(&e.call)
 	to.Site, to.IsNonBlocking = uintptr(e.site), e.is_non_blocking != 0
 	to.To, to.From, to.SendTag, to.ReceiveTag = int(e.to), int(e.from), int(e.send_tag), int(e.receive_tag)
+	to.Sides = mpi.Sides{}
+	if s := e.sides; s != nil {
+		to.Sides = mpi.Sides{Tag: int(s.tag), Local: readRanks(s.local, C.size_t(s.locals)), Remote: readRanks(s.remote, C.size_t(s.remotes))}
+		C.free(unsafe.Pointer(s.local))
+		C.free(unsafe.Pointer(s.remote))
+		C.free(unsafe.Pointer(s))
+	}
 	return to
 }
 

@@ -5,7 +5,7 @@
 #include "ringd.h"
 
 /* These are the numbers of the package mpi, and of wire.NoRank and wire.Any. */
-enum mpi_role { ROLE_COLLECTIVE = 1, ROLE_REFUSAL, ROLE_DUPLICATE, ROLE_FREED, ROLE_MESSAGE, ROLE_FINALIZE };
+enum mpi_role { ROLE_COLLECTIVE = 1, ROLE_REFUSAL, ROLE_MADE, ROLE_FREED, ROLE_MESSAGE, ROLE_FINALIZE };
 enum { NO_RANK = -2, ANY = -1, WORLD_HANDLE = 1 };
 
 /* What the ranks must agree on about a collective. The texts are static, and type and op may be NULL. */
@@ -15,10 +15,18 @@ struct mpi_signature {
     int64_t root;
 };
 
+/* The members of a new communicator, as ranks of the world. Whoever drains it from the log frees it and its lists. */
+struct mpi_sides {
+    int tag, locals, remotes;
+    int *local, *remote;
+};
+
 struct mpi_event {
     struct mpi_signature call;
     uintptr_t site;
     uint64_t handle, parent;
+    /* A duplicate has none. */
+    struct mpi_sides *sides;
     uint16_t role, is_non_blocking;
     int32_t to, from, send_tag, receive_tag;
 };
@@ -49,7 +57,6 @@ struct mpi_job {
 /* Joins the job, and starts to read the log. If it does not, it has told the user why. */
 ringd_status_t ringd_private_mpi_open(struct mpi_log *log, struct mpi_job *job);
 /* These are the methods of mpi.Watcher. */
-ringd_status_t ringd_private_mpi_add(uint64_t handle, uint64_t parent, int tag, const int *local, size_t locals, const int *remote, size_t remotes);
 ringd_status_t ringd_private_mpi_drain(void);
 ringd_status_t ringd_private_mpi_explain(void);
 ringd_status_t ringd_private_mpi_close(void);

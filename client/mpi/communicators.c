@@ -24,7 +24,7 @@ static struct comm *numbered(const struct comm *described) {
 
 static int on_duplicate(word comm, int key, void *state, struct comm *old, struct comm **new, int *has_it) {
     *has_it = old == duplicated && (*new = numbered(old));
-    if (*has_it) append(&(struct mpi_event){.handle = (*new)->handle, .parent = old->handle, .role = ROLE_DUPLICATE});
+    if (*has_it) append(&(struct mpi_event){.handle = (*new)->handle, .parent = old->handle, .role = ROLE_MADE});
     return MPI_SUCCESS;
 }
 
@@ -72,11 +72,14 @@ void adopt(const struct comm *parent, int tag, word stored) {
     if ((described.is_inter = is_inter)) mpi.Comm_remote_size(comm, &remotes);
     if (described.size + remotes == 1) return;
     int *local = world_ranks(comm, described.size, false), *remote = is_inter ? world_ranks(comm, remotes, true) : NULL;
-    struct comm *c = local && (remote || !is_inter) ? numbered(&described) : NULL;
-    if (c) {
-        place(c, local);
-        RINGD(private_mpi_add(c->handle, parent ? parent->handle : 0, tag, local, c->size, remote, remotes));
-        mpi.Comm_set_attr(comm, key, c);
+    struct mpi_sides *sides = local && (remote || !is_inter) ? malloc(sizeof *sides) : NULL;
+    struct comm *c = sides ? numbered(&described) : NULL;
+    if (!c) {
+        free(local), free(remote), free(sides);
+        return;
     }
-    free(local), free(remote);
+    place(c, local);
+    *sides = (struct mpi_sides){tag, c->size, remotes, local, remote};
+    append(&(struct mpi_event){.handle = c->handle, .parent = parent ? parent->handle : 0, .sides = sides, .role = ROLE_MADE});
+    mpi.Comm_set_attr(comm, key, c);
 }

@@ -117,7 +117,7 @@ static inline int narrow(int64_t count) { return count == (int)count ? count : -
 /* ---- start.c: from MPI_Init to MPI_Finalize ---- */
 
 #define RINGD_FUNCTIONS(F) \
-    F(private_mpi_open) F(private_mpi_add) F(private_mpi_drain) F(private_mpi_explain) F(private_mpi_close) F(private_stand_in) \
+    F(private_mpi_open) F(private_mpi_drain) F(private_mpi_explain) F(private_mpi_close) F(private_stand_in) \
     F(private_check_group) F(comm_subgroup) F(comm_close) F(last_error) F(all_reduce) F(all_gather) F(reduce_scatter) \
     F(all_to_all)
 

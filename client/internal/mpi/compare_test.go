@@ -176,11 +176,11 @@ func TestCommunicatorsAreComparedApartAndForgotten(t *testing.T) {
 	j := newJob(3)
 	for rank, p := range j.ranks {
 		if rank > 0 {
-			p.add(9, World, 0, []int{2, 1}, nil)
+			p.take(&Event{Role: Made, Handle: 9, Parent: World, Sides: Sides{Local: []int{2, 1}}})
 		}
 		twins := []Handle{Handle(20 + rank), Handle(10 + rank)}
 		for _, twin := range twins {
-			p.take(&Event{Role: Duplicate, Handle: twin, Parent: World})
+			p.take(&Event{Role: Made, Handle: twin, Parent: World})
 		}
 		for i := range twins {
 			p.call(twins[(i+rank)%2], sum((i+rank)%2))

@@ -16,10 +16,10 @@ const World Handle = 1
 type Role int
 
 const (
-	// Collective is a call that all members must make. Refusal takes the newest one back. Duplicate makes the communicator, and Freed ends it.
+	// Collective is a call that all members must make. Refusal takes the newest one back. Made starts the communicator, and Freed ends it.
 	Collective Role = iota + 1
 	Refusal
-	Duplicate
+	Made
 	Freed
 	// Message is a send, a receive or any other wait. It and Finalize are not compared, and matter only when a rank stays in them.
 	Message
@@ -30,14 +30,22 @@ const (
 type Event struct {
 	Role   Role
 	Handle Handle
-	// Parent is what a duplicate is made of.
+	// Parent and Sides are what a new communicator is made of.
 	Parent Handle
+	Sides  Sides
 	Call   *Signature
 	Site   uintptr
 	// IsNonBlocking marks a collective that the call only starts.
 	IsNonBlocking bool
 	// These are as in wire.MPIWait, but with the communicator's own ranks.
 	To, From, SendTag, ReceiveTag int
+}
+
+// Sides holds ranks of the world. A duplicate has none, and only an intercommunicator has remote ones.
+type Sides struct {
+	// Tag tells apart the communicators that threads make at once.
+	Tag           int
+	Local, Remote []int
 }
 
 // Code is what the process has loaded.
@@ -61,28 +69,26 @@ type program struct {
 func newProgram(layout *wire.Layout, rank int, code Code) *program {
 	p := &program{handles: map[Handle]*communicator{}, comparer: comparer{layout: layout, rank: rank, code: code,
 		byID: map[uint64]*communicator{}, unsettled: map[*communicator]bool{}, outbox: map[int][]mark{}}}
-	p.add(World, 0, 0, layout.IDs(), nil)
+	p.add(World, 0, Sides{Local: layout.IDs()})
 	p.world = p.handles[World]
 	return p
 }
 
-// add follows a new communicator. Without local ranks it is a duplicate of its parent, and with remote ones an intercommunicator.
-//
-// Its members give it the same id without a word, since they make the children of one parent in the same order.
-func (p *program) add(handle, parent Handle, tag int, local, remote []int) {
+// add follows a new communicator. Its members give it the same id without a word, since they make the children of one parent in the same order.
+func (p *program) add(handle, parent Handle, sides Sides) {
 	from, c := p.handles[parent], new(communicator)
 	if from == nil {
 		from = &p.orphans
 	}
-	if local == nil {
+	if sides.Local == nil {
 		c.seatLike(from)
 	} else {
-		c.seat(p.rank, local, remote)
+		c.seat(p.rank, sides.Local, sides.Remote)
 	}
 	if from.children == nil {
 		from.children = map[uint64]uint64{}
 	}
-	recipe := mix(c.membersHash, uint64(tag))
+	recipe := mix(c.membersHash, uint64(sides.Tag))
 	from.children[recipe]++
 	c.id = mix(mix(from.id, recipe), from.children[recipe])
 	p.handles[handle], p.byID[c.id] = c, c
@@ -127,8 +133,8 @@ func (p *program) orderOf(e *Event) *communicator {
 func (p *program) take(e *Event) {
 	c := p.orderOf(e)
 	switch {
-	case e.Role == Duplicate:
-		p.add(e.Handle, e.Parent, 0, nil, nil)
+	case e.Role == Made:
+		p.add(e.Handle, e.Parent, e.Sides)
 	case c == nil:
 	case e.Role == Collective:
 		c.add(e.Call, e.Site)

@@ -74,11 +74,6 @@ func Open(c *comm.Comm, log Log, isUnsure bool) *Watcher {
 	return w
 }
 
-// Add follows a communicator that has just been made, and is no duplicate. Its ranks are given as those of the world.
-func (w *Watcher) Add(handle, parent Handle, tag int, local, remote []int) {
-	w.step(func() { w.program.add(handle, parent, tag, local, remote) })
-}
-
 // Drain makes room in the log.
 func (w *Watcher) Drain() { w.step(func() {}) }
 

@@ -31,7 +31,7 @@ class Mpi:
     def tool(self, name):
         if not (path := shutil.which(CACHE / self.folder / "bin" / name if self.folder else name + self.suffix)):
             missing(f"{name} of {self.folder or self.suffix}")
-        return path
+        return str(path)
 
     def mpirun(self, ranks=3):
         flags = [] if "mpich" in self.suffix + self.folder else ["--oversubscribe", "--bind-to", "none", "--mca", "btl", "^tcp"]
@@ -41,9 +41,12 @@ class Mpi:
         name = "libmpi.so.12" if "mpich" in self.folder else "libmpi.so.40"
         return str(CACHE / self.folder / "lib" / name) if self.folder else name
 
-    def compile(self, source, program, *flags):
+    def compiler(self):
         path = [f"-Wl,-rpath,{CACHE / self.folder / 'lib'}"] if self.folder else []
-        run(self.tool("mpicc"), "-g", "-O1", "-pthread", "-o", program, source, *path, *flags, **VARIABLES)
+        return [self.tool("mpicc"), "-g", "-O1", "-pthread", *path]
+
+    def compile(self, source, program, *flags):
+        run(*self.compiler(), "-o", program, source, *flags, **VARIABLES)
         return program
 
 
@@ -92,13 +95,16 @@ def test_every_call_gives_the_same(tmp_path, stock, mpi):
 
 
 @pytest.mark.parametrize(
-    "launcher",
-    ["srun -N2 -n3 --mpi=pmix", pytest.param("mpirun.openmpi {forward} --bind-to none -H node01:2,node02:1", marks=pytest.mark.long)],
+    ("mpi", "launcher"),
+    [
+        (OPEN_MPI, "srun -N2 -n3 --mpi=pmix"),
+        pytest.param(OPEN_MPI, "mpirun.openmpi {forward} --bind-to none -H node01:2,node02:1", marks=pytest.mark.long),
+        pytest.param(MPICH, "srun -N2 -n3 --mpi=pmi2", marks=pytest.mark.long),
+    ],
 )
-def test_every_call_gives_the_same_on_two_nodes(cluster, launcher):
-    need_tools("mpicc.openmpi")
+def test_every_call_gives_the_same_on_two_nodes(cluster, mpi, launcher):
     variables = " ".join(f"{name}={value}" for name, value in VARIABLES.items())
-    build = "mpicc.openmpi -O1 -pthread -o calls {stock}/mpi_calls.c"
+    build = f"{variables} {' '.join(mpi.compiler())} -o calls {{stock}}/mpi_calls.c"
     require_same_on(cluster, f"{build} && {variables} OMPI_MCA_mpi_yield_when_idle=1 {launcher} {{ringd_run}} ./calls")
 
 
