@@ -58,13 +58,17 @@ void restore_file_limit(void);
 void exit_with_failure(void);
 void delay_gloo_aborts(void);
 
+/* Takes the place of dl_iterate_phdr. */
+struct dl_phdr_info;
+int search_objects(int (*visit)(struct dl_phdr_info *, size_t, void *), void *data);
+
 /* file is "" for the program, and NULL for an address in no file. */
 struct site {
     const char *file;
     uintptr_t offset;
 };
 struct site site_of(uintptr_t address);
-/* Reports whether the process has, or has had, code that calls MPI from Fortran. Only one thread at a time may ask. */
+/* Reports whether this call or an earlier one has found code that calls MPI from Fortran. Only one thread at a time may ask. */
 int has_loaded_fortran(void);
 
 #endif

@@ -44,7 +44,7 @@ static int search(struct dl_phdr_info *object, size_t size, void *data) {
 
 int has_loaded_fortran(void) {
     static bool has_found;
-    has_found = has_found || dl_iterate_phdr(search, NULL) == FOUND;
+    has_found = has_found || search_objects(search, NULL) == FOUND;
     adds_before = adds_now;
     return has_found;
 }

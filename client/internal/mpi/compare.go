@@ -34,7 +34,7 @@ type mark struct {
 	Digest       digest
 	// IgnoresSizes says that sizes have differed there, and that the user has been told.
 	IgnoresSizes bool
-	// IsUnsure says that some rank may have made calls that were not seen. Only probes and their answers have it.
+	// IsUnsure says that some rank may have made calls that were not seen.
 	IsUnsure bool
 	Probe    *probe
 }
@@ -125,7 +125,7 @@ func (p *comparer) advance(c *communicator, isMarkDue bool) {
 	if firm > max(c.told, c.oldest) && (isMarkDue || firm == c.made) {
 		c.told = firm
 		for _, n := range c.neighbours {
-			p.outbox[n.rank] = append(p.outbox[n.rank], c.markAt(firm))
+			p.outbox[n.rank] = append(p.outbox[n.rank], p.markAt(c, firm))
 		}
 	}
 	for i := range c.neighbours {
@@ -149,19 +149,15 @@ func (p *comparer) advance(c *communicator, isMarkDue bool) {
 	}
 }
 
-func (c *communicator) markAt(calls uint64) mark {
-	return mark{Communicator: c.id, Calls: calls, Digest: c.digestAt(calls), IgnoresSizes: c.ignoresSizes}
+func (p *comparer) markAt(c *communicator, calls uint64) mark {
+	return mark{Communicator: c.id, Calls: calls, Digest: c.digestAt(calls), IgnoresSizes: c.ignoresSizes, IsUnsure: p.doubts()}
 }
 
 // hear takes a neighbour's marks. Probes come in ascending order, and only the first that differs counts.
 func (p *comparer) hear(from int, marks []mark) {
-	if slices.ContainsFunc(marks, func(m mark) bool { return m.IsUnsure }) {
-		p.isUnsure = true
-	} else if slices.ContainsFunc(marks, func(m mark) bool { return m.Probe != nil }) && p.doubts() {
-		p.outbox[from] = append(p.outbox[from], mark{IsUnsure: true})
-	}
 	var differing *communicator
 	for i, m := range marks {
+		p.isUnsure = p.isUnsure || m.IsUnsure
 		c := p.byID[m.Communicator]
 		if c == nil || c == differing {
 			continue
@@ -212,8 +208,7 @@ func (p *comparer) probe(c *communicator, n *neighbour, after, through uint64) {
 	places := min(through-after, probes)
 	for i := range places {
 		calls := after + (through-after)*(i+1)/places
-		m, r := c.markAt(calls), c.runOf(calls)
-		m.IsUnsure = p.doubts()
+		m, r := p.markAt(c, calls), c.runOf(calls)
 		m.Probe = &probe{Call: r.call.MPICall, Site: p.code.Describe(r.site), Before: c.digestAt(calls - 1)}
 		p.outbox[n.rank] = append(p.outbox[n.rank], m)
 	}

@@ -236,9 +236,11 @@ func TestACallThatOneRankMayHaveMissedIsNoFault(t *testing.T) {
 					p.call(World, sum(i))
 				}
 			}
-			j.ranks[random.IntN(len(j.ranks))].tick()
-			j.deliver()
 		}
+		// It ends before it can answer any probe.
+		j.ranks[odd].hurry()
+		j.post()
+		j.ranks[odd] = newJob(len(j.ranks)).ranks[odd]
 		j.run(2 * searchTicks)
 		if faults, warnings := j.said(); len(faults) > 0 || len(warnings) == 0 {
 			t.Fatalf("seed %d: faults %q and warnings %q; want only warnings", seed, faults, warnings)

@@ -66,8 +66,10 @@ class Background:
         """Open MPI 4's mpirun may deadlock as it ends a failed job, also without ringd. Its dead ranks then show how they ended."""
         if self.process.poll() is not None:
             return self.process.returncode != 0
-        ranks = []
-        with contextlib.suppress(OSError):  # one has just been reaped
+        try:
             children = Path(f"/proc/{self.process.pid}/task/{self.process.pid}/children").read_text().split()
             ranks = [Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in children]
-        return all(state == "Z" for state, *_ in ranks) and any(exit_status != "0" for *_, exit_status in ranks)
+        except OSError:  # one has just been reaped
+            return False
+        shows_failure = any(exit_status != "0" for *_, exit_status in ranks) or "exited with code" in self.log()
+        return shows_failure and all(state == "Z" for state, *_ in ranks)

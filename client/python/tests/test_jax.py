@@ -16,7 +16,7 @@ from test_elastic_slurm import Job
 START = """import os, signal, sys, time, jax, jax.numpy as jnp
 rank = int(os.environ["RANK"])
 first = f"127.0.0.1:{os.environ['MASTER_PORT']}"
-jax.distributed.initialize(first, 2, rank, cluster_detection_method="deactivate", shutdown_timeout_seconds=2)
+jax.distributed.initialize(first, 2, rank, cluster_detection_method="deactivate")
 def total(count, dtype="float32"):
     return float(jax.pmap(lambda x: jax.lax.psum(x, "i"), "i")(jnp.ones((jax.local_device_count(), count), dtype))[0, 0])
 """
@@ -76,11 +76,10 @@ def test_a_job_that_ringd_cannot_serve_keeps_gloo(flag, script, total, line):
 
 def test_a_mismatch_is_raised_and_reported(tmp_path):
     done = finish(*command("total(8); total(300 + rank)", "--replace-backend", "--report", "report.json"), cwd=tmp_path)
-    wanted = (
-        r"all-reduce #\d+ mismatch: rank 1 \(local1\) called all-reduce of 301 float32 \(sum\); rank 0 \(local0\) called all-reduce of 300"
-    )
-    assert done.returncode != 0 and len(re.findall(f"Error: .*ringd: {wanted}", done.stderr)) == 2, done.stderr
-    assert re.search(wanted, json.dumps(json.loads((tmp_path / "report.json").read_text())))
+    errors = re.findall(r"Error: .*ringd: (all-reduce #\d+ mismatch: .*)", done.stderr)
+    assert done.returncode != 0 and len(errors) == 2, done.stderr
+    for text in *errors, json.dumps(json.loads((tmp_path / "report.json").read_text())):
+        assert all(f"rank {rank} (local{rank}) called all-reduce of {300 + rank} float32 (sum)" in text for rank in (0, 1)), text
 
 
 def test_a_hang_shows_its_line_and_an_exception_ends_the_others_wait(tmp_path):

@@ -344,13 +344,12 @@ def test_ranks_may_make_one_call_from_two_languages(tmp_path):
     assert done.returncode == 0 and "may have missed a call from Fortran" in done.stderr, done.stderr
 
 
-LATE = """import ctypes, time, numpy
+LATE = """import ctypes, numpy
 from mpi4py import MPI
 world, values = MPI.COMM_WORLD, numpy.ones(2000000, "float32")
 ctypes.CDLL("./libtotal.so").total() if world.rank == 1 else world.Allreduce(MPI.IN_PLACE, values)
 world.Barrier()
-world.allgather(0)
-time.sleep(2)"""
+world.allgather(0)"""
 
 
 def test_a_call_from_fortran_that_is_loaded_late_ends_no_job(tmp_path):

@@ -13,7 +13,9 @@ _TYPED = ("all-reduce", "all-gather", "reduce-scatter")
 KINDS = (*_TYPED, "all-to-all", "collective-permute")
 _MOST_COUNT = 2**32 - 1
 
-_INSTRUCTION = re.compile(r"\s*(?P<root>ROOT )?%(?P<name>\S+) = (?P<shape>.+?) (?P<kind>[a-z-]+)\((?P<operands>[^)]*)\)(?P<rest>.*)")
+_INSTRUCTION = re.compile(
+    r"\s*(?P<root>ROOT )?%(?P<name>\S+) = (?P<shape>.+?) (?P<kind>[a-z][a-z0-9-]*)\((?P<operands>[^)]*)\)(?P<rest>.*)"
+)
 _ARRAY = re.compile(r"(?P<type>[a-z]+(?P<bits>\d*)\w*)\[(?P<sizes>[^\]]*)\](?:\{[^}]*\})?")
 _REDUCER = re.compile(r"(?<=to_apply=%)[^\s,]+")
 _DIMENSION = re.compile(r"(?<=, dimensions=\{)\d+")

@@ -37,6 +37,7 @@ int main(int argc, char **argv) {
     }
     CASE("unwatched") {
         MPI_Allreduce(in, out, LARGE, MPI_DOUBLE, MPI_SUM, world);
+        MPI_Barrier(world);
         fclose(fopen("ready", "w"));
         while (access("go", F_OK)) usleep(10000);
         in[LARGE - 1] = rank;
