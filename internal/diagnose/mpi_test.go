@@ -33,6 +33,8 @@ func inMessage(name string, to, from, tag int) *wire.MPIState {
 func TestWaitsInMPI(t *testing.T) {
 	idle, past := new(wire.MPIState), &wire.MPIState{Made: []wire.MPICount{{Communicator: 1, Calls: 5}}}
 	anyWait := inMessage("MPI_Wait", wire.Any, wire.Any, wire.Any)
+	unsure := inBroadcast(9)
+	unsure.Wait.IsUnsure = true
 	for name, c := range map[string]struct {
 		states     []*wire.MPIState
 		culprits   []int
@@ -47,6 +49,7 @@ func TestWaitsInMPI(t *testing.T) {
 		"sizes may differ while a rank is late": {states: []*wire.MPIState{inBroadcast(8), inBroadcast(9), idle}, culprits: []int{2}},
 		"but not once all are held up": {states: []*wire.MPIState{inBroadcast(8), inBroadcast(9), inBroadcast(8)},
 			mismatch: "rank 1 (n) called MPI_Bcast of 9 bytes with root 0; ranks 0,2 (n) called MPI_Bcast of 8 bytes"},
+		"unless one may have missed a call": {states: []*wire.MPIState{inBroadcast(8), unsure, inBroadcast(8)}},
 	} {
 		group := mpiGroup(c.states...)
 		var culprits []int
