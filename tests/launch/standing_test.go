@@ -8,8 +8,9 @@ import (
 const (
 	allocate     = `salloc -Q -N3 --ntasks-per-node=2 sh -ec "$1" sh "$2"`
 	startDaemons = `srun -Q --overlap -n3 --ntasks-per-node=1 env "$1" ringd daemon &`
+	// A node whose task ends before it has read the end of its input may reset srun's connection, and srun then aborts the step.
 	awaitDaemons = `
-		srun --overlap -n3 --ntasks-per-node=1 sh -c 'until grep -q @ringd/ /proc/net/unix; do sleep 0.05; done'`
+		srun --overlap -n3 --ntasks-per-node=1 sh -c 'cat; until grep -q @ringd/ /proc/net/unix; do sleep 0.05; done'`
 )
 
 func TestDaemonsInAStepOfTheirOwn(t *testing.T) {
