@@ -150,7 +150,8 @@ func (g *guests) tcpRails(t *testing.T) {
 	l := g.launch(t, []int{0, 1}, "RINGD_TRANSPORT=tcp RINGD_INTERFACE=", nil)
 	l.succeed("Call", large)
 	one, two = sent("eth1")-one, sent("eth2")-two
-	if min(one, two) < 2<<20 {
+	// Each gets 2 MiB of floats, which shrink if the link happens to be slow enough to pack them.
+	if min(one, two) < 256<<10 {
 		t.Errorf("the interfaces have sent %d and %d bytes", one, two)
 	}
 	expect(t, l.status(""), "links over tcp eth1,eth2: ")
