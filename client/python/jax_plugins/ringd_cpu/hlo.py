@@ -13,10 +13,8 @@ _TYPED = ("all-reduce", "all-gather", "reduce-scatter")
 KINDS = (*_TYPED, "all-to-all", "collective-permute")
 _MOST_COUNT = 2**32 - 1
 
-_INSTRUCTION = re.compile(
-    r"\s*(?P<root>ROOT )?%(?P<name>\S+) = (?P<shape>.+?) (?P<kind>[a-z][a-z0-9-]*)\((?P<operands>[^)]*)\)(?P<rest>.*)"
-)
-_ARRAY = re.compile(r"(?P<type>[a-z]+(?P<bits>\d*)\w*)\[(?P<sizes>[^\]]*)\](?:\{[^}]*\})?")
+_INSTRUCTION = re.compile(r"\s*(ROOT )?%(\S+) = (.+?) ([a-z][a-z0-9-]*)\(([^)]*)\)(.*)")
+_ARRAY = re.compile(r"([a-z]+(\d*)\w*)\[([^\]]*)\](?:\{[^}]*\})?")
 _REDUCER = re.compile(r"(?<=to_apply=%)[^\s,]+")
 _DIMENSION = re.compile(r"(?<=, dimensions=\{)\d+")
 
@@ -73,10 +71,8 @@ def _replace(text: str, replacement: Callable[[_Collective], Iterator[str]]) -> 
             shapes[name] = shape
             if kind in KINDS:
                 operands = re.findall(r"%([^\s,]+)", listed)
-                line = (
-                    "\n".join(replacement(_Collective(root, name, shape, kind, operands, [shapes[x] for x in operands], attributes)))
-                    or line
-                )
+                collective = _Collective(root, name, shape, kind, operands, [shapes[x] for x in operands], attributes)
+                line = "\n".join(replacement(collective)) or line
         lines.append(line)
     return "\n".join(lines)
 
@@ -121,10 +117,10 @@ class _Rows:
 
     @classmethod
     def of(cls, shape: str, other_side: str) -> "_Rows":
-        array, other = _ARRAY.findall(shape + other_side)
-        own, others = (math.prod(map(int, re.findall(r"\d+", sizes))) for _, _, sizes in (array, other))
+        (element, bits, sizes), (_, _, other_sizes) = _ARRAY.findall(shape + other_side)
+        own, others = (math.prod(map(int, re.findall(r"\d+", listed))) for listed in (sizes, other_sizes))
         columns = min(own, others)
-        return cls(array[0], max(int(array[1] or 8) // 8, 1), own // columns if columns else 1, columns)
+        return cls(element, max(int(bits or 8) // 8, 1), own // columns if columns else 1, columns)
 
     def span(self, piece: int = 0, pieces: int = 1) -> range:
         return range(self.columns * piece // pieces, self.columns * (piece + 1) // pieces)
