@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import pytest
 
 from difference.forked import require_mode, run_forked
-from difference.harness import require_same
+from difference.harness import REPLACED, require_same
 
 SIZE = 4
 TIMEOUT = datetime.timedelta(seconds=30)
@@ -93,6 +93,9 @@ def run_rank(rank):
 def test_each_test_ends_as_on_gloo():
     def run(mode):
         variables = {"KINETO_LOG_LEVEL": "6", "TORCH_CPP_LOG_LEVEL": "ERROR", **mode.variables()}
+        if mode is not REPLACED:
+            # Some of its tests destroy a group unused, which fails a rank that Gloo is still connecting.
+            variables["TORCH_DIST_INIT_BARRIER"] = "1"
         return run_forked([(run_rank, (rank,), variables) for rank in range(SIZE)], limit=280)
 
     # Some of its tests let a rank be late on purpose.
