@@ -1,5 +1,5 @@
 /* MPI's Fortran bindings may go straight to PMPI_. A collective that only some ranks make through them would look like a mismatch,
- * and would never meet the others' vote. So ringd takes care with any program that can call them. */
+ * and would never meet the others' vote. So ringd carries nothing for a program that can call them, and only warns. */
 #define _GNU_SOURCE
 #include <link.h>
 #include <stdbool.h>

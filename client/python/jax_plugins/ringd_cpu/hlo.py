@@ -108,7 +108,7 @@ def _with_wide_reducers(text: str) -> str:
 
 @dataclass
 class _Rows:
-    """An array as it lies in memory, where XLA has given each rank a row of a gather's result, or of a scatter's operand."""
+    """An array as it lies in memory. A gather's result and a scatter's operand have a row for each rank, and other arrays one row."""
 
     type: str
     bytes: int
@@ -130,7 +130,7 @@ class _Rows:
 
 
 def _split(c: _Collective) -> Iterator[str]:
-    """Each piece has some columns of every operand. So no result is written before all operands are ready, as XLA has planned."""
+    """Each piece has some columns of every operand. XLA plans its memory on no result being written before all operands are ready."""
     ins = list(map(_Rows.of, c.operand_shapes, c.result_shapes))
     outs = list(map(_Rows.of, c.result_shapes, c.operand_shapes))
     pieces = max(math.ceil(x.columns / (_MOST_COUNT // (1 if c.kind in _TYPED else x.bytes))) for x in ins)
