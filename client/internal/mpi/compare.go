@@ -81,6 +81,7 @@ type comparer struct {
 	code   Code
 	// isUnsure makes a mismatch a warning, after which nothing more is compared.
 	isUnsure, hasGivenUp bool
+	hasWarnedOfSizes     bool
 
 	ticks int
 	world *communicator
@@ -88,10 +89,10 @@ type comparer struct {
 	// unsettled holds the communicators whose calls are not all agreed.
 	unsettled map[*communicator]bool
 
-	// These are its output. The caller empties outbox, which has the marks for each rank.
-	outbox  map[int][]mark
-	fault   *wire.Fault
-	warning string
+	// These are its output. The caller empties warnings, and outbox, which has the marks for each rank.
+	outbox   map[int][]mark
+	fault    *wire.Fault
+	warnings []string
 }
 
 // firm counts the calls that MPI can no longer refuse.
@@ -233,11 +234,14 @@ func (p *comparer) found(c *communicator, n *neighbour, m *mark) {
 		p.probe(c, n, m.Calls-1, m.Calls) // the lower of the two tells the user
 	default:
 		c.ignoresSizes, c.told = true, 0
-		p.warning = text + "; only the sizes differ, which MPI forbids but may survive, so ringd lets the job go on"
+		if !p.hasWarnedOfSizes {
+			p.warnings = append(p.warnings, text+"; only the sizes differ, which MPI forbids but may survive, so ringd lets the job go on")
+		}
+		p.hasWarnedOfSizes = true
 	}
 }
 
-// doubts looks afresh, since a program may load code at any time.
+// doubts reports whether any rank may have made calls that were not seen. It looks afresh, since a program may load code at any time.
 func (p *comparer) doubts() bool {
 	p.isUnsure = p.isUnsure || p.code.MayLackCalls()
 	return p.isUnsure
@@ -247,7 +251,8 @@ func (p *comparer) raise(other int, text string) {
 	switch {
 	case p.hasGivenUp || p.fault != nil:
 	case p.doubts():
-		p.hasGivenUp, p.warning = true, text+"; ringd may have missed a call from Fortran, so it lets the job go on"
+		p.hasGivenUp = true
+		p.warnings = append(p.warnings, text+"; ringd may have missed a call from Fortran, so it lets the job go on")
 	default:
 		ranks := []int{min(p.rank, other), max(p.rank, other)}
 		p.fault = &wire.Fault{Cause: wire.Mismatch, Ranks: ranks, Host: p.layout.Host(ranks[0]), Message: text}

@@ -71,9 +71,7 @@ func (j *job) said() (faults, warnings []string) {
 		if p.fault != nil {
 			faults = append(faults, p.fault.Message)
 		}
-		if p.warning != "" {
-			warnings = append(warnings, p.warning)
-		}
+		warnings = append(warnings, p.warnings...)
 	}
 	return faults, warnings
 }
@@ -192,6 +190,26 @@ func TestCommunicatorsAreComparedApartAndForgotten(t *testing.T) {
 	j.run(markTicks)
 	if faults, _ := j.said(); len(faults) > 0 || len(j.ranks[0].byID) != 1 || len(j.ranks[1].byID) != 2 {
 		t.Errorf("faults %q, with %d and %d communicators left", faults, len(j.ranks[0].byID), len(j.ranks[1].byID))
+	}
+}
+
+func TestEverNewTagsTakeBoundedMemoryAndMakeNoFalseMismatch(t *testing.T) {
+	j := newJob(3)
+	for tag := range mostRecipes + 9 {
+		j.ranks[0].take(&Event{Role: Made, Handle: 2, Parent: World, Sides: Sides{Tag: tag, Local: []int{0, 2}}})
+		j.ranks[0].take(&Event{Role: Freed, Handle: 2})
+	}
+	// Only rank 1 has room to follow the first of these, and so its child.
+	for _, p := range j.ranks[:2] {
+		pair := Sides{Local: []int{0, 1}}
+		for i, parent := range []Handle{World, 3, 0} {
+			p.take(&Event{Role: Made, Handle: Handle(3 + i), Parent: parent, Sides: pair})
+			p.call(Handle(3+i), sum(i))
+		}
+	}
+	j.run(2 * searchTicks)
+	if faults, _ := j.said(); len(faults) > 0 || len(j.ranks[0].world.children) > mostRecipes {
+		t.Errorf("faults %q, with %d recipes", faults, len(j.ranks[0].world.children))
 	}
 }
 

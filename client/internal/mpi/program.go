@@ -12,6 +12,9 @@ type Handle uint64
 // World is that of MPI_COMM_WORLD.
 const World Handle = 1
 
+// mostRecipes limits the different tags and lists of members among a communicator's children. Each takes memory for as long as the parent lives.
+const mostRecipes = 1 << 16
+
 // Role says what an Event is.
 type Role int
 
@@ -77,8 +80,10 @@ func newProgram(layout *wire.Layout, rank int, code Code) *program {
 // add follows a new communicator. Its members give it the same id without a word, since they make the children of one parent in the same order.
 func (p *program) add(handle, parent Handle, sides Sides) {
 	from, c := p.handles[parent], new(communicator)
-	if from == nil {
+	if parent == 0 {
 		from = &p.orphans
+	} else if from == nil {
+		return
 	}
 	if sides.Local == nil {
 		c.seatLike(from)
@@ -89,6 +94,9 @@ func (p *program) add(handle, parent Handle, sides Sides) {
 		from.children = map[uint64]uint64{}
 	}
 	recipe := mix(c.membersHash, uint64(sides.Tag))
+	if from.children[recipe] == 0 && len(from.children) == mostRecipes {
+		return
+	}
 	from.children[recipe]++
 	c.id = mix(mix(from.id, recipe), from.children[recipe])
 	p.handles[handle], p.byID[c.id] = c, c

@@ -52,10 +52,9 @@ type Watcher struct {
 	log     Log
 	program *program
 	// The log has shown these calls and isInside for the last still ticks.
-	calls     uint64
-	isInside  bool
-	still     int
-	hasWarned bool
+	calls    uint64
+	isInside bool
+	still    int
 }
 
 // Open takes a group with the ranks of MPI_COMM_WORLD. isUnsure says that some rank's log may lack calls.
@@ -83,10 +82,9 @@ func (w *Watcher) step(change func()) {
 	p := w.program
 	w.log.Drain(p.take)
 	change()
-	outbox, fault, warning := maps.Clone(p.outbox), p.fault, p.warning
+	outbox, fault, warnings := maps.Clone(p.outbox), p.fault, p.warnings
 	clear(p.outbox)
-	mustWarn := warning != "" && !w.hasWarned
-	w.hasWarned = warning != ""
+	p.warnings = nil
 	w.mu.Unlock()
 
 	for rank, marks := range outbox {
@@ -96,7 +94,7 @@ func (w *Watcher) step(change func()) {
 			}
 		}
 	}
-	if mustWarn {
+	for _, warning := range warnings {
 		w.comm.Settings().Logger(process.Stderr).Warn(warning)
 	}
 	if fault != nil {
