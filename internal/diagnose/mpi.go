@@ -65,6 +65,10 @@ func (s *Survey) addMPI(waits []Wait) []Wait {
 		switch {
 		case len(missing) == 0:
 			wait.Reason = "MPI itself, since no rank is missing"
+			if sides, _ := s.mpiSides(waiting); w.Number > 0 && len(sides) > 1 {
+				mismatch, _ := s.blameSides(sides, 0, func(int) string { return w.Call.Name })
+				wait.Reason += ", but there is an " + mismatch.Message
+			}
 		case isOpen:
 			wait.Reason = "any of " + wait.Reason
 		}
@@ -115,27 +119,28 @@ func (s *Survey) hasMade(rank int, collective *wire.MPIWait) bool {
 	})
 }
 
-// mpiMismatch finds ranks that are held up in different calls with the same number. Sizes alone count only once no
-// rank is missing, since until then the wait has another cause, and MPI may yet finish the call.
+// mpiSides sorts the ranks that are in collectives with the same number by their calls. It also counts the calls that differ in more than size.
+func (s *Survey) mpiSides(waiting []int) (sides []side, essences int) {
+	byCall, seen := map[wire.MPICall][]int{}, map[wire.MPICall]bool{}
+	for _, rank := range waiting {
+		call := mpiWait(s.of(rank)).Call
+		byCall[call], seen[call.Essence()] = append(byCall[call], rank), true
+	}
+	for call, ranks := range byCall {
+		sides = append(sides, side{MPICallAt(call, mpiWait(s.of(ranks[0])).Site), ranks})
+	}
+	return sides, len(seen)
+}
+
+// mpiMismatch finds ranks that are held up in different calls with the same number. Sizes alone are no fault, since MPI may yet finish the call.
 func (s *Survey) mpiMismatch() (*wire.Fault, []int) {
 	for _, waiting := range s.sharedMPIWaits() {
-		first := mpiWait(s.of(waiting[0]))
-		if first.Number == 0 || slices.ContainsFunc(waiting, func(rank int) bool { return mpiWait(s.of(rank)).IsUnsure }) {
+		if mpiWait(s.of(waiting[0])).Number == 0 || slices.ContainsFunc(waiting, func(rank int) bool { return mpiWait(s.of(rank)).IsUnsure }) {
 			continue
 		}
-		byCall, essences := map[wire.MPICall][]int{}, map[wire.MPICall]bool{}
-		for _, rank := range waiting {
-			call := mpiWait(s.of(rank)).Call
-			byCall[call], essences[call.Essence()] = append(byCall[call], rank), true
+		if sides, essences := s.mpiSides(waiting); essences > 1 {
+			return s.blameSides(sides, 0, func(largest int) string { return MPIName(mpiWait(s.of(largest))) })
 		}
-		if missing, _ := s.missingInMPI(first, waiting); len(byCall) == 1 || (len(essences) == 1 && len(missing) > 0) {
-			continue
-		}
-		var sides []side
-		for call, ranks := range byCall {
-			sides = append(sides, side{MPICallAt(call, mpiWait(s.of(ranks[0])).Site), ranks})
-		}
-		return s.blameSides(sides, 0, func(largest int) string { return MPIName(mpiWait(s.of(largest))) })
 	}
 	return nil, nil
 }

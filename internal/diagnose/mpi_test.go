@@ -33,8 +33,8 @@ func inMessage(name string, to, from, tag int) *wire.MPIState {
 func TestWaitsInMPI(t *testing.T) {
 	idle, past := new(wire.MPIState), &wire.MPIState{Made: []wire.MPICount{{Communicator: 1, Calls: 5}}}
 	anyWait := inMessage("MPI_Wait", wire.Any, wire.Any, wire.Any)
-	unsure := inBroadcast(9)
-	unsure.Wait.IsUnsure = true
+	otherRoot, unsure := inBroadcast(8), inBroadcast(8)
+	otherRoot.Wait.Call.Root, unsure.Wait.Call.Root, unsure.Wait.IsUnsure = 1, 1, true
 	for name, c := range map[string]struct {
 		states     []*wire.MPIState
 		culprits   []int
@@ -47,8 +47,9 @@ func TestWaitsInMPI(t *testing.T) {
 		"tags that differ are a deadlock": {states: []*wire.MPIState{inMessage("MPI_Send", 1, wire.NoRank, 3), inMessage("MPI_Recv", wire.NoRank, 0, 4), idle},
 			culprits: []int{0, 1}, isDeadlock: true},
 		"sizes may differ while a rank is late": {states: []*wire.MPIState{inBroadcast(8), inBroadcast(9), idle}, culprits: []int{2}},
-		"but not once all are held up": {states: []*wire.MPIState{inBroadcast(8), inBroadcast(9), inBroadcast(8)},
-			mismatch: "rank 1 (n) called MPI_Bcast of 9 bytes with root 0; ranks 0,2 (n) called MPI_Bcast of 8 bytes"},
+		"and while MPI is slow":                 {states: []*wire.MPIState{inBroadcast(8), inBroadcast(9), inBroadcast(8)}},
+		"roots may not": {states: []*wire.MPIState{inBroadcast(8), otherRoot, inBroadcast(8)},
+			mismatch: "rank 1 (n) called MPI_Bcast of 8 bytes with root 1; ranks 0,2 (n) called MPI_Bcast of 8 bytes with root 0"},
 		"unless one may have missed a call": {states: []*wire.MPIState{inBroadcast(8), unsure, inBroadcast(8)}},
 	} {
 		group := mpiGroup(c.states...)
@@ -66,6 +67,14 @@ func TestWaitsInMPI(t *testing.T) {
 		if fault := survey.Standstill(time.Millisecond); fault != nil {
 			t.Errorf("%s: %v", name, fault)
 		}
+	}
+}
+
+func TestAWaitThatLacksNoRankShowsTheSizesThatDiffer(t *testing.T) {
+	group := mpiGroup(inBroadcast(8), inBroadcast(9), inBroadcast(8))
+	const want = "no rank is missing, but there is an MPI_Bcast mismatch: rank 1 (n) called MPI_Bcast of 9 bytes with root 0; ranks 0,2 (n) called MPI_Bcast of 8 bytes"
+	if waits := New(&group).Waits(); len(waits) != 1 || !strings.Contains(waits[0].Text, want) {
+		t.Errorf("%+v", waits)
 	}
 }
 
