@@ -55,6 +55,7 @@ void record_error(const ringd_error_t *error);
 ringd_status_t refuse_forked_child(void);
 char **current_environ(void);
 void restore_file_limit(void);
+void move_handlers_to_signal_stack(void);
 void exit_with_failure(void);
 void delay_gloo_aborts(void);
 

@@ -142,7 +142,11 @@ ringd_status_t ringd_private_mpi_close(void) { ENTER(goMPIClose()); }
 
 ringd_status_t ringd_private_stand_in(ringd_comm_t comm, const char *replaced) { ENTER(goStandIn(COMM, (char *)replaced)); }
 
-ringd_status_t ringd_private_check_group(ringd_comm_t comm) { ENTER(goCheckGroup(COMM)); }
+/* It comes before each call that is carried for MPI. */
+ringd_status_t ringd_private_check_group(ringd_comm_t comm) {
+    move_handlers_to_signal_stack();
+    ENTER(goCheckGroup(COMM));
+}
 
 ringd_status_t ringd_comm_abort(ringd_comm_t comm, const char *reason) { ENTER(goAbort(COMM, (char *)reason)); }
 

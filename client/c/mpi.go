@@ -136,6 +136,7 @@ type mpiLog struct {
 func counter(shared *C.uint64_t) *atomic.Uint64 { return (*atomic.Uint64)(unsafe.Pointer(shared)) }
 
 func (l *mpiLog) Drain(take func(*mpi.Event)) {
+	C.move_handlers_to_signal_stack() // a program may install one at any time, and this comes before all of the watcher's work
 	written := counter(&l.shared.written).Load()
 	for n := counter(&l.shared.drained).Load(); n < written; n++ {
 		take(l.read(&l.shared.events[n%C.LOG_EVENTS]))

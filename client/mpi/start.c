@@ -23,9 +23,9 @@ static void leave_alone(const char *why, const char *detail) {
     if (!rank || !strcmp(rank, "0")) fprintf(stderr, "ringd: this job's MPI is left alone, since %s%s%.*s\n", why, length ? ": " : "", length, detail);
 }
 
-/* Go needs those that a thread raises itself, and SIGURG. */
+/* Go needs those that a thread raises itself. */
 sigset_t hold_signals(void) {
-    static const int needed[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGSYS, SIGURG};
+    static const int needed[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGSYS};
     sigset_t held, before;
     sigfillset(&held);
     for (size_t i = 0; i < sizeof needed / sizeof *needed; i++) sigdelset(&held, needed[i]);
