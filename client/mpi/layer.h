@@ -78,7 +78,7 @@ static inline void *next_of(struct binding *b, int stub, const char *name) {
     F(Comm_create_keyval, void *, void *, int *, void *) F(Comm_set_attr, word, int, void *) F(Comm_get_attr, word, int, void *, int *) \
     F(Comm_create_errhandler, void *, word *) F(Comm_set_errhandler, word, word) F(Comm_get_errhandler, word, word *) \
     F(Errhandler_free, word *) F(Comm_call_errhandler, word, int) F(Error_class, int, int *) \
-    F(Allreduce, const void *, void *, int, word, word, word)
+    F(Allreduce, const void *, void *, int, word, word, word) F(Iprobe, int, int, word, int *, void *)
 
 /* A built-in type or op. ringd is 0 for one that ringd does not have. */
 struct builtin {
@@ -119,7 +119,7 @@ static inline int narrow(int64_t count) { return count == (int)count ? count : -
 #define RINGD_FUNCTIONS(F) \
     F(private_mpi_open) F(private_mpi_drain) F(private_mpi_explain) F(private_mpi_close) F(private_stand_in) \
     F(private_check_group) F(comm_subgroup) F(comm_close) F(last_error) F(all_reduce) F(all_gather) F(reduce_scatter) \
-    F(all_to_all)
+    F(all_to_all) F(barrier) F(request_test) F(request_free)
 
 extern struct ringd {
 #define DECLARE(name) __typeof__(ringd_##name) *name;

@@ -38,10 +38,35 @@ static enum vote count_votes(word comm, int vote) {
     return mpi.Allreduce((void *)mpi.in_place, &vote, 1, mpi.integer, mpi.min, comm) == MPI_SUCCESS ? vote : NEVER;
 }
 
-static enum vote form(struct team *t) {
-    if (!t->group && RINGD(comm_subgroup(job.group, t->members, t->size, 0, &t->group, NULL)) != RINGD_SUCCESS) return NEVER;
+/* MPI may let a rank leave a vote while its own is still queued behind its earlier sends, and moves those only during a call.
+ * So the first call of ringd's after a vote has this as its options, and is ended by await_beside_mpi. */
+#define BRIEFLY(stored) (&(ringd_options_t){.struct_size = sizeof(ringd_options_t), .request = stored, .patience_ms = 1})
+
+static ringd_status_t await_beside_mpi(const struct comm *c, word comm, ringd_status_t result, const ringd_request_t *request) {
+    /* A probe moves nothing if it finds a message, so it looks for an unlikely one. */
+    enum { UNLIKELY_TAG = 32749 };
+    for (; result == RINGD_IN_PROGRESS; result = RINGD(request_test(*request))) {
+        mpi.Iprobe(c->rank, UNLIKELY_TAG, comm, &(int){0}, (word[8]){0});
+        sched_yield();
+    }
+    if (*request) RINGD(request_free(*request));
+    return result;
+}
+
+static enum vote form(const struct comm *c, word comm) {
+    struct team *t = c->team;
+    ringd_request_t request = NULL;
+    ringd_status_t started = t->group ? RINGD_SUCCESS : RINGD(comm_subgroup(job.group, t->members, t->size, 0, &t->group, BRIEFLY(&request)));
+    if (await_beside_mpi(c, comm, started, &request) != RINGD_SUCCESS) return NEVER;
     RINGD(private_stand_in(t->group, "MPI"));
     return YES;
+}
+
+/* Returns the group once all ranks have left the vote. After a fault here, the carried call fails too, and reports it. */
+static ringd_comm_t meet(const struct comm *c, word comm) {
+    ringd_request_t request = NULL;
+    await_beside_mpi(c, comm, RINGD(barrier(c->team->group, BRIEFLY(&request))), &request);
+    return c->team->group;
 }
 
 ringd_comm_t agree(struct comm *c, word comm, bool is_able) {
@@ -51,8 +76,8 @@ ringd_comm_t agree(struct comm *c, word comm, bool is_able) {
     /* If ringd has had trouble, such as a dead daemon, MPI goes on without it. */
     if (has_team && RINGD(private_check_group(t->group ?: job.group)) != RINGD_SUCCESS) vote = NEVER;
     vote = count_votes(comm, vote);
-    if (vote == ONCE_FORMED && has_team) vote = count_votes(comm, form(t));
-    if (vote == YES && has_team) return t->group;
+    if (vote == ONCE_FORMED && has_team) vote = count_votes(comm, form(c, comm));
+    if (vote == YES && has_team) return meet(c, comm);
     if (has_team) release(c);
     c->may_carry = vote != NEVER;
     return NULL;

@@ -192,6 +192,33 @@ def test_all_four_calls_are_carried_between_nodes(cluster):
     assert sorted(map(int, re.findall(r"MPI has (\d+)", output))) == [1000, 1000, 4000000, 4000000]
 
 
+FLOOD = """#include <mpi.h>
+enum { MESSAGES = 2000, BYTES = 30000 };
+static char data[MESSAGES][BYTES];
+static float values[1 << 21];
+static MPI_Request requests[MESSAGES];
+int main(void) {
+    int rank;
+    MPI_Init(0, 0), MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    for (int round = 0; round < 5; round++) {
+        for (int i = 0; i < MESSAGES; i++) {
+            if (rank == 0) MPI_Isend(data[i], BYTES, MPI_BYTE, 1, 0, MPI_COMM_WORLD, &requests[i]);
+            if (rank == 1) MPI_Irecv(data[i], BYTES, MPI_BYTE, 0, 0, MPI_COMM_WORLD, &requests[i]);
+        }
+        MPI_Allreduce(MPI_IN_PLACE, values, 1 << 21, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+        for (int i = 0; i < MESSAGES; i++) MPI_Wait(&requests[i], MPI_STATUS_IGNORE);
+    }
+    return MPI_Finalize();
+}"""
+
+
+@on_each_mpi
+def test_a_vote_that_is_queued_behind_many_sends_arrives(tmp_path, mpi):
+    program = mpi.compile(written(tmp_path, FLOOD), tmp_path / "flood")
+    done = finish(*mpi.mpirun(2), RINGD, "run", "--replace-backend", "--", program, **VARIABLES)
+    assert done.returncode == 0 and "ringd carries" in done.stderr, done.stderr
+
+
 def with_mistake(tmp_path, stock, mpi, case, *flags):
     return Background(tmp_path, *mpi.mpirun(), RINGD, "run", *flags, "--", stock(mpi, "mpi_faults"), case, **VARIABLES)
 
@@ -360,32 +387,10 @@ def test_a_call_from_fortran_that_is_loaded_late_ends_no_job(tmp_path):
     assert done.returncode == 0 and "may have missed a call from Fortran" in done.stderr, done.stderr
 
 
-TIMER = """#include <mpi.h>
-#include <signal.h>
-#include <string.h>
-#include <sys/time.h>
-static float values[1 << 20];
-static void on_alarm(int number) { explicit_bzero((char[1 << 17]){0}, 1 << 17); }
-int main(void) {
-    MPI_Init(0, 0);
-    signal(SIGALRM, on_alarm);
-    setitimer(ITIMER_REAL, &(struct itimerval){{0, 500}, {0, 500}}, 0);
-    for (int i = 0; i < 300; i++) MPI_Allreduce(MPI_IN_PLACE, values, 1 << 20, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
-    signal(SIGALRM, SIG_IGN);
-    return MPI_Finalize();
-}"""
-
-
-def test_a_signal_handler_needs_no_stack_of_its_own(tmp_path):
-    run(
-        *OPEN_MPI.mpirun(2),
-        RINGD,
-        "run",
-        "--replace-backend",
-        "--",
-        OPEN_MPI.compile(written(tmp_path, TIMER), tmp_path / "timer"),
-        **VARIABLES,
-    )
+@pytest.mark.parametrize("case", ["early", "late", "profiler", "urgent"])
+def test_a_signal_handler_need_not_know_of_go(stock, case):
+    done = finish(*OPEN_MPI.mpirun(2), RINGD, "run", "--replace-backend", "--", stock(OPEN_MPI, "mpi_signals"), case, **VARIABLES)
+    assert done.returncode == 0 and "ringd carries" in done.stderr, done.stderr
 
 
 @pytest.mark.parametrize("layer", ["mpi", "jax"])
