@@ -12,10 +12,10 @@
 
 enum { MIB = 1 << 20 };
 
-/* The bytes of a call's largest buffer from which it is carried: between nodes, and on one. docs/performance.md has the times.
+/* The bytes of a call's largest buffer from which it is carried, for each layout. docs/performance.md has the times.
  * They are fixed, so that the order of a sum never depends on timing. */
-static const uint64_t all_reduce_from[] = {4 * MIB, MIB}, reduce_scatter_from[] = {4 * MIB, 16 * MIB};
-static const uint64_t all_gather_from[] = {16 * MIB, 16 * MIB}, all_to_all_from[] = {16 * MIB, UINT64_MAX};
+static const uint64_t all_reduce_from[] = {MIB, 4 * MIB, 32 * MIB}, reduce_scatter_from[] = {16 * MIB, 4 * MIB, 4 * MIB};
+static const uint64_t all_gather_from[] = {16 * MIB, 16 * MIB, 32 * MIB}, all_to_all_from[] = {UINT64_MAX, 16 * MIB, 32 * MIB};
 
 /* The kernel refuses to read a GPU's memory, whoever has made the GPU. */
 static bool is_usable(word address, int alignment) {
@@ -49,7 +49,7 @@ static const struct builtin *reducible(word type, word op, ringd_op_t *ringd_op)
 
 bool carry_all_reduce(struct comm *c, word comm, word in, word out, int64_t count, word type, word op, int *status) {
     uint64_t bytes = bytes_of(count, type);
-    if (bytes < all_reduce_from[c->is_one_node]) return false;
+    if (bytes < all_reduce_from[c->layout]) return false;
     ringd_op_t o = 0;
     const struct builtin *t = reducible(type, op, &o);
     ringd_comm_t group = agree(c, comm, t && are_usable(in, bytes, out, bytes, t->bytes / t->parts));
@@ -59,7 +59,7 @@ bool carry_all_reduce(struct comm *c, word comm, word in, word out, int64_t coun
 
 bool carry_reduce_scatter(struct comm *c, word comm, word in, word out, int64_t count, word type, word op, int *status) {
     uint64_t bytes = bytes_of(count, type);
-    if (bytes * c->size < reduce_scatter_from[c->is_one_node]) return false;
+    if (bytes * c->size < reduce_scatter_from[c->layout]) return false;
     ringd_op_t o = 0;
     const struct builtin *t = reducible(type, op, &o);
     ringd_comm_t group = agree(c, comm, t && are_usable(in, bytes * c->size, out, bytes, t->bytes / t->parts));
@@ -78,7 +78,7 @@ static bool are_plain(int64_t in_count, word in_type, int64_t count, word type) 
 
 bool carry_all_gather(struct comm *c, word comm, word in, int64_t in_count, word in_type, word out, int64_t count, word type, int *status) {
     uint64_t bytes = bytes_of(count, type);
-    if (bytes * c->size < all_gather_from[c->is_one_node]) return false;
+    if (bytes * c->size < all_gather_from[c->layout]) return false;
     bool is_plain = in == mpi.in_place ? find_type(type) != NULL : are_plain(in_count, in_type, count, type);
     ringd_comm_t group = agree(c, comm, is_plain && are_usable(in, bytes, out, bytes * c->size, 1));
     if (in == mpi.in_place) in = out + c->rank * bytes;
@@ -87,7 +87,7 @@ bool carry_all_gather(struct comm *c, word comm, word in, int64_t in_count, word
 
 bool carry_all_to_all(struct comm *c, word comm, word in, int64_t in_count, word in_type, word out, int64_t count, word type, int *status) {
     uint64_t bytes = bytes_of(count, type), whole = bytes * c->size;
-    if (whole < all_to_all_from[c->is_one_node]) return false;
+    if (whole < all_to_all_from[c->layout]) return false;
     ringd_comm_t group = agree(c, comm, in != mpi.in_place && are_plain(in_count, in_type, count, type) && are_usable(in, whole, out, whole, 1));
     return group && finish(c, comm, RINGD(all_to_all((void *)in, (void *)out, bytes, RINGD_UINT8, group, NULL)), status);
 }

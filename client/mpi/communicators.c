@@ -36,9 +36,10 @@ static int on_free(word comm, int key, struct comm *c, void *state) {
 }
 
 static void place(struct comm *c, const int *members) {
-    c->is_one_node = true;
-    for (int i = 1; i < c->size; i++) c->is_one_node &= job.nodes[members ? members[i] : i] == job.nodes[members ? members[0] : 0];
-    c->may_carry = !c->is_inter && job.reach >= (c->is_one_node ? REACH_ONE_NODE : REACH_ALL_NODES);
+    int on_first_node = 1;
+    for (int i = 1; i < c->size; i++) on_first_node += job.nodes[members ? members[i] : i] == job.nodes[members ? members[0] : 0];
+    c->layout = on_first_node == c->size ? ONE_NODE : on_first_node > 1 ? SEVERAL_PER_NODE : ONE_PER_NODE;
+    c->may_carry = !c->is_inter && job.reach >= (c->layout == ONE_NODE ? REACH_ONE_NODE : REACH_ALL_NODES);
 }
 
 void follow_world(void) {

@@ -144,7 +144,9 @@ sigset_t hold_signals(void);
 struct comm {
     uint64_t handle;
     int rank, size;
-    bool is_inter, is_one_node, may_carry;
+    bool is_inter, may_carry;
+    /* The node of the first member stands for all. */
+    enum { ONE_NODE, SEVERAL_PER_NODE, ONE_PER_NODE } layout;
     struct team *team;
 };
 

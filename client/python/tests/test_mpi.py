@@ -159,7 +159,7 @@ SEEN(MPI_Allgather, 2, int count, MPI_Datatype type, void *out, int out_count, M
 SEEN(MPI_Alltoall, 3, int count, MPI_Datatype type, void *out, int out_count, MPI_Datatype out_type, MPI_Comm comm)"""
 SUMS = """#include <mpi.h>
 #include <sys/mman.h>
-static float host[1 << 23], more[1 << 23];
+static float host[1 << 24], more[1 << 24];
 int main(void) {
     int rank;
     MPI_Init(0, 0), MPI_Comm_rank(MPI_COMM_WORLD, &rank);
@@ -183,13 +183,14 @@ def test_a_profiler_sees_what_ringd_leaves_to_mpi(tmp_path, flag, left):
     assert sorted(map(int, re.findall(r"MPI has (\d+)", output))) == sorted(left * 2)
 
 
-def test_all_four_calls_are_carried_between_nodes(cluster):
+@pytest.mark.parametrize(("ranks", "left"), [(2, [2, 1000, 2000000, 4000000]), (3, [1000, 4000000])])
+def test_ranks_that_share_a_node_are_carried_from_smaller_sizes(cluster, ranks, left):
     folder = cluster.folder()
     profiler = OPEN_MPI.compile(written(folder, PROFILER, "profiler.c"), folder / "profiler.so", "-shared", "-fPIC")
     program = OPEN_MPI.compile(written(folder, SUMS), folder / "sums")
     wrapper = ["env", f"LD_PRELOAD={profiler}", "ringd", "run", "--replace-backend", "--transport", "tcp", "--"]
-    output = cluster.on("head", "srun", "-N2", "--mpi=pmix", *wrapper, program)
-    assert sorted(map(int, re.findall(r"MPI has (\d+)", output))) == [1000, 1000, 4000000, 4000000]
+    output = cluster.on("head", "srun", "-N2", f"-n{ranks}", "--mpi=pmix", *wrapper, program)
+    assert sorted(map(int, re.findall(r"MPI has (\d+)", output))) == sorted(left * ranks)
 
 
 FLOOD = """#include <mpi.h>
