@@ -121,8 +121,9 @@ static double median(double *values, int count) {
 static int is_right(const struct call *c) {
     if (c->kind == BARRIER || ((c->kind == REDUCE || c->kind == GATHER) && rank != 0) || (c->kind == SEND && rank != size - 1)) return 1;
     const float *result = c->kind == ALL_REDUCE || c->kind == BROADCAST ? c->in : c->out;
+    int is_sum = strstr(kinds[c->kind], "reduce") != NULL;
     for (long i = 0; i < (c->kind == REDUCE_SCATTER || c->kind == SCATTER ? c->count : c->whole); i++) {
-        if (result[i] != (strstr(kinds[c->kind], "reduce") ? size * (size + 1) / 2 : 1 + i / c->count)) return 0;
+        if (result[i] != (is_sum ? size * (size + 1) / 2 : 1 + i / c->count)) return 0;
     }
     return 1;
 }

@@ -142,7 +142,7 @@ PARTS: tuple[Part, ...] = (
     turns.Turns("idle", "idle", ("all-reduce",), PAIRS, (4 * KIB, MIB)),
     turns.Turns("collectives", "once", OTHER_COLLECTIVES, PAIRS[:2], SIX_SIZES[:5]),
     turns.Turns("mpi-layer", "loop", LAYER_CALLS, PAIRS, (8, 64 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB), ("layer", "mpi")),
-    turns.Turns("mpi-layer-cost", "loop", ("all-reduce",), PAIRS, (4 * MIB, 25 * MIB, 256 * MIB), ("layer", "api")),
+    turns.Turns("mpi-layer-cost", "loop", ("all-reduce",), PAIRS, (32 * MIB, 64 * MIB, 256 * MIB), ("layer", "api")),
     Census("mpi-programs", programs.seconds, PAIRS[:2], uses_srun=True),
     Timing("jax", tables.against_peers, PAIRS[:2], SIX_SIZES[:5], (Jax("Gloo"), Jax("ringd", ("--replace-backend",))), is_headline=True),
     Timing("sweep", tables.steps, ("1x3", "3x1", "3+1+1"), ODD_SIZES),
