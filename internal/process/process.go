@@ -71,7 +71,10 @@ func (w *Watcher) read() (fields [][]byte, state State) {
 	case 'T', 't':
 		return fields, Stopped
 	case 'Z', 'X':
-		if string(fields[threadsField]) == "1" { // otherwise only the main thread has ended
+		switch string(fields[threadsField]) { // with more, only the main thread has ended
+		case "0": // it is being reaped
+			return nil, Exited
+		case "1":
 			return fields, Exited
 		}
 	}

@@ -70,6 +70,22 @@ func TestAReapedProcessStaysExitedAndGetsNoOtherFate(t *testing.T) {
 	}
 }
 
+func TestAProcessStaysExitedWhileItIsReaped(t *testing.T) {
+	for range 200 {
+		child, input, watcher := start(t, "")
+		_ = input.Close()
+		await(t, watcher, Exited)
+		reaped := make(chan error, 1)
+		go func() { reaped <- child.Wait() }()
+		for len(reaped) == 0 {
+			if state := watcher.State(); state != Exited {
+				t.Errorf("the state went back to %d", state)
+			}
+		}
+		<-reaped
+	}
+}
+
 func TestAProgramsNameIsNotTakenForItsState(t *testing.T) {
 	_, input, watcher := start(t, `printf 'a) T (b' >/proc/$$/comm`)
 	_ = input.Close()
