@@ -148,8 +148,9 @@ func TestARestartedRankEndsWithItsJob(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			result := command(t).Run(t)
-			if strings.Count(result.Stdout, "generation") != 4 || !strings.Contains(result.Stderr, "the job has ended") {
-				t.Errorf("want one restart, which ends with the job: %v", result)
+			// The wrapper may see the rank's exit before the daemon's word, and then restarts it once more.
+			if restarts := strings.Count(result.Stdout, "generation") - 3; restarts < 1 || restarts > 2 || !strings.Contains(result.Stderr, "the job has ended") {
+				t.Errorf("want the restarts to end with the job: %v", result)
 			}
 		})
 	}

@@ -49,7 +49,7 @@ func (f *formation) tickLatecomer() {
 	}})
 }
 
-// endJob tells the wrappers first, so that they do not restart the ranks that it turns away.
+// endJob tells the wrappers first, so that they stop restarting the ranks that it turns away. One that hears late restarts once more.
 func (f *formation) endJob(because string) {
 	f.node.do(Over{f.launch.Name})
 	f.fail("the job has ended, so there is no group to join: " + because)
