@@ -68,7 +68,10 @@ def test_ctrl_c_cancels_a_blocking_call(rank, size):
             dist.all_reduce(torch.ones(1))
     dist.barrier(side)
     with pytest.raises(ringd.Fault, match="canceled") as caught:
-        dist.all_reduce(torch.ones(1))
+        # Rank 0 had posted its part, so rank 1 may finish the canceled call before it hears of the fault.
+        for _ in range(2):
+            dist.all_reduce(total := torch.ones(1))
+            assert (rank, total.item()) == (1, 2)
     assert caught.value.rank == 0
 
 
