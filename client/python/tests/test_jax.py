@@ -10,8 +10,9 @@ import pytest
 from difference.commands import STOCK
 from difference.harness import REPLACED, WATCHED, Mode, Outcome, require_same
 from guests import RINGD, Background, python_with_jax
-from ranks import ROOT, finish, run
+from ranks import ROOT, finish, free_port, run
 from test_elastic_slurm import Job
+from test_mpi import OPEN_MPI, VARIABLES
 
 START = """import os, signal, sys, time, jax, jax.numpy as jnp
 rank = int(os.environ["RANK"])
@@ -90,6 +91,27 @@ def test_a_hang_shows_its_line_and_an_exception_ends_the_others_wait(tmp_path):
         (tmp_path / "go").touch()
         assert job.end() != 0
     assert re.search(r"Error: .*ringd: rank 1 \(local1\) aborted: it ended with KeyError", job.log()), job.log()
+
+
+BESIDE_MPI = """import os, jax, jax.numpy as jnp, numpy as np
+from mpi4py import MPI
+world = MPI.COMM_WORLD
+jax.distributed.initialize(f"127.0.0.1:{os.environ['PORT']}", cluster_detection_method="mpi4py")
+psum = jax.pmap(lambda x: jax.lax.psum(x, "i"), "i")
+world.Allreduce(MPI.IN_PLACE, large := np.ones(1 << 22))
+print(f"<{psum(jnp.ones(1)).item()} {large[-1]}>", flush=True)
+world.Barrier() if world.rank else psum(jnp.ones(1)).item()
+"""
+
+
+def test_a_deadlock_between_jax_and_mpi_is_named(tmp_path):
+    wrapped = [RINGD, "run", "--replace-backend", "--", python_with_jax(), "-c", BESIDE_MPI]
+    variables = {**VARIABLES, "MPI4PY_LIBMPI": OPEN_MPI.library(), "PORT": free_port()}
+    with Background(tmp_path, *OPEN_MPI.mpirun(2), *wrapped, **variables) as job:
+        job.wait_for(lambda: job.log().count("<2.0 2.0>") == 2)
+        wanted = r"0 waiting in all-reduce #\d+ for rank 1;1 waiting in MPI_Barrier #\d+ on MPI_COMM_WORLD for rank 0"
+        job.wait_for(lambda: re.fullmatch(wanted, ";".join(f"{rank} {state}" for rank, state in job.culprits())))
+    assert "in place of MPI" in job.log() and "in place of JAX's Gloo" in job.log()
 
 
 SPLIT = """import numpy as np

@@ -39,12 +39,12 @@ def _make_client(stock: Callable[..., Any]) -> Any:
         platform = _accelerator()
         from .carrier import Carrier
     except Exception as error:
-        why = f"this job is left alone, since ringd needs JAX 0.10 or later: {error!r:.300}"
+        why = f"this job's JAX is left alone, since ringd needs JAX 0.10 or later: {error!r:.300}"
     else:
         if platform:
-            why = f"this job is left alone, since JAX runs it on {platform}"
+            why = f"this job's JAX is left alone, since JAX runs it on {platform}"
         elif os.environ.get("RINGD_REPLACE_BACKEND") not in _ON:
-            why = "this job is left alone, since ringd cannot watch JAX's own Gloo: give --replace-backend"
+            why = "this job's JAX is left alone, since ringd cannot watch JAX's own Gloo: give --replace-backend"
         else:
             chosen = Carrier(state.num_processes)
             if not (objection := _agree(state, chosen.try_out) or _agree(state, chosen.connect)):
