@@ -1,6 +1,7 @@
 package faults
 
 import (
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -92,6 +93,13 @@ func TestCallReturnsWhenItsContextIsCanceled(t *testing.T) {
 		if report := c.Ranks[0].Do("Recover", puppet.Order{Within: settle}); !report.Expired {
 			t.Errorf("a Recover that nobody joins gave %v", report)
 		}
+		// Until its daemon has heard that it left, that rank still counts as ready.
+		testjob.Eventually(t, func() string {
+			if !slices.Contains(c.Ranks[1].Status().Groups[0].Left, 0) {
+				return "want rank 0 to have left"
+			}
+			return ""
+		})
 		recovers(t, c.Ranks.Without(0))
 	})
 }
