@@ -47,6 +47,8 @@ type host struct {
 	cluster *cluster
 	self    wire.Node
 	isOpen  bool
+	// obstacle is what the network says keeps this node from the others.
+	obstacle string
 	// A dead daemon refuses calls, and a frozen one leaves them unanswered.
 	isDead, isFrozen bool
 	// lag delays what the node says unasked, but not its questions and answers.
@@ -74,8 +76,8 @@ func (h *host) Network() Network {
 func (*host) Others() []wire.Node             { return nil }
 func (*host) AddressOf(node wire.Node) string { return node.Host }
 func (*host) MetWrongSecret() bool            { return false }
-func (*host) Obstructed() bool                { return false }
-func (*host) Trouble() string                 { return "" }
+func (h *host) Obstructed() bool              { return h.obstacle != "" }
+func (h *host) Trouble() string               { return h.obstacle }
 func (*host) Lanes([]*Seat, bool) int         { return 1 }
 func (*host) Hint(int, time.Duration) string  { return "" }
 

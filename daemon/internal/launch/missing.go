@@ -78,13 +78,13 @@ func (f *formation) describe() string {
 			text += " (" + f.join.Hosts[0] + ")"
 		}
 		if f.trouble != "" {
-			return text + ": " + f.trouble
+			text += ": " + f.trouble
 		}
 	default:
 		return f.known().Describe(f.join.Size)
 	}
 	if network := f.node.Daemon.Network(); network != nil && network.Trouble() != "" {
-		text += ": " + network.Trouble()
+		text += "; " + network.Trouble()
 	}
 	return text
 }

@@ -57,6 +57,18 @@ func TestAMissingRankIsNamedAtTheTimeout(t *testing.T) {
 	}
 }
 
+func TestAWarningNamesAnObstacleThatIsNewerThanTheLastSearch(t *testing.T) {
+	c := newCluster(t, "a", "b")
+	h := c.hosts[1]
+	h.join(c.place(1))
+	c.pass(causeWithin + tickEvery)
+	h.obstacle = "seed a: no answer"
+	c.pass(tickEvery)
+	if len(h.warnings) != 1 || !strings.Contains(h.warnings[0], "found no leader; seed a: no answer") {
+		t.Errorf("the warnings are %q", h.warnings)
+	}
+}
+
 func TestARankThatExitsBeforeItJoinsFailsTheGroup(t *testing.T) {
 	const message = "rank 1 (b) has exited before the group formed"
 	c := newCluster(t, "a", "b", "c")

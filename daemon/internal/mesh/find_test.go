@@ -152,7 +152,7 @@ func TestStrangersOnTheDerivedPorts(t *testing.T) {
 	wantLeader(t, b, 1, a)
 }
 
-func TestFindSaysWhatWentWrong(t *testing.T) {
+func TestTroubleSaysWhyFindFails(t *testing.T) {
 	for want, change := range map[string]func(*Config){
 		"wrong secret": func(c *Config) { c.Secret = []byte("other") },
 		"--encrypt":    func(c *Config) { c.Encrypt = settings.On },
@@ -163,8 +163,8 @@ func TestFindSaysWhatWentWrong(t *testing.T) {
 		change(&job)
 		m := open(t, job)
 		eventually(t, "both know why", func() bool { return strings.Contains(m.Trouble(), want) && strings.Contains(leader.Trouble(), want) })
-		if _, err := m.Find(within(t, 50*time.Millisecond), 1); !errors.Is(err, context.DeadlineExceeded) || !strings.Contains(err.Error(), want) {
-			t.Errorf("got %v, want %q", err, want)
+		if _, err := m.Find(within(t, 50*time.Millisecond), 1); !errors.Is(err, context.DeadlineExceeded) || !strings.Contains(err.Error(), "knows 0 others") {
+			t.Errorf("with %s, got %v", want, err)
 		}
 	}
 }

@@ -229,13 +229,10 @@ func (s *seeker) open(key uint64) func() {
 	}
 }
 
-// report says how far the search has come.
+// report says how far the search has come. Trouble says what has stood in its way.
 func (s *seeker) report() string {
 	parts := []string{fmt.Sprintf("this daemon listens on %s and knows %d others",
 		strings.Join(s.mesh.self.Addrs, ", "), len(s.mesh.Others()))}
-	if trouble := s.mesh.Trouble(); trouble != "" {
-		parts = append(parts, trouble)
-	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, at := range s.sites {
