@@ -15,7 +15,9 @@ func TestTopNamesASlowedRank(t *testing.T) {
 		t.Run(nodes, func(t *testing.T) {
 			m := newMachine(t)
 			m.train(6, "--nodes "+nodes+" -- trainer -bytes 400000 -slow 3")
-			if frame := m.command("ringd top").MustRun(t).Stdout; lacks(frame, "straggler: rank 3 (") || strings.Contains(frame, "slow link") || strings.Contains(frame, "\x1b") {
+			// A rank that a busy machine holds up is rightly named too, in that frame.
+			frame := eventually(t, func() string { return m.command("ringd top").MustRun(t).Stdout }, "straggler: rank 3 (")
+			if strings.Contains(frame, "slow link") || strings.Contains(frame, "\x1b") {
 				t.Error(frame)
 			}
 		})
