@@ -67,7 +67,7 @@ func (r *recorder) isReporter() bool {
 	if restarter := r.node.restarter; restarter != nil && restarter.machine != nil {
 		m := restarter.machine
 		if first := m.Plan().Places[0].Node; !m.Plan().Nodes[first].Absent {
-			return first == m.Node && !m.CutOff()
+			return first == m.Node && !m.CutOff() && restarter.cutOffIn != m.Plan()
 		}
 		return m.Speaks()
 	}

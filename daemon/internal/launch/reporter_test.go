@@ -100,6 +100,27 @@ func TestANodeThatIsCutOffBlamesNobodyAndLeavesTheReportAlone(t *testing.T) {
 	}
 }
 
+func TestAFirstNodeThatIsBackFromACutSaysNothingWithoutANewPlan(t *testing.T) {
+	c := newCluster(t, "a", "b", "c")
+	c.enrolAll()
+	// The first node's own beats are lost, and the first to reach it again are from before the cut.
+	first := c.hosts[0]
+	first.recorders["job"].path, first.lag = "/r.json", time.Hour
+	c.hosts[1].lag, c.hosts[2].lag = 2*deadAfter, 2*deadAfter
+	c.pass(deadAfter + 2*time.Second)
+	wasCutOff := first.restarter.machine.CutOff()
+	first.reports = nil
+	c.pass(deadAfter)
+	if m := first.restarter.machine; !wasCutOff || m.CutOff() || m.Plan().Generation != 0 {
+		t.Fatalf("want it back with its old plan; it was cut off: %v, and now has %+v", wasCutOff, m.Status())
+	}
+	first.Emptied()
+	c.pass(time.Second)
+	if first.reports != nil || first.summary != nil {
+		t.Error(first.reports, first.summary)
+	}
+}
+
 func TestTheNextNodeGoesOnWithTheReportOfOneThatIsLost(t *testing.T) {
 	c := newCluster(t, "a", "b", "c")
 	seats := c.joinAll(withReport)

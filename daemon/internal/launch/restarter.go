@@ -32,6 +32,8 @@ type restarter struct {
 	// leased is the lease of the last pulse, which was at pulsedAt.
 	leased, pulsedAt time.Duration
 	votes, isCutOff  bool
+	// cutOffIn is the newest plan under which this node has lost touch. The others may have gone on without it since.
+	cutOffIn *restart.Plan
 	// end is set once the wrappers have been let go.
 	end *wire.End
 }
@@ -212,7 +214,9 @@ func (r *restarter) tick() {
 		if r.machine.CutOff() && !r.isCutOff {
 			n.do(Warn{"this node has lost touch with most of the job, so it runs no ranks, and waits to become a spare"})
 		}
-		r.isCutOff = r.machine.CutOff()
+		if r.isCutOff = r.machine.CutOff(); r.isCutOff {
+			r.cutOffIn = r.machine.Plan()
+		}
 	})
 }
 
