@@ -31,6 +31,8 @@ type connection struct {
 	stopped   atomic.Bool
 	// exit is how the process has ended, once its wrapper has said so.
 	exit atomic.Pointer[syscall.WaitStatus]
+	// drained is closed once its last request has been handled.
+	drained chan struct{}
 
 	// The server's lock guards the rest.
 	process        *process.Watcher
@@ -133,8 +135,12 @@ func (s *Server) converse(conn *wire.Conn, join *wire.Join) {
 	for {
 		request, err := receive(conn, 0)
 		if err != nil {
+			close(c.drained)
 			s.hangUp(c)
 			return
+		}
+		if request.Exited != nil && request.Exited.Status != 0 {
+			s.awaitLastRequests()
 		}
 		s.locked(func() { s.handle(c, request) })
 	}
@@ -142,7 +148,8 @@ func (s *Server) converse(conn *wire.Conn, join *wire.Join) {
 
 // admit returns nil if the daemon is leaving. The client then starts a new one.
 func (s *Server) admit(conn *wire.Conn, join *wire.Join) *connection {
-	c := &connection{conn: conn, outbox: outbox{conn: conn, unsent: &s.pool.Unsent}, isWrapper: join == nil, seats: map[int]*client{}, kills: process.CountKills(conn.Pid)}
+	c := &connection{conn: conn, outbox: outbox{conn: conn, unsent: &s.pool.Unsent}, isWrapper: join == nil, seats: map[int]*client{},
+		drained: make(chan struct{}), kills: process.CountKills(conn.Pid)}
 	_ = unix.SchedGetaffinity(conn.Pid, &c.cpus) // the daemon's own processors count in any case
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -12,6 +12,28 @@ import (
 // fateWithin is how long the daemon waits to learn how a process ended: its socket closes first.
 const fateWithin = 200 * time.Millisecond
 
+// awaitLastRequests keeps a wrapper's word of a failure from overtaking the fault that its rank has raised on another socket.
+// The rank would be blamed for what it has only suffered. It is called without the lock.
+func (s *Server) awaitLastRequests() {
+	var dead []*connection
+	s.locked(func() {
+		for c := range s.connections {
+			if !c.isWrapper && c.process.State() == process.Exited {
+				c.conn.StopReading()
+				dead = append(dead, c)
+			}
+		}
+	})
+	expired := time.After(fateWithin)
+	for _, c := range dead {
+		select {
+		case <-c.drained:
+		case <-expired:
+			return
+		}
+	}
+}
+
 func (s *Server) noteExit(from *connection, said *wire.Exit) {
 	status := syscall.WaitStatus(said.Status)
 	for c := range s.connections {
