@@ -121,6 +121,19 @@ func TestAFirstNodeThatIsBackFromACutSaysNothingWithoutANewPlan(t *testing.T) {
 	}
 }
 
+func TestANodeThatACancellationReachesFirstIsNotExcluded(t *testing.T) {
+	c := newCluster(t, "a", "b", "c")
+	wrappers := c.enrolAll()
+	c.hosts[1].Withdraw(wrappers[1])
+	c.hosts[1].exit(wrappers[1], wire.Exit{Ordered: true}, 143)
+	c.pass(time.Second)
+	c.hosts[0].exit(wrappers[0], wire.Exit{Ordered: true}, 143)
+	c.pass(3 * deadAfter)
+	if j := &c.hosts[0].recorders["job"].journal; j.Restarts != 1 || j.Exclude() != nil {
+		t.Error(j.Summary())
+	}
+}
+
 func TestTheNextNodeGoesOnWithTheReportOfOneThatIsLost(t *testing.T) {
 	c := newCluster(t, "a", "b", "c")
 	seats := c.joinAll(withReport)
