@@ -61,7 +61,9 @@ func TestGoTrainerUnderMpirun(t *testing.T) {
 			if allocated.ID == alone.ID || bytes.Equal(allocated.Secret, alone.Secret) || len(allocated.AllocationHosts) != 3 {
 				t.Errorf("in an allocation: %+v", allocated)
 			}
-			one, another := launch(t, mpirun(t, mpi, "node01:3"), trainer), launch(t, mpirun(t, mpi, "node01:3"), trainer)
+			// On one node the ranks wait for nothing, and Open MPI 5's mpirun may hang if any program exits that soon.
+			unhurried := append(mpirun(t, mpi, "node01:3"), "sh", "-c", `sleep 1; exec "$0"`)
+			one, another := launch(t, unhurried, trainer), launch(t, unhurried, trainer)
 			if !one.OneNode || one.ID == another.ID {
 				t.Errorf("on one node: %+v and %+v", one, another)
 			}
