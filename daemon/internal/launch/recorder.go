@@ -161,7 +161,7 @@ func (r *recorder) planned(before, plan *restart.Plan) {
 		switch hasMoved := node != plan.Places[i].Node; {
 		case plan.Nodes[node].Absent && (hasMoved || (plan.End != nil && plan.End.Code != 0)):
 			event.Blamed = append(event.Blamed, plan.Host(node))
-		case hasMoved && plan.Nodes[node].Tasks >= before.Places[i].Ranks: // or a cancellation may merely have reached it first
+		case hasMoved && plan.Fits(node, before.Places[i]): // one that has lost its tasks may only have been cancelled first
 			event.Replaced = append(event.Replaced, plan.Host(node))
 		}
 	}

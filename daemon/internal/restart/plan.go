@@ -102,6 +102,11 @@ func (p *Plan) NodeOf(rank int) int {
 	return -1
 }
 
+// Fits reports whether a node is present, with a task for each rank of a place.
+func (p *Plan) Fits(node int, place Place) bool {
+	return !p.Nodes[node].Absent && p.Nodes[node].Tasks >= place.Ranks
+}
+
 // Host names a node.
 func (p *Plan) Host(node int) string { return p.Nodes[node].Daemon.Host }
 

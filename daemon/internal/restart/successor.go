@@ -120,12 +120,11 @@ func (p *Plan) unanimousEnd(notes []*note) *wire.End {
 
 // fillPlaces serves the places that need a spare before those that would only be better off with one.
 func (p *Plan) fillPlaces(notes []*note, blamed int) (moves string, filled bool) {
-	fits := func(node int, place Place) bool { return !p.Nodes[node].Absent && p.Nodes[node].Tasks >= place.Ranks }
 	for _, needed := range []bool{true, false} {
 		for i, place := range p.Places {
 			holder, limit := p.Nodes[place.Node], math.MaxInt
 			switch {
-			case needed == fits(place.Node, place):
+			case needed == p.Fits(place.Node, place):
 				continue
 			case needed:
 			case notes[place.Node] == nil || (place.Node == blamed && holder.Strikes >= mostStrikes):
@@ -133,7 +132,7 @@ func (p *Plan) fillPlaces(notes []*note, blamed int) (moves string, filled bool)
 			default:
 				continue
 			}
-			spares := slices.DeleteFunc(p.voters()[len(p.Places):], func(node int) bool { return !fits(node, place) || p.Nodes[node].Strikes >= limit })
+			spares := slices.DeleteFunc(p.voters()[len(p.Places):], func(node int) bool { return !p.Fits(node, place) || p.Nodes[node].Strikes >= limit })
 			if len(spares) > 0 {
 				p.Places[i].Node = slices.MinFunc(spares, func(a, b int) int { return cmp.Compare(p.Nodes[a].Strikes, p.Nodes[b].Strikes) })
 				moves += fmt.Sprintf("; %s takes the place of %s", p.Host(p.Places[i].Node), holder.Daemon.Host)
