@@ -149,9 +149,14 @@ static void structs_of_other_releases(void) {
     REFUSED(ringd_barrier(comm, &later.options), "does not know");
 }
 
-static void expect_fault(ringd_status_t status, ringd_cause_t cause, int culprit, const char *host) {
+static const ringd_error_t *expect_cause(ringd_status_t status, ringd_cause_t cause) {
     const ringd_error_t *error = ringd_last_error();
     EXPECT(status == RINGD_ERROR_FAULT && error->status == status && error->cause == cause);
+    return error;
+}
+
+static void expect_fault(ringd_status_t status, ringd_cause_t cause, int culprit, const char *host) {
+    const ringd_error_t *error = expect_cause(status, cause);
     EXPECT(error->rank_count == 1 && error->ranks[0] == culprit && strcmp(error->host, host) == 0);
 }
 
@@ -184,8 +189,6 @@ static void requests_and_faults(void) {
 }
 
 /* Ranks 0 and 2 wait for each other, so who is named depends on how far rank 2 has come. */
-static int timed_out(ringd_status_t status) { return status == RINGD_ERROR_FAULT && ringd_last_error()->cause == RINGD_CAUSE_TIMEOUT; }
-
 static void changed_timeouts(void) {
     int32_t data = 0;
     ringd_request_t request;
@@ -195,11 +198,11 @@ static void changed_timeouts(void) {
     if (rank == 0) {
         EXPECT(ringd_recv(&data, 1, RINGD_INT32, 2, 0, NULL, comm, &options) == RINGD_IN_PROGRESS);
         OK(ringd_comm_set_timeout(comm, 1));
-        EXPECT(timed_out(ringd_request_wait(request, RINGD_FOREVER)));
+        expect_cause(ringd_request_wait(request, RINGD_FOREVER), RINGD_CAUSE_TIMEOUT);
         OK(ringd_request_free(request));
         OK(ringd_comm_set_timeout(comm, RINGD_FOREVER));
     }
-    if (rank != 0) EXPECT(timed_out(ringd_recv(&data, 1, RINGD_INT32, 0, 1, NULL, comm, NULL)));
+    if (rank != 0) expect_cause(ringd_recv(&data, 1, RINGD_INT32, 0, 1, NULL, comm, NULL), RINGD_CAUSE_TIMEOUT);
     OK(ringd_comm_recover(comm, NULL));
 }
 
